@@ -1,0 +1,53 @@
+"""Elementary functions, as cheap as the kernels over a vocabulary need them."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import hardware
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """Results under 2⁻¹²⁶ become 0. `tl.exp` spends three more instructions on keeping them."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def exp_of_any_size(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """`exp` loses |x| units in the last place by rounding its argument. Unless FAST, they are put back."""
+    y = exp(x)
+    if not FAST:
+        lost = tl.fma(x, 1.4426950408889634, -(x * 1.4426950408889634)) + x * 1.925963033500011e-8
+        y = tl.where(tl.abs(x) < 88, y + y * (0.6931471805599453 * lost), y)
+    return y
+
+
+@triton.jit
+def log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+    """FAST takes NVIDIA's instruction, which is off by up to 2⁻²², for a polynomial of twenty."""
+    if FAST:
+        y = 0.6931471805599453 * tl.inline_asm_elementwise(
+            "lg2.approx.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
+        )
+    else:
+        y = tl.log(x)
+    return y
+
+
+def fast_suffices(x: Tensor) -> bool:
+    """For 16-bit inputs, whose own rounding is a thousand times that error."""
+    return x.itemsize == 2 and hardware(x.device).nvidia
+
+
+@triton.jit
+def tanh(u: tl.tensor) -> tl.tensor:
+    # (1 - e) / (1 + e) cancels near zero, where the [5/4] Padé approximant is exact in fp32.
+    e = exp(-2 * tl.abs(u))
+    s = u * u
+    small = s < 0.36
+    above = tl.where(small, u * (945 + s * (105 + s)), tl.where(u < 0, e - 1, 1 - e))
+    below = tl.where(small, 945 + s * (420 + 15 * s), 1 + e)
+    return above / below

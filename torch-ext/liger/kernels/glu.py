@@ -1,0 +1,106 @@
+"""y = act(gate) * up, where act(x) = x * Φ(x) and Φ is what tells SiLU and the GELUs apart.
+
+Forward reads two tensors and writes one. Backward reads three and writes two.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import as_rows, cdiv, launch_often, power_of_two, warps
+from .rows import rounded
+
+_BLOCK = 1024
+_PER_THREAD = 8
+
+
+@triton.jit
+def _phi(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Φ(x) and its derivative."""
+    if ACTIVATION == "silu":
+        phi = tl.sigmoid(x)
+        slope = phi * (1 - phi)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(u)) / 2 = sigmoid(2u), and 1.5957… = 2√(2/π). Φ is flat long before x² = 10⁴;
+        # the bound keeps an infinite square from meeting a zero.
+        square = tl.minimum(x * x, 1e4)
+        phi = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * square))
+        slope = phi * (1 - phi) * 1.5957691216057308 * (1 + 3 * 0.044715 * square)
+    else:
+        phi = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return phi, slope
+
+
+@triton.jit
+def _glu(
+    gate: tl.tensor,
+    up: tl.tensor,
+    dy: tl.tensor,
+    y: tl.tensor,
+    dgate: tl.tensor,
+    dup: tl.tensor,
+    gate_stride: tl.tensor,
+    up_stride: tl.tensor,
+    dy_stride: tl.tensor,
+    width: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Writes those of y, dgate and dup that are not None."""
+    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    cols = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    mask = cols < width
+    out = row * width + cols
+    g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
+    u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)
+    if dy is not None:
+        d = tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
+    phi, slope = _phi(g, ACTIVATION)
+    if y is not None:
+        tl.store(y + out, rounded(g * phi, gate) * u, mask)
+    if dgate is not None:
+        tl.store(dgate + out, d * u * (phi + g * slope), mask)
+    if dup is not None:
+        tl.store(dup + out, d * g * phi, mask)
+
+
+def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str) -> None:
+    elements = inputs[0].numel()
+    if all(t.is_contiguous() for t in inputs):  # one long row wastes no lane at a row's end
+        width, rows = elements, [(t, 0) for t in inputs]
+        block = _BLOCK
+    else:
+        width, rows = inputs[0].shape[-1], [as_rows(t) for t in inputs]
+        block = min(_BLOCK, power_of_two(width))
+    tensors, strides = zip(*[*rows, (None, 0)][:3])
+    launch_often(
+        _glu,
+        (elements // width * cdiv(width, block),),
+        *tensors,
+        *outputs,
+        *strides,
+        width,
+        activation,
+        block,
+        num_warps=warps(block, _PER_THREAD),
+    )
+
+
+def forward(gate: Tensor, up: Tensor, activation: str, y: Tensor) -> None:
+    _launch((gate, up), (y, None, None), activation)
+
+
+def backward(
+    gate: Tensor,
+    up: Tensor,
+    dy: Tensor,
+    activation: str,
+    needs: list[bool],
+    dgate: Tensor | None,
+    dup: Tensor | None,
+) -> None:
+    _launch((gate, up, dy), (None, dgate, dup), activation)

@@ -1,0 +1,98 @@
+"""What every launcher needs to know about its tensors and its device."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Hardware(NamedTuple):
+    processors: int
+    nvidia: bool = False
+    hopper: bool = False
+
+
+#: What a CPU tensor is taken to be on. Only the interpreter and offline compilation see one.
+STAND_IN = Hardware(2)
+
+
+@functools.cache
+def hardware(device: torch.device) -> Hardware:
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        nvidia = torch.version.hip is None
+        return Hardware(properties.multi_processor_count, nvidia, nvidia and properties.major == 9)
+    if device.type == "xpu":
+        return Hardware(torch.xpu.get_device_properties(device).gpu_subslice_count)
+    return STAND_IN
+
+
+def launch(
+    kernel: Any, grid: tuple[int, ...], *arguments: Any, fused_multiply_add: bool = True, **options: int
+) -> Any:
+    # Triton 3.9 warns unless it is told, because 3.10 changes the default.
+    return kernel[grid](*arguments, enable_fp_fusion=fused_multiply_add, **options)
+
+
+_compiled: dict[tuple[Any, ...], Any] = {}
+
+
+def launch_often(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """`launch`, for the kernels that run in every layer, where the host's time counts.
+
+    Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA
+    that depends on a tensor's dtype and alignment and on the other values alone, so it is
+    remembered by those. The first argument is a tensor, and no tuple may hold one.
+    """
+    device = arguments[0].device
+    facts = [(a.dtype, a.data_ptr() % 16) if isinstance(a, Tensor) else a for a in arguments]
+    key = (id(kernel), device, *facts, *options.values())
+    compiled = _compiled.get(key)
+    if compiled is not None:
+        compiled[(*grid, 1, 1)](*arguments)
+        return
+    compiled = launch(kernel, grid, *arguments, **options)
+    if hardware(device).nvidia:
+        if len(_compiled) >= 4096:  # every new length adds a few
+            _compiled.clear()
+        _compiled[key] = compiled
+
+
+def as_rows(x: Tensor) -> tuple[Tensor, int]:
+    """`x` as evenly spaced, dense rows, and their spacing. Copies only if no such view exists."""
+    width = x.shape[-1]
+    if x.is_contiguous():
+        return x, width
+    rows = x.reshape(-1, width)
+    if rows.stride(1) == 1:
+        return rows, rows.stride(0)
+    return rows.contiguous(), width
+
+
+def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
+    """`x` as `rows.row_start` takes it: (tensor, rows in a group, groups' spacing, rows' spacing).
+
+    Two spacings cover `logits[:, :-1]`, whose copy would be among the step's largest tensors.
+    """
+    if x.dim() == 3 and x.stride(2) == 1 and not x.is_contiguous():
+        return x, x.shape[1], x.stride(0), x.stride(1)
+    rows, stride = as_rows(x)
+    return rows, 1, stride, 0
+
+
+# Triton's own two go through its constexpr wrapper, which costs microseconds on each launch.
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def power_of_two(n: int) -> int:
+    """The smallest power of two that is at least `n`."""
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def warps(elements: int, per_thread: int) -> int:
+    """The warps that give each thread `per_thread` elements of a tile. AMD allows 16 at most."""
+    return max(1, min(16, elements // (32 * per_thread)))

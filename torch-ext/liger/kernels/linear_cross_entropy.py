@@ -1,0 +1,265 @@
+"""Cross entropy's gradient straight from the epilogue of the logits' GEMM, on Hopper in bf16.
+
+The GEMM stores exp(z - shift) and fp32 partial row sums, so no pass over the logits follows and no
+logit is rounded. The shift must be known before the row is: it is the label's logit, computed
+first. A row's normalisation is returned as a factor for the caller to fold into the next GEMMs.
+
+Where another logit exceeds the label's by more than `_HEADROOM`, the exponentials would leave
+the range of bf16. Such a row gets its true maximum as its shift, and a second launch of the GEMM,
+which otherwise exits at once, does the chunk again. The host never waits for that decision.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from ..reference.cross_entropy import Options, Tokens
+from ..reference.logits import Finish
+from .cross_entropy import finish_row
+from .launch import cdiv, hardware, launch, power_of_two
+from .logits import capped
+
+# e⁵⁰ is 2⁷², which leaves the row's factor, 1 / (sum * tokens), far above 2⁻¹²⁶.
+_HEADROOM = 50.0
+
+
+class _Tiling(NamedTuple):
+    m: int = 128
+    n: int = 256
+    k: int = 64
+    warps: int = 8
+    stages: int = 3
+    group: int = 16
+
+
+_TILING = _Tiling()
+
+
+@triton.jit(do_not_specialize_on_alignment=["labels"])
+def _label_logits(
+    x: tl.tensor,
+    w: tl.tensor,
+    bias: tl.tensor,
+    labels: tl.tensor,
+    picked: tl.tensor,
+    shifts: tl.tensor,
+    launches: tl.tensor,
+    w_stride: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    HIDDEN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """picked = x · w[label] + bias[label], and the first shifts. Switches the second launch off."""
+    token = tl.program_id(0).to(tl.int64)
+    label = tl.load(labels + token)
+    column = tl.maximum(label, 0)
+    products = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, HIDDEN, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        xs = tl.load(x + token * HIDDEN + cols, cols < HIDDEN, other=0.0).to(tl.float32)
+        products += xs * tl.load(w + column * w_stride + cols, cols < HIDDEN, other=0.0).to(tl.float32)
+    raw = tl.sum(products)
+    if bias is not None:
+        raw += tl.load(bias + column).to(tl.float32)
+    tl.store(picked + token, raw)
+    z, _ = capped(raw, scale, softcap)
+    tl.store(shifts + token, tl.where(label < 0, float("inf"), z))  # an ignored row becomes zeros
+    if token == 0:
+        tl.store(launches, 1)
+        tl.store(launches + 1, 0)
+
+
+@triton.jit
+def _store_exponentials(
+    raw: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    label: tl.tensor,
+    shift: tl.tensor,
+    first_row: tl.tensor,
+    first_col: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store a tile's exp(z - shift) times the slope of z; return the row sums and maxima."""
+    cols = first_col + tl.arange(0, raw.shape[1])
+    if bias is not None:
+        raw += tl.load(bias + cols, cols < VOCABULARY, other=0.0).to(tl.float32)[None, :]
+    z, slope = capped(raw, scale, softcap)
+    z = tl.where((cols < VOCABULARY)[None, :] & (cols[None, :] != label[:, None]), z, -float("inf"))
+    e = tl.exp2(z * 1.4426950408889634 - (shift * 1.4426950408889634)[:, None])
+    if out is not None:
+        out.store([first_row, first_col], (e * slope).to(tl.bfloat16))
+    return tl.sum(e, 1), tl.max(z, 1)
+
+
+@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "enabled"])
+def _exponentials(
+    x: tl.tensor,
+    w: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    labels: tl.tensor,
+    shifts: tl.tensor,
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    enabled: tl.tensor,
+    n_rows: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    HIDDEN: tl.constexpr,
+    M: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    """A persistent GEMM. Tiles go down GROUP row blocks first: x stays in L2, w streams once."""
+    col_tiles: tl.constexpr = (VOCABULARY + N - 1) // N
+    row_tiles = tl.cdiv(n_rows, M)
+    tiles = row_tiles * col_tiles * tl.load(enabled)
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
+        top = tile // (GROUP * col_tiles) * GROUP
+        height = tl.minimum(row_tiles - top, GROUP)
+        within = tile % (GROUP * col_tiles)
+        first_row = (top + within % height) * M
+        col_tile = within // height
+        first_col = col_tile * N
+
+        raw = tl.zeros((M, N), tl.float32)
+        for k in range(0, HIDDEN, K):
+            raw = tl.dot(x.load([first_row, k]), w.load([first_col, k]).T, raw)
+
+        rows = first_row + tl.arange(0, M)
+        label = tl.load(labels + rows, rows < n_rows, other=-1).to(tl.int32)
+        shift = tl.load(shifts + rows, rows < n_rows, other=0.0)
+        # In two halves: the whole tile's softcap would not fit the registers.
+        left, right = tl.split(tl.permute(tl.reshape(raw, (M, 2, N // 2)), (0, 2, 1)))
+        left_sum, left_peak = _store_exponentials(
+            left, out, bias, label, shift, first_row, first_col, scale, softcap, VOCABULARY
+        )
+        right_sum, right_peak = _store_exponentials(
+            right, out, bias, label, shift, first_row, first_col + N // 2, scale, softcap, VOCABULARY
+        )
+        slots = rows.to(tl.int64) * col_tiles + col_tile
+        tl.store(sums + slots, left_sum + right_sum, rows < n_rows)
+        tl.store(peaks + slots, tl.maximum(left_peak, right_peak), rows < n_rows)
+
+
+@triton.jit
+def _raise_shifts(
+    peaks: tl.tensor,
+    shifts: tl.tensor,
+    again: tl.tensor,
+    HEADROOM: tl.constexpr,
+    TILES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    tiles = tl.arange(0, BLOCK)
+    shift = tl.load(shifts + token)
+    peak = tl.max(tl.load(peaks + token * TILES + tiles, tiles < TILES, other=-float("inf")))
+    if peak - shift > HEADROOM:
+        tl.store(shifts + token, peak)
+        tl.store(again, 1)
+
+
+@triton.jit(do_not_specialize_on_alignment=["labels", "weights", "terms"])
+def _finish(
+    out: tl.tensor,
+    sums: tl.tensor,
+    picked: tl.tensor,
+    shifts: tl.tensor,
+    labels: tl.tensor,
+    weights: tl.tensor,
+    terms: tl.tensor,
+    factors: tl.tensor,
+    out_stride: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    BY_PROBABILITY: tl.constexpr,
+    TILES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row's terms, its factor, and the gradient in its label's slot."""
+    token = tl.program_id(0).to(tl.int64)
+    tiles = tl.arange(0, BLOCK)
+    others = tl.sum(tl.load(sums + token * TILES + tiles, tiles < TILES, other=0.0))
+    z, slope = capped(tl.load(picked + token), scale, softcap)
+    soft, hard, _ = finish_row(
+        terms + 3 * token, weights + 3 * token, z, tl.load(shifts + token), others,
+        0.0, None, BY_PROBABILITY,
+    )  # fmt: skip
+    if out is not None:
+        label = tl.load(labels + token)
+        # With a z-loss, `soft` alone can cancel; the label's slot must still come out as `hard`.
+        soft = tl.where(soft == 0, hard * 1e-8 / (1 + others), soft)
+        tl.store(factors + token, tl.where(label < 0, 0.0, soft))
+        slot = tl.where(soft == 0, 0.0, hard / soft * slope)
+        tl.store(out + token * out_stride + label, slot, label >= 0)
+
+
+def supports(weight: Tensor, tokens: Tokens, o: Options) -> bool:
+    """Smoothing and the arg max need the logits themselves; TMA needs rows on 16-byte bounds."""
+    return (
+        hardware(weight.device).hopper
+        and weight.dtype == torch.bfloat16
+        and not o.smooth
+        and tokens.predicted is None
+        and weight.stride(1) == 1
+        and weight.stride(0) >= weight.shape[1]
+        and weight.shape[1] % 8 == weight.stride(0) % 8 == weight.data_ptr() % 16 == 0
+    )
+
+
+def from_hidden(
+    x: Tensor, weight: Tensor, finish: Finish, tokens: Tokens, o: Options, out: Tensor | None
+) -> Tensor:
+    """Fill `tokens.terms`. Return `factors`, such that factors[:, None] * out is the gradient."""
+    t = _TILING
+    bias, scale, softcap = finish
+    n_rows, hidden = x.shape
+    vocabulary = weight.shape[0]
+    tiles = cdiv(vocabulary, t.n)
+    picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
+    sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
+    launches = x.new_empty(2, dtype=torch.int32)
+    again = launches[1:]
+    descriptors = (
+        TensorDescriptor.from_tensor(x, [t.m, t.k]),
+        TensorDescriptor.from_tensor(weight, [t.n, t.k]),
+        None if out is None else TensorDescriptor.from_tensor(out, [t.m, t.n // 2]),
+    )
+    programs = min(hardware(x.device).processors, cdiv(n_rows, t.m) * tiles)
+
+    def exponentials(enabled: Tensor) -> None:
+        launch(
+            _exponentials, (programs,),
+            *descriptors, bias, tokens.labels, shifts, sums, peaks, enabled, n_rows,
+            scale, softcap, vocabulary, hidden, t.m, t.n, t.k, t.group,
+            num_warps=t.warps, num_stages=t.stages,
+        )  # fmt: skip
+
+    launch(
+        _label_logits, (n_rows,),
+        x, weight, bias, tokens.labels, picked, shifts, launches, weight.stride(0),
+        scale, softcap, hidden, min(power_of_two(hidden), 2048),
+    )  # fmt: skip
+    exponentials(launches)
+    launch(_raise_shifts, (n_rows,), peaks, shifts, again, _HEADROOM, tiles, power_of_two(tiles), num_warps=1)
+    exponentials(again)
+    launch(
+        _finish, (n_rows,),
+        out, sums, picked, shifts, tokens.labels, tokens.weights, tokens.terms, factors,
+        0 if out is None else out.stride(0), scale, softcap,
+        o.by_probability, tiles, power_of_two(tiles), num_warps=1,
+    )  # fmt: skip
+    return factors

@@ -1,0 +1,181 @@
+"""(y₁, y₂) = (x₁ cos₁ - x₂ sin₁, x₂ cos₂ + x₁ sin₂) for each pair of features; the rest is copied.
+
+Reads and writes q and k once, in one launch. A program takes one token, so that it reads that
+token's angles once for all heads. Backward is the transposed map, by the same kernel.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import launch_often, power_of_two, warps
+from .rows import rounded
+
+_TILE = 2048
+_PER_THREAD = 16
+
+
+@triton.jit
+def _load_pairs(
+    heads: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first and second members of each pair, for a column of pointers to heads."""
+    if INTERLEAVED:
+        cols = tl.arange(0, 2 * BLOCK)[None, :]
+        both = tl.load(heads + cols, mask & (cols < 2 * PAIRS))
+        first, second = tl.split(tl.reshape(both, (both.shape[0], BLOCK, 2)))
+    else:
+        cols = tl.arange(0, BLOCK)[None, :]
+        first = tl.load(heads + cols, mask & (cols < PAIRS))
+        second = tl.load(heads + PAIRS + cols, mask & (cols < PAIRS))
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _load_angles(
+    table: tl.tensor,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if HALF_WIDTH:
+        cols = tl.arange(0, BLOCK)[None, :]
+        first = tl.load(table + cols, cols < PAIRS).to(tl.float32)
+        second = first
+    else:
+        first, second = _load_pairs(table, tl.full((1, 1), 1, tl.int1), PAIRS, BLOCK, INTERLEAVED)
+    return first, second
+
+
+@triton.jit
+def _rotate_heads(
+    x: tl.tensor,
+    y: tl.tensor,
+    x_strides: tl.tensor,
+    y_strides: tl.tensor,
+    batch: tl.tensor,
+    position: tl.tensor,
+    angles: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    cos1, cos2, sin1, sin2 = angles
+    x += batch * x_strides[0] + position * x_strides[2]
+    y += batch * y_strides[0] + position * y_strides[2]
+    for start in range(0, HEADS, HEAD_BLOCK):
+        head = start + tl.arange(0, HEAD_BLOCK).to(tl.int64)[:, None]
+        mask = head < HEADS
+        source = x + head * x_strides[1]
+        target = y + head * y_strides[1]
+        x1, x2 = _load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
+        if TRANSPOSED:
+            y1 = x1 * cos1 + x2 * sin2
+            y2 = x2 * cos2 - x1 * sin1
+        else:  # rounded as PyTorch rounds, so that a model's forward keeps its bits
+            y1 = rounded(x1 * cos1, y) - rounded(x2 * sin1, y)
+            y2 = rounded(x2 * cos2, y) + rounded(x1 * sin2, y)
+        if INTERLEAVED:
+            cols = tl.arange(0, 2 * BLOCK)[None, :]
+            tl.store(target + cols, tl.interleave(y1, y2), mask & (cols < 2 * PAIRS))
+        else:
+            cols = tl.arange(0, BLOCK)[None, :]
+            tl.store(target + cols, y1, mask & (cols < PAIRS))
+            tl.store(target + PAIRS + cols, y2, mask & (cols < PAIRS))
+        for first in range(2 * PAIRS, WIDTH, 2 * BLOCK):
+            rest = first + tl.arange(0, 2 * BLOCK)[None, :]
+            inside = mask & (rest < WIDTH)
+            tl.store(target + rest, tl.load(source + rest, inside).to(tl.float32), inside)
+
+
+@triton.jit(do_not_specialize=["length"])
+def _rope(
+    q: tl.tensor,
+    k: tl.tensor,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    q_strides: tl.tensor,
+    k_strides: tl.tensor,
+    q_out_strides: tl.tensor,
+    k_out_strides: tl.tensor,
+    cos_strides: tl.tensor,
+    sin_strides: tl.tensor,
+    length: tl.tensor,
+    Q_HEADS: tl.constexpr,
+    Q_BLOCK: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    batch = (tl.program_id(0) // length).to(tl.int64)
+    position = (tl.program_id(0) % length).to(tl.int64)
+    cos += batch * cos_strides[0] + position * cos_strides[1]
+    sin += batch * sin_strides[0] + position * sin_strides[1]
+    cos1, cos2 = _load_angles(cos, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
+    sin1, sin2 = _load_angles(sin, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
+    _rotate_heads(
+        q, q_out, q_strides, q_out_strides, batch, position, (cos1, cos2, sin1, sin2),
+        Q_HEADS, Q_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED,
+    )  # fmt: skip
+    if k is not None:
+        _rotate_heads(
+            k, k_out, k_strides, k_out_strides, batch, position, (cos1, cos2, sin1, sin2),
+            K_HEADS, K_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED,
+        )  # fmt: skip
+
+
+def _dense_features(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _table_strides(table: Tensor) -> tuple[int, int]:
+    """Those of batch and length, with 0 for a dimension of size 1: it broadcasts."""
+    (batch, length, _), strides = table.shape, table.stride()
+    return strides[0] if batch > 1 else 0, strides[1] if length > 1 else 0
+
+
+def rotate(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    half_width: bool,
+    transposed: bool,
+    heads_first: bool,
+    dtype: object,
+    q_out: Tensor,
+    k_out: Tensor | None,
+) -> None:
+    batch, q_heads, length, width = q.shape
+    k_heads = 0 if k is None else k.shape[1]
+    pairs = cos.shape[-1] if half_width else cos.shape[-1] // 2
+    block = power_of_two(pairs)
+    most_heads = max(1, _TILE // (2 * block))
+    q_block = min(most_heads, power_of_two(q_heads))
+    k_block = min(most_heads, power_of_two(k_heads))
+    q, cos, sin = _dense_features(q), _dense_features(cos), _dense_features(sin)
+    k = None if k is None else _dense_features(k)
+    strides = [None if t is None else t.stride()[:3] for t in (q, k, q_out, k_out)]
+    launch_often(
+        _rope, (batch * length,),
+        q, k, q_out, k_out, cos, sin, *strides, _table_strides(cos), _table_strides(sin),
+        length, q_heads, q_block, k_heads, k_block,
+        width, pairs, block, interleaved, half_width, transposed,
+        num_warps=warps(q_block * 2 * block, _PER_THREAD),
+        fused_multiply_add=False,  # a fused multiply-add would skip one of PyTorch's roundings
+    )  # fmt: skip

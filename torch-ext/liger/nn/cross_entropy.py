@@ -1,0 +1,154 @@
+"""Cross entropy as modules: on logits, and fused with the head."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import checks, cross_entropy, linear_cross_entropy
+from ..ops.labels import to_device_of
+
+
+@dataclass
+class CrossEntropyOutput:
+    """The loss, and the extras that were asked for. Only the loss has a gradient."""
+
+    loss: Tensor
+    z_loss: Tensor | None = None
+    token_accuracy: Tensor | None = None
+    predicted_tokens: Tensor | None = None
+
+
+class _CrossEntropy(nn.Module):
+    def __init__(
+        self,
+        ignore_index: int,
+        lse_square_scale: float,
+        label_smoothing: float,
+        reduction: str,
+        softcap: float | None,
+        logit_scale: float,
+        returns: tuple[bool, bool, bool],
+    ) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.lse_square_scale = lse_square_scale
+        self.label_smoothing = label_smoothing
+        self.reduction = reduction
+        self.softcap = softcap
+        self.logit_scale = logit_scale
+        self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = returns
+        self._settings().checked()  # a bad option is refused here, not at the first step
+
+    def _settings(self, by_probability: bool = False) -> cross_entropy.Settings:
+        return cross_entropy.Settings(
+            self.ignore_index,
+            self.reduction,
+            self.label_smoothing,
+            self.lse_square_scale,
+            self.logit_scale,
+            self.softcap,
+            by_probability,
+            self.return_token_accuracy or self.return_predicted_tokens,
+        )
+
+    def _output(self, result: cross_entropy.Result, target: Tensor) -> Tensor | CrossEntropyOutput:
+        loss, z_losses, predicted = result
+        if predicted is None and not self.return_z_loss:
+            return loss
+        reduced = self.reduction != "none"
+        z_loss = accuracy = None
+        if self.return_z_loss:
+            z_loss = z_losses.sum() if reduced else z_losses
+        if predicted is not None and self.return_token_accuracy:
+            counted = predicted >= 0
+            accuracy = (counted & (predicted == to_device_of(predicted, target))).float()
+            if reduced:
+                accuracy = accuracy.sum() / counted.sum().clamp(min=1)
+        return CrossEntropyOutput(loss, z_loss, accuracy, predicted if self.return_predicted_tokens else None)
+
+
+class LigerCrossEntropyLoss(_CrossEntropy):
+    """`functional.cross_entropy`. `weight` is `class_weight`, and `lse_square_scale` is `z_loss`.
+
+    With any of the `return_` switches, the result is a `CrossEntropyOutput`. The loss is in fp32
+    and the logits are kept, so `loss_dtype` and `in_place` have no effect.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
+        *,
+        logit_scale: float = 1.0,
+        use_token_scaling: bool = False,
+    ) -> None:
+        returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(
+            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale, returns
+        )
+        checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))
+        self.register_buffer("weight", weight, persistent=False)
+        self.use_token_scaling = use_token_scaling
+
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
+        s = self._settings(self.use_token_scaling)
+        return self._output(cross_entropy.evaluate(_input, target, self.weight, None, s), target)
+
+
+class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
+    """`functional.linear_cross_entropy`, with the weight as the first argument.
+
+    `ce_weight` is `class_weight`. `use_token_scaling` multiplies each token's loss by its label's
+    probability, taken as a constant. The rest is as in `LigerCrossEntropyLoss`.
+    """
+
+    ce_weight: Tensor | None
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: str = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        *,
+        logit_scale: float = 1.0,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(
+            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale, returns
+        )
+        self.register_buffer("ce_weight", ce_weight, persistent=False)
+        self.use_token_scaling = use_token_scaling
+        self.accum_dtype = accum_dtype
+        self.scratch_bytes = scratch_bytes
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
+        s = self._settings(self.use_token_scaling)
+        result = linear_cross_entropy.evaluate(
+            _input, lin_weight, target, bias, self.ce_weight, None, s, self.scratch_bytes, self.accum_dtype
+        )
+        return self._output(result, target)

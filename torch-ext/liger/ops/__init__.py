@@ -1,0 +1,1 @@
+"""The ops: argument checks, registration with PyTorch, autograd and autocast."""

@@ -1,0 +1,74 @@
+"""Argument checks. Each error names the argument, what came and what is expected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def _tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], expected: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
+    if hasattr(value, "placements"):
+        raise TypeError(f"{name} is a DTensor with placements {value.placements}, expected a local tensor")
+    if value.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}")
+
+
+def floating(name: str, value: Any, beside: tuple[str, Tensor] | None = None) -> None:
+    """`value` is a floating-point tensor, on the device of the named tensor `beside`."""
+    _tensor(name, value, _FLOATS, "bfloat16, float16, float32 or float64")
+    if beside is not None and value.device != beside[1].device:
+        raise ValueError(f"{name} is on {value.device} but {beside[0]} is on {beside[1].device}")
+
+
+def integral(name: str, value: Any) -> None:
+    _tensor(name, value, _INTEGERS, "integer class indices")
+
+
+def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
+    if value.dtype != other.dtype:
+        raise TypeError(f"{name} has dtype {value.dtype} but {other_name} has {other.dtype}")
+
+
+def shape(name: str, value: Tensor, expected: Sequence[int], because: str) -> None:
+    if value.shape != tuple(expected):
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(expected)}: {because}")
+
+
+def has_features(name: str, value: Tensor) -> None:
+    if value.dim() == 0:
+        raise ValueError(f"{name} has no dimensions, expected (..., features)")
+
+
+def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
+
+
+def number(name: str, value: Any, low: float = -float("inf"), high: float = float("inf")) -> float:
+    """`value` as a float from `low` to `high`. A tensor is refused: it would lose its gradient."""
+    if isinstance(value, (Tensor, str)) or value is None:
+        raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
+    if not low <= value <= high:
+        raise ValueError(f"{name} is {value}, expected a number from {low} to {high}")
+    return float(value)
+
+
+def positive(name: str, value: Any) -> float:
+    value = number(name, value)
+    if not 0 < value < float("inf"):
+        raise ValueError(f"{name} is {value}, expected a positive, finite number")
+    return value
+
+
+def integer(name: str, value: Any) -> int:
+    if not isinstance(value, int):
+        raise TypeError(f"{name} is a {type(value).__name__}, expected an int")
+    return value

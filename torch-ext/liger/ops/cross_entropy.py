@@ -1,0 +1,233 @@
+"""Cross entropy on logits, and everything about its options that the fused head shares."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..reference import wide_dtype
+from ..reference.cross_entropy import Options, Tokens
+from ..reference.logits import Finish
+from . import checks
+from .dispatch import backend, define, first_derivative_only, tracks
+from .labels import flat_labels
+
+
+class Settings(NamedTuple):
+    ignore_index: int
+    reduction: str
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    by_probability: bool = False
+    predict: bool = False
+
+    def checked(self) -> Settings:
+        checks.one_of("reduction", self.reduction, ("mean", "sum", "none"))
+        return Settings(
+            checks.integer("ignore_index", self.ignore_index),
+            self.reduction,
+            checks.number("label_smoothing", self.label_smoothing, 0, 1),
+            checks.number("z_loss", self.z_loss, 0),
+            checks.number("logit_scale", self.logit_scale),
+            None if self.softcap is None else checks.positive("softcap", self.softcap),
+            self.by_probability,
+            self.predict,
+        )
+
+    def options(self, class_weight: Tensor | None) -> Options:
+        return Options(class_weight, self.label_smoothing > 0, self.by_probability)
+
+
+SETTINGS_SCHEMA = (
+    "int ignore_index, str reduction, float label_smoothing, float z_loss, float logit_scale,"
+    " float? softcap, bool by_probability, bool predict"
+)
+
+
+class Result(NamedTuple):
+    loss: Tensor
+    z_losses: Tensor  # each token's share of the loss that is z-loss, before its token weight
+    predicted: Tensor | None  # each token's arg max, or -1 if it is ignored
+
+    def shaped(self, leading: torch.Size) -> Result:
+        return Result(
+            self.loss.reshape(leading) if self.loss.dim() else self.loss,
+            self.z_losses.reshape(leading),
+            None if self.predicted is None else self.predicted.reshape(leading),
+        )
+
+
+def token_arguments(
+    name: str,
+    x: Tensor,
+    vocabulary: int,
+    target: Tensor,
+    class_weight: Tensor | None,
+    token_weight: Tensor | None,
+    s: Settings,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """`target` and the two weights for the tokens of `x`: checked, flat, and the weights in fp32."""
+    target, wide = flat_labels("target", target, name, x), wide_dtype(x.dtype)
+    if class_weight is not None:
+        checks.floating("class_weight", class_weight, (name, x))
+        checks.shape("class_weight", class_weight, (vocabulary,), "the vocabulary")
+        if tracks(class_weight):
+            raise ValueError("class_weight requires a gradient, expected a constant: detach it")
+        class_weight = class_weight.to(wide).contiguous()
+    if token_weight is not None:
+        checks.floating("token_weight", token_weight, (name, x))
+        checks.shape("token_weight", token_weight, x.shape[:-1], "the shape of target")
+        token_weight = torch.where(target != s.ignore_index, token_weight.reshape(-1).to(wide), 0)
+    return target, class_weight, token_weight
+
+
+def prepare_tokens(
+    target: Tensor, class_weight: Tensor | None, vocabulary: int, dtype: torch.dtype, s: Settings
+) -> Tokens:
+    """The labels as the kernels take them, each token's weights for its terms, and room for the rest."""
+    counted = target != s.ignore_index
+    inside = (target >= 0) & (target < vocabulary)
+    stray = counted & ~inside
+    if target.is_cpu and stray.any():
+        raise ValueError(
+            f"target holds {target[stray][0].item()}, expected a class from 0 to {vocabulary - 1} "
+            f"or ignore_index={s.ignore_index}"
+        )
+    labels = torch.where(inside, target, 0)
+    ones = counted.to(wide_dtype(dtype))
+    nll = ones if class_weight is None else torch.where(counted, class_weight[labels], 0)
+    flat = square = ones
+    if s.reduction == "mean":
+        total = nll.sum()
+        nll, flat, square = nll / total, ones / total, ones / ones.sum()
+    smoothing = s.label_smoothing
+    weights = torch.stack((nll * (1 - smoothing), flat * (smoothing / vocabulary), square * s.z_loss), 1)
+    # To raise on an accelerator, the host would have to wait. A stray label gives NaN instead.
+    weights.masked_fill_(stray[:, None], math.nan)
+    labels = torch.where(counted, labels, -1)
+    predicted = torch.empty_like(labels) if s.predict else None
+    return Tokens(labels, weights, torch.empty_like(weights), weights.new_empty((len(labels), 4)), predicted)
+
+
+def collect(tokens: Tokens) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Each token's loss, the z-loss within it, and its arg max, once the kernels have run."""
+    ignored = tokens.labels < 0
+    shares = torch.where(ignored[:, None], 0, tokens.terms * tokens.weights)
+    predicted = None if tokens.predicted is None else tokens.predicted.masked_fill_(ignored, -1)
+    return shares.sum(1), shares[:, 2].clone(memory_format=torch.contiguous_format), predicted
+
+
+def collected_like(target: Tensor, dtype: torch.dtype, s: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+    """What the compiler is told that `collect` returns."""
+    losses, z_losses = (target.new_empty(target.shape, dtype=wide_dtype(dtype)) for _ in range(2))
+    return losses, z_losses, target.new_empty(target.shape) if s.predict else None
+
+
+def _run_forward(logits: Tensor, target: Tensor, class_weight: Tensor | None, *settings: Any) -> Any:
+    s = Settings(*settings)
+    tokens = prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
+    with torch.autocast(logits.device.type, enabled=False):
+        finish = Finish.of(None, s.logit_scale, s.softcap)
+        backend("cross_entropy", logits).statistics(logits, finish, tokens, s.options(class_weight))
+    return *collect(tokens), tokens.labels, tokens.slopes
+
+
+def _fake_forward(logits: Tensor, target: Tensor, class_weight: Tensor | None, *settings: Any) -> Any:
+    collected = collected_like(target, logits.dtype, Settings(*settings))
+    return *collected, target.new_empty(target.shape), collected[0].new_empty((target.shape[0], 4))
+
+
+def _run_backward(
+    logits: Tensor,
+    labels: Tensor,
+    slopes: Tensor,
+    upstream: Tensor,
+    class_weight: Tensor | None,
+    *settings: Any,
+) -> Tensor:
+    s, out = Settings(*settings), logits.new_empty(logits.shape)
+    scaled = torch.cat((slopes[:, :1], slopes[:, 1:] * upstream[:, None]), 1)
+    finish = Finish.of(None, s.logit_scale, s.softcap)
+    backend("cross_entropy", logits).gradient(logits, finish, labels, scaled, s.options(class_weight), out)
+    return out
+
+
+_forward = define(
+    "cross_entropy_forward",
+    f"(Tensor logits, Tensor target, Tensor? class_weight, {SETTINGS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor?, Tensor, Tensor)",
+    _run_forward,
+    _fake_forward,
+)
+_backward = define(
+    "cross_entropy_backward",
+    f"(Tensor logits, Tensor labels, Tensor slopes, Tensor upstream, Tensor? class_weight, {SETTINGS_SCHEMA})"
+    " -> Tensor",
+    _run_backward,
+    lambda logits, *_: logits.new_empty(logits.shape),
+)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient waits for backward. It needs a second pass over the logits in any case."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: Settings) -> Any:
+        losses, z_losses, predicted, labels, slopes = _forward(logits, target, class_weight, *s)
+        ctx.save_for_backward(logits, labels, slopes, class_weight)
+        ctx.settings = s
+        ctx.mark_non_differentiable(z_losses)
+        return losses, z_losses, predicted
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
+        first_derivative_only("cross_entropy")
+        logits, labels, slopes, class_weight = ctx.saved_tensors
+        return _backward(logits, labels, slopes, upstream, class_weight, *ctx.settings), None, None, None
+
+
+def evaluate(
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, token_weight: Tensor | None, s: Settings
+) -> Result:
+    """`cross_entropy`, with what it finds out about each token on the way."""
+    s = s.checked()
+    checks.floating("logits", logits)
+    if logits.dim() == 0 or logits.shape[-1] == 0:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}, expected (..., vocabulary)")
+    target, class_weight, token_weight = token_arguments(
+        "logits", logits, logits.shape[-1], target, class_weight, token_weight, s
+    )
+    losses, z_losses, predicted = _CrossEntropy.apply(logits, target, class_weight, s)
+    if token_weight is not None:
+        losses = losses * token_weight
+    return Result(losses if s.reduction == "none" else losses.sum(), z_losses, predicted).shaped(
+        logits.shape[:-1]
+    )
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Cross entropy of `logits`, (..., vocabulary), against the classes `target`, (...), in fp32.
+
+    The logits are multiplied by `logit_scale`, then capped to `softcap * tanh(logits / softcap)`.
+    `z_loss` adds that multiple of logsumexp². `token_weight` multiplies each token's loss and
+    leaves the mean's divisor alone. The other options are those of `F.cross_entropy`.
+    """
+    s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    return evaluate(logits, target, class_weight, token_weight, s).loss

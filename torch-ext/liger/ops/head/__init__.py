@@ -1,0 +1,1 @@
+"""The head: a loss over `x @ weight.T` that never holds more logits than a budget allows."""

@@ -1,0 +1,60 @@
+"""The arguments that every head takes: autocast, the checks, and when its gradients are formed."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import checks
+from ..dispatch import autocast_dtype, tracks
+from ..loss import Plan, can_be_early
+
+Operands = tuple[Tensor, Tensor, Any]  # x, weight, and a bias or None
+
+
+def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> Operands:
+    """The operands of `x @ weight.T + bias`, checked, and cast as autocast casts them.
+
+    `side` is the prefix of their names in the caller's signature.
+    """
+    checks.floating(f"{side}x", x)
+    checks.has_features(f"{side}x", x)
+    checks.floating(f"{side}weight", weight, (f"{side}x", x))
+    if weight.dim() != 2 or weight.shape[0] == 0:
+        raise ValueError(f"{side}weight has shape {tuple(weight.shape)}, expected (vocabulary, hidden)")
+    if weight.shape[1] != x.shape[-1]:
+        raise ValueError(f"{side}weight has {weight.shape[1]} columns but {side}x has {x.shape[-1]}")
+    if bias is not None:
+        checks.floating(f"{side}bias", bias, (f"{side}x", x))
+        checks.shape(f"{side}bias", bias, weight.shape[:1], f"the rows of {side}weight")
+
+    dtype = autocast_dtype(x)
+    if dtype is not None:
+        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    checks.same_dtype(f"{side}weight", weight, f"{side}x", x)
+    if bias is not None:
+        checks.same_dtype(f"{side}bias", bias, f"{side}x", x)
+    return x, weight, bias
+
+
+def flat(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def memory(scratch_bytes: int | None, accum_dtype: torch.dtype | None, default: int) -> tuple[int, bool]:
+    """The budget for logits, and whether dW is to be summed in fp32 over however few chunks."""
+    checks.one_of("accum_dtype", accum_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
+    budget = default if scratch_bytes is None else scratch_bytes
+    checks.number("scratch_bytes", budget, 1, 2**62)
+    return int(budget), accum_dtype == torch.float32
+
+
+def plan(name: str, op: Any, settings: tuple[Any, ...], operands: Operands, reduction: str) -> Plan:
+    """Gradients formed in forward can be scaled afterwards: all by a scalar, or dX alone by row."""
+    needs, reduced = tuple(tracks(t) for t in operands), reduction != "none"
+    return Plan(
+        name, op, settings, needs, reduced, can_be_early(operands) and (reduced or not any(needs[1:]))
+    )

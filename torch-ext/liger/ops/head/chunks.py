@@ -1,0 +1,111 @@
+"""The chunk driver: the pass over tokens, and the two GEMMs that turn dlogits into dX and dW."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Optional
+
+import torch
+from torch import Tensor
+
+from ...reference import wide_dtype
+from ..dispatch import backend, gradient_like
+from .arguments import Operands
+
+#: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
+DEFAULT_SCRATCH_BYTES = 640 << 20
+
+# Every addition to a 16-bit dW rounds it again. Up to this many, the error stays near eager's.
+_MOST_ROUNDED_ADDITIONS = 8
+
+#: A loss's work on one chunk: `step(rows, x[rows], scratch)`. If gradients are wanted, it leaves
+#: dlogits in `scratch`; it may leave out a factor for each row, and return those factors.
+Step = Callable[[slice, Tensor, Tensor], Optional[Tensor]]
+
+
+def rows_of(tokens: Any, rows: slice) -> Any:
+    """A named tuple of per-token tensors, cut to a chunk."""
+    return type(tokens)(*(None if t is None else t[rows] for t in tokens))
+
+
+def gradients_like(operands: Operands, needs: list[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(map(gradient_like, operands, needs))
+
+
+def _padded(vocabulary: int) -> int:
+    """Rows of logits start on 128-byte bounds, whatever the vocabulary: TMA and GEMMs want that."""
+    return -(-vocabulary // 64) * 64
+
+
+def logits_buffer(weight: Tensor, tokens: int) -> Tensor:
+    return weight.new_empty((tokens, _padded(len(weight))))[:, : len(weight)]
+
+
+def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scratch_bytes: int) -> int:
+    """The chunk at which these heads' logits fit, with `working_bytes` more for each column."""
+    token_bytes = sum(_padded(len(w)) * w.itemsize for w in weights)
+    token_bytes += _padded(max(map(len, weights))) * working_bytes
+    fitting = scratch_bytes // token_bytes
+    if fitting == 0:
+        raise ValueError(
+            f"scratch_bytes is {scratch_bytes}, expected at least {token_bytes}: one token's logits"
+        )
+    if tokens <= fitting:
+        return max(tokens, 1)
+    # dX is a GEMM of few tiles with a long inner dimension, so a ragged last wave costs dearly.
+    return next(fitting // tile * tile for tile in (2048, 128, 1) if fitting >= tile)
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
+    """out = a @ b, or out += a @ b. `out` may be wider than the operands."""
+    if out.dtype == a.dtype:
+        return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
+    if a.is_cuda and torch.version.hip is None:  # no other device has `out_dtype`
+        if add:
+            return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
+        return torch.mm(a, b, out_dtype=out.dtype, out=out)
+    return out.add_(a @ b) if add else out.copy_(a @ b)
+
+
+def run(
+    operands: Operands, needs: list[bool], counted: Tensor, step: Step, size: int, accumulate_wide: bool
+) -> tuple[Tensor | None, ...]:
+    """Run `step` over x, (tokens, hidden), `size` tokens at a time. Returns the needed gradients.
+
+    A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing.
+    """
+    x, weight, _ = operands
+    dx, dweight, dbias = grads = gradients_like(operands, needs)
+    if len(x) == 0:
+        return tuple(None if gradient is None else gradient.zero_() for gradient in grads)
+    starts = range(0, len(x), size)
+    wide = wide_dtype(x.dtype)
+    scale_rows = backend("scale", x).scale_rows
+
+    scratch, hidden = logits_buffer(weight, size), x.new_empty((size, x.shape[1]))
+    many = len(starts) > (1 if accumulate_wide else _MOST_ROUNDED_ADDITIONS)
+    dw = dweight if dweight is None or not many or x.dtype == wide else torch.empty_like(dweight, dtype=wide)
+    db = None if dbias is None else x.new_empty((len(weight), 1), dtype=wide)
+
+    for start in starts:
+        rows = slice(start, min(start + size, len(x)))
+        chunk, dlogits = hidden[: rows.stop - start], scratch[: rows.stop - start]
+        scale_rows(x[rows], counted[rows], chunk)
+        with torch.autocast(x.device.type, enabled=False):
+            factors = step(rows, chunk, dlogits)
+            if dx is not None and factors is None:
+                _multiply(dlogits, weight, dx[rows])
+            elif dx is not None:
+                scale_rows(_multiply(dlogits, weight, torch.empty_like(chunk, dtype=wide)), factors, dx[rows])
+            if dw is not None:
+                if factors is not None:
+                    scale_rows(chunk, factors, chunk)
+                _multiply(dlogits.T, chunk, dw, add=start > 0)
+            if db is not None:
+                column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
+                _multiply(dlogits.T, column[:, None], db, add=start > 0)
+
+    for gradient, total in ((dweight, dw), (dbias, db)):
+        if gradient is not None and total is not None and total is not gradient:
+            gradient.copy_(total.view_as(gradient))
+    return grads

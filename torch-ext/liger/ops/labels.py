@@ -1,0 +1,37 @@
+"""Labels as users bring them, and as the kernels take them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+
+
+def to_device_of(x: Tensor, value: Tensor) -> Tensor:
+    # Only a copy towards the host has to wait.
+    return value.to(x.device, non_blocking=not x.is_cpu)
+
+
+def flat_labels(name: str, labels: Any, x_name: str, x: Tensor) -> Tensor:
+    """One class index for each row of `x`, flat, in int64 and on its device."""
+    checks.integral(name, labels)
+    checks.shape(name, labels, x.shape[:-1], f"the leading dimensions of {x_name}")
+    return to_device_of(x, labels).long().reshape(-1)
+
+
+def row_factors(counted: Tensor, width: int, reduction: str, dtype: torch.dtype) -> Tensor:
+    """What a divergence's reduction multiplies each row's sum by: 0 for an ignored row."""
+    factors = counted.to(dtype)
+    if reduction in ("batchmean", "mean"):
+        factors = factors / (factors.sum().clamp(min=1) * (width if reduction == "mean" else 1))
+    return factors
+
+
+def counted_rows(labels: Tensor | None, ignore_index: int, x: Tensor) -> Tensor:
+    if labels is None:
+        return x.new_ones(math.prod(x.shape[:-1]), dtype=torch.bool)
+    return labels != ignore_index

@@ -1,0 +1,125 @@
+"""The head with cross entropy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference.logits import Finish
+from .cross_entropy import (
+    SETTINGS_SCHEMA,
+    Result,
+    Settings,
+    collect,
+    collected_like,
+    prepare_tokens,
+    token_arguments,
+)
+from .dispatch import backend, define, runs_kernels
+from .head import arguments, chunks
+from .loss import differentiate
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    token_weight: Tensor | None,
+    needs: list[bool],
+    scratch_bytes: int,
+    accumulate_wide: bool,
+    *settings: Any,
+) -> tuple[Any, ...]:
+    s = Settings(*settings)
+    on_logits = backend("cross_entropy", weight)
+    size = chunks.tokens_per_chunk(len(x), [weight], on_logits.WORKING_BYTES, scratch_bytes)
+    tokens = prepare_tokens(target, class_weight, len(weight), x.dtype, s)
+    weighted = (
+        tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
+    )
+    finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
+    fused = backend("linear_cross_entropy", weight) if runs_kernels(weight) else None
+
+    def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
+        some = chunks.rows_of(weighted, rows)
+        if fused is not None and fused.supports(weight, some, o):
+            return fused.from_hidden(chunk, weight, finish, some, o, scratch if any(needs) else None)
+        torch.mm(chunk, weight.T, out=scratch)
+        on_logits.statistics(scratch, finish, some, o)
+        if any(needs):
+            on_logits.gradient(scratch, finish, some.labels, some.slopes, o, scratch)
+        return None
+
+    grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, size, accumulate_wide)
+    return *collect(tokens), *grads
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> tuple[Any, ...]:
+    _, _, needs, _, _, *settings = rest
+    return *collected_like(target, x.dtype, Settings(*settings)), *chunks.gradients_like(
+        (x, weight, bias), needs
+    )
+
+
+_op = define(
+    "linear_cross_entropy",
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, Tensor? token_weight,"
+    f" bool[] needs, int scratch_bytes, bool accumulate_wide, {SETTINGS_SCHEMA})"
+    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    _run,
+    _fake,
+)
+
+
+def evaluate(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    class_weight: Tensor | None,
+    token_weight: Tensor | None,
+    s: Settings,
+    scratch_bytes: int | None,
+    accum_dtype: torch.dtype | None,
+) -> Result:
+    """`linear_cross_entropy`, with what it finds out about each token on the way."""
+    s = s.checked()
+    memory = arguments.memory(scratch_bytes, accum_dtype, chunks.DEFAULT_SCRATCH_BYTES)
+    x, weight, bias = arguments.linear_operands(x, weight, bias)
+    target, class_weight, token_weight = token_arguments(
+        "x", x, weight.shape[0], target, class_weight, token_weight, s
+    )
+    operands = (arguments.flat(x), weight, bias)
+    plan = arguments.plan("linear_cross_entropy", _op, (*memory, *s), operands, s.reduction)
+    return Result(*differentiate(plan, token_weight, *operands, target, class_weight)).shaped(x.shape[:-1])
+
+
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    *,
+    bias: Tensor | None = None,
+    class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    scratch_bytes: int | None = None,
+    accum_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`cross_entropy` of `x @ weight.T + bias`, without ever holding those logits.
+
+    `x` is (..., hidden), `weight` is (vocabulary, hidden) and `target` is (...). At most
+    `scratch_bytes` of logits exist at a time, 640 MiB by default. `accum_dtype=torch.float32`
+    sums the weight's gradient in fp32 even over few chunks.
+    """
+    s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    return evaluate(x, weight, target, bias, class_weight, token_weight, s, scratch_bytes, accum_dtype).loss

@@ -1,0 +1,149 @@
+"""Rotary position embedding."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reference.rope import table_gradients
+from . import checks
+from .dispatch import distinct, first_derivative_only, kernel_op, tracks
+
+
+@kernel_op(
+    "rope",
+    "rotate",
+    "(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool half_width,"
+    " bool transposed, bool heads_first, ScalarType dtype) -> (Tensor, Tensor?)",
+)
+def _rotate(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    half_width: bool,
+    transposed: bool,
+    heads_first: bool,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor | None]:
+    # The outputs and the gradients keep the order that q has in memory. In attention that is
+    # tokens first, and any other order would cost a copy on the way to or from the projections.
+    order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+    q_out = torch.empty_permuted(q.shape, order, dtype=dtype, device=q.device)
+    return q_out, None if k is None else torch.empty_permuted(k.shape, order, dtype=dtype, device=k.device)
+
+
+def _forward(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool
+) -> Any:
+    dtype = torch.promote_types(q.dtype, cos.dtype)
+    return _rotate(q, k, cos, sin, interleaved, half_width, False, q.is_contiguous(), dtype)
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool
+    ) -> Any:
+        inputs = (q, k) if cos.requires_grad or sin.requires_grad else ()
+        ctx.save_for_backward(cos, sin, *inputs)
+        ctx.layout = (interleaved, half_width)
+        ctx.heads_first, ctx.dtype = q.is_contiguous(), q.dtype
+        return _forward(q, k, cos, sin, interleaved, half_width)
+
+    @staticmethod
+    def backward(ctx: Any, dq_out: Tensor, dk_out: Tensor | None) -> Any:
+        first_derivative_only("rope")
+        cos, sin, *inputs = ctx.saved_tensors
+        dq = dk = dcos = dsin = None
+        if ctx.needs_input_grad[0]:
+            dq, dk = _rotate(dq_out, dk_out, cos, sin, *ctx.layout, True, ctx.heads_first, ctx.dtype)
+        if inputs:
+            dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.layout)
+            if inputs[1] is not None and dk_out is not None:
+                from_k = table_gradients(inputs[1], dk_out, cos, *ctx.layout)
+                dcos, dsin = dcos + from_k[0], dsin + from_k[1]
+            dcos, dsin = dcos.to(cos.dtype), dsin.to(sin.dtype)
+        return dq, dk, dcos, dsin, None, None
+
+
+def _run(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool) -> Any:
+    """Rotate (batch, heads, length, features) by tables of (batch or 1, length or 1, angles)."""
+    run = _Rope.apply if tracks(q) or tracks(cos) or tracks(sin) else _forward
+    q, k, cos, sin = distinct(q, k, cos, sin)
+    return run(q, k, cos, sin, interleaved, half_width)
+
+
+def _run_any_layout(x: Tensor, cos: Tensor, sin: Tensor, heads: int, layout: tuple[bool, bool]) -> Tensor:
+    """Rotate one tensor whose heads are the dimension `heads`, counted from the end."""
+    tokens = x.movedim(heads, -2)
+    leading = tokens.shape[:-2]
+    flat = (math.prod(leading[:-1]), leading[-1] if leading else 1)
+    cos, sin = (t.expand(*leading, -1).reshape(*flat, t.shape[-1]) for t in (cos, sin))
+    y, _ = _run(tokens.reshape(*flat, *tokens.shape[-2:]).transpose(1, 2), None, cos, sin, *layout)
+    return y.transpose(1, 2).reshape(tokens.shape).movedim(-2, heads)
+
+
+def _check_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width: bool) -> None:
+    checks.has_features(name, x)
+    rotated = cos.shape[-1] * (2 if half_width else 1)
+    if rotated > x.shape[-1]:
+        raise ValueError(f"cos rotates {rotated} features but {name} has {x.shape[-1]}")
+    sizes = list(cos.shape[:-1])
+    sizes.insert(unsqueeze_dim, 1)
+    if len(sizes) >= x.dim() or any(
+        size != 1 and size != wanted for size, wanted in zip(sizes, x.shape[-len(sizes) - 1 :])
+    ):
+        raise ValueError(
+            f"cos has shape {tuple(cos.shape)}, which with unsqueeze_dim={unsqueeze_dim} does not "
+            f"broadcast to the shape of {name}, {tuple(x.shape)}"
+        )
+
+
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    unsqueeze_dim: int = 1,
+    interleaved: bool = False,
+    half_width: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Rotate pairs of features of `q` and `k`, as transformers' `apply_rotary_pos_emb` does.
+
+    `cos` and `sin` get a dimension for the heads at `unsqueeze_dim`, and then broadcast to both.
+    They hold one value for each rotated feature, or with `half_width` one for each pair; features
+    beyond them pass through. A pair is (i, i + half), or with `interleaved` (2i, 2i + 1).
+    """
+    checks.floating("q", q)
+    for name, tensor in (("k", k), ("cos", cos), ("sin", sin)):
+        checks.floating(name, tensor, ("q", q))
+    checks.has_features("cos", cos)
+    checks.same_dtype("sin", sin, "cos", cos)
+    checks.shape("sin", sin, cos.shape, "the shape of cos")
+    if not half_width and cos.shape[-1] % 2:
+        raise ValueError(f"cos has {cos.shape[-1]} columns, expected an even number, or half_width=True")
+    if unsqueeze_dim < 0:
+        unsqueeze_dim += cos.dim() + 1
+    if not 0 <= unsqueeze_dim < cos.dim():
+        raise ValueError(f"unsqueeze_dim points at {unsqueeze_dim}, expected 0 to {cos.dim() - 1}")
+    _check_fit("q", q, cos, unsqueeze_dim, half_width)
+    _check_fit("k", k, cos, unsqueeze_dim, half_width)
+
+    heads, layout = unsqueeze_dim - cos.dim() - 1, (bool(interleaved), bool(half_width))
+    one_launch = (
+        q.dim() == k.dim() == 4
+        and cos.dim() == 3
+        and heads == -3
+        and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
+        and q.dtype == k.dtype
+        and tracks(q) == tracks(k)
+    )
+    if one_launch:
+        return _run(q, k, cos, sin, *layout)
+    return _run_any_layout(q, cos, sin, heads, layout), _run_any_layout(k, cos, sin, heads, layout)

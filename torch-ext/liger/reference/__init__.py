@@ -1,0 +1,22 @@
+"""The kernels' mathematics in plain PyTorch, behind the same signatures.
+
+It serves devices without Triton, float64 and empty tensors.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of statistics and losses: fp32, or float64 for float64."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()

@@ -1,0 +1,72 @@
+"""y = (x - mean) * rstd * (offset + w) + b. Unless `center` is set, the mean is taken as 0."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import widen
+
+
+def rounding(x: Tensor, weight: Tensor | None, casting_mode: str) -> tuple[bool, torch.dtype]:
+    """A casting mode as the kernel takes it: whether to round before the weight, and y's dtype."""
+    if weight is None or casting_mode == "gemma":
+        return False, x.dtype
+    return casting_mode == "llama", torch.promote_types(x.dtype, weight.dtype)
+
+
+def _normed(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+    x = widen(x)
+    if center:
+        x = x - x.mean(-1, keepdim=True)
+        x = x - x.mean(-1, keepdim=True)  # what the rounding of a large mean left
+    rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * rstd, rstd
+
+
+def norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    offset: float,
+    center: bool,
+    round_first: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    y, _ = _normed(x, eps, center)
+    if weight is not None:
+        y = y.to(x.dtype) * (offset + weight) if round_first else y * (offset + widen(weight))
+    return (y if bias is None else y + bias).to(dtype)
+
+
+def forward(*arguments: Any) -> None:
+    """The arguments of `norm`, then its output."""
+    arguments[-1].copy_(norm(*arguments[:-1]))
+
+
+def backward(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dy: Tensor,
+    eps: float,
+    offset: float,
+    center: bool,
+    needs: list[bool],
+    dx: Tensor | None,
+    dw: Tensor | None,
+    db: Tensor | None,
+) -> None:
+    normed, rstd = _normed(x, eps, center)
+    dy = widen(dy)
+    if dx is not None:
+        g = dy if weight is None else dy * (offset + widen(weight))
+        along = (g * normed).mean(-1, keepdim=True)
+        dx.copy_(rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along))
+    if dw is not None:
+        dw.copy_((dy * normed).sum_to_size(dw.shape))
+    if db is not None:
+        db.copy_(dy.sum_to_size(db.shape))
