@@ -1,0 +1,1 @@
+"""Puts the ops into transformers models. transformers and kernels are imported on use only."""

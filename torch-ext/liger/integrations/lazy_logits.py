@@ -1,0 +1,186 @@
+"""Logits that have not been computed, and need not be if only the loss looks at them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from ..ops.dispatch import autocast_dtype
+
+_WAY_OUT = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
+_TOO_LATE = "These logits were not computed in the forward pass, and {}. " + _WAY_OUT
+
+
+def _inside_autograd_function() -> bool:
+    """`Function.apply` alone switches off both modes of differentiation, outside inference mode."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
+class Projection:
+    """A call of the head that was put off: its operands, and the modes that it was made in."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.hidden, self.weight, self.bias = hidden, weight, bias
+        self.dtype = autocast_dtype(hidden) or hidden.dtype
+        self.grad_enabled = torch.is_grad_enabled()
+        self.fused = False
+        self.sample: Tensor | None = None
+
+    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        bias = None if self.bias is None else self.bias.to(self.dtype)
+        return self.hidden.to(self.dtype), self.weight.to(self.dtype), bias
+
+    def _witness(self) -> Tensor:
+        column = self.weight.detach()[:, 0]
+        return column.clone() if self.bias is None else torch.cat((column, self.bias.detach()))
+
+    def seal(self) -> None:
+        """Call when the forward pass ends: from here on an optimizer may change the head.
+
+        Many optimizers bypass the version counter, so the bias and a column of the weight are kept.
+        """
+        self.sample = self._witness()
+
+    def _check_unchanged(self, sample: Tensor) -> None:
+        compiling = torch.compiler.is_compiling()
+        if not compiling and self.weight.untyped_storage().size() == 0:
+            raise RuntimeError(_TOO_LATE.format("FSDP has freed the head's weight since"))
+        same = torch.isclose(self._witness(), sample, rtol=0, atol=0, equal_nan=True).all()
+        message = _TOO_LATE.format(
+            "the head's weight has changed since, so read them before the optimizer's step"
+        )
+        if compiling:
+            torch._assert_async(same, message)
+        elif not same:
+            raise RuntimeError(message)
+
+    def compute(self) -> Tensor:
+        if self.sample is not None:
+            self._check_unchanged(self.sample)
+        with torch.autocast(self.hidden.device.type, enabled=False):
+            return F.linear(*self.operands())
+
+
+class Step(NamedTuple):
+    name: str  # "mul", "div", "tanh" or "float"
+    arguments: tuple[float, ...] = ()
+
+
+class LazyLogits:
+    """Stands in for the head's output. It records scalar `*` and `/`, `tanh` and `float()`.
+
+    Anything else that is done to it computes the real logits, once, by the recorded steps.
+    """
+
+    def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
+        self.projection = projection
+        self.steps = steps
+        self.tensor: Tensor | None = None
+
+    def scale_and_softcap(self) -> tuple[float, float | None] | None:
+        """The steps as the fused head's two options, or None if it cannot stand for these logits."""
+        before, after, squashed = 1.0, 1.0, 0
+        for name, arguments in self.steps:
+            factor = arguments[0] if name == "mul" else 1 / arguments[0] if name == "div" else 1.0
+            squashed += name == "tanh"
+            before, after = (before, after * factor) if squashed else (before * factor, after)
+        if self.tensor is not None or squashed > 1 or after == 0:
+            return None
+        # after * tanh(before * z) = |after| * tanh(after * before * z / |after|): tanh is odd.
+        return before * after, abs(after) if squashed else None
+
+    def compute(self) -> Tensor:
+        if self.projection.grad_enabled and _inside_autograd_function():
+            raise RuntimeError(
+                "Lazy logits went into an autograd.Function, which tracks tensors only and would "
+                "drop their gradient. Pass it logits[...] instead."
+            )
+        if self.tensor is None:
+            with torch.set_grad_enabled(self.projection.grad_enabled):
+                logits = self.projection.compute()
+                for name, arguments in self.steps:
+                    logits = getattr(logits, name)(*arguments)
+            self.tensor = logits
+        return self.tensor
+
+    def _then(self, name: str, *arguments: Any) -> Any:
+        if self.tensor is None and all(isinstance(a, (int, float)) and a != 0 for a in arguments):
+            return LazyLogits(self.projection, (*self.steps, Step(name, arguments)))
+        return getattr(self.compute(), name)(*map(real, arguments))
+
+    def __mul__(self, other: Any) -> Any:
+        return self._then("mul", other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self._then("mul", other)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._then("div", other)
+
+    def contiguous(self) -> LazyLogits:
+        return self
+
+    def tanh(self) -> Any:
+        return self._then("tanh")
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((*self.projection.hidden.shape[:-1], self.projection.weight.shape[0]))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if any(step.name == "float" for step in self.steps) else self.projection.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.projection.hidden.device
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def __getattr__(self, name: str) -> Any:
+        # Libraries ask any output for attributes of their own; that must not cost a GEMM.
+        if name.startswith("__") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if name in ("register_hook", "retain_grad") and self.projection.fused:
+            raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {_WAY_OUT}")
+        return getattr(self.compute(), name)
+
+    def __repr__(self) -> str:
+        return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.tanh and len(args) == 1 and not kwargs:
+            return args[0].tanh()
+        args, kwargs = tree_map_only(LazyLogits, real, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def float(self) -> Any:  # last, because it shadows the builtin in this class's annotations
+        return self._then("float")
+
+
+def real(value: Any) -> Any:
+    return value.compute() if isinstance(value, LazyLogits) else value
+
+
+def _forwarded(name: str) -> Callable[..., Any]:
+    def method(self: LazyLogits, *arguments: Any) -> Any:
+        return getattr(self.compute(), name)(*map(real, arguments))
+
+    return method
+
+
+# Python looks operators up on the class, where `__getattr__` is not asked.
+for _name in (
+    "add radd sub rsub rtruediv floordiv mod pow rpow matmul rmatmul neg pos abs "
+    "lt le gt ge eq ne getitem setitem len iter bool array"
+).split():
+    setattr(LazyLogits, f"__{_name}__", _forwarded(f"__{_name}__"))

@@ -1,0 +1,93 @@
+"""Runs a piece of a model against our reference, on small CPU inputs, without disturbing anything."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+def isolated(probe: Callable[[torch.Generator], T]) -> T | str:
+    """The result of `probe`, or what it raised.
+
+    A probe can be due in the middle of a forward pass. A new thread is free of that pass's grad
+    mode, autocast, default device, dispatch modes and checkpointing hooks.
+    """
+
+    def run() -> T | str:
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            try:
+                return probe(torch.Generator().manual_seed(0))
+            except Exception as error:  # the model's code may raise anything on our inputs
+                return f"it could not be run on a small input ({type(error).__name__}: {error})"
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(run).result()
+
+
+def specimen(module: nn.Module, **children: nn.Module) -> nn.Module:
+    """A copy in training mode, with its class's `forward`, no hooks, and `children` replaced."""
+    twin = object.__new__(type(module))
+    nn.Module.__init__(twin)
+    for name, value in vars(module).items():
+        if name not in ("forward", "_compiled_call_impl"):
+            vars(twin).setdefault(name, value)
+    twin._parameters, twin._buffers = copy.copy(module._parameters), copy.copy(module._buffers)
+    for name, child in module._modules.items():
+        twin._modules[name] = (
+            children[name] if name in children else None if child is None else specimen(child)
+        )
+    return twin
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything watches the module's calls. Such a call is never skipped."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def takes_one_input(module: nn.Module) -> bool:
+    return len(inspect.signature(type(module).forward).parameters) == 2
+
+
+def noise(generator: torch.Generator, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=generator, dtype=torch.float32)
+
+
+def rows_of_every_size(generator: torch.Generator, width: int) -> Tensor:
+    """(2, 3, width). The small rows show where eps goes, and the large ones show a clamp."""
+    return noise(generator, 2, 3, width) * torch.tensor([1e-3, 0.05, 1, 2, 30, 3e3]).view(2, 3, 1).float()
+
+
+def behaviour(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
+    """`outputs`, followed by the leaves' gradients for a fixed, irregular incoming one."""
+    upstream = [torch.arange(y.numel()).view(y.shape).float().sin().to(y.dtype) for y in outputs]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
+
+
+def agree(theirs: Sequence[Tensor], ours: Sequence[Tensor], outliers: float = 0.0) -> bool:
+    """Equal shapes and dtypes, and values within fp32 noise of their row's largest.
+
+    That is far less than one rounding to bf16, so it tells rounding orders apart. A different
+    order of summation flips a few such roundings too: `outliers` is the share allowed.
+    """
+    for a, b in zip(theirs, ours):
+        if a.shape != b.shape or a.dtype != b.dtype:
+            return False
+        close = (a.float() - b.float()).abs() <= 2e-5 * b.float().abs().amax(-1, keepdim=True)
+        if (~close).sum() > outliers * close.numel():
+            return False
+    return len(theirs) == len(ours)
