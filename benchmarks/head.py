@@ -1,0 +1,151 @@
+"""The losses through the head, forward and backward in bf16, against their bare GEMMs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_bytes, require
+from .rows import jsd
+
+Shape = tuple[int, int, int]  # tokens, hidden, vocabulary
+Loss = Callable[..., Tensor]  # of (x, weight, target), or of (x, weight, teacher_x, teacher_weight)
+
+SHAPES = ((16384, 1024, 151936), (16384, 2048, 128256), (8192, 4096, 128256), (2048, 4096, 128256))
+DISTILLATION_SHAPE = (8192, 2048, 151936)
+
+
+def _logits(x: Tensor, weight: Tensor) -> Tensor:
+    return (x @ weight.T).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(_logits(x, weight), target)
+
+
+def _both_sides(divergence: Loss, x: Tensor, weight: Tensor, teacher_x: Tensor, teacher: Tensor) -> Tensor:
+    return divergence(_logits(x, weight).log_softmax(-1), _logits(teacher_x, teacher).log_softmax(-1))
+
+
+def peer_chunk_constant(tokens: int, hidden: int, vocabulary: int) -> int:
+    """The `chunk_mem_const` at which liger-kernel takes 2,048 tokens at a time, as we do."""
+    return math.ceil(vocabulary / hidden * min(1, 2048 / tokens))
+
+
+def _inputs(shape: Shape, teacher: bool) -> list[Tensor]:
+    """Logits with a deviation of 4, and labels drawn from their softmax, as a trained model has."""
+    tokens, hidden, vocabulary = shape
+    x, weight, *rest = (
+        t
+        for _ in range(1 + teacher)
+        for t in (noise(tokens, hidden), noise(vocabulary, hidden, scale=4 / hidden**0.5))
+    )
+    if not teacher:
+        rest = [torch.cat([_logits(rows, weight).softmax(-1).multinomial(1)[:, 0] for rows in x.split(2048)])]
+    return [x.requires_grad_(), weight.requires_grad_(), *rest]
+
+
+def _both_ways(loss: Loss, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    value = loss(*inputs)
+    return value.detach(), *torch.autograd.grad(value, inputs[:2])
+
+
+def _in_float64(formula: Loss, inputs: list[Tensor]) -> list[Tensor]:
+    x, weight, per_token, *teacher = (t.detach().double() if t.is_floating_point() else t for t in inputs)
+    total, chunks = x.new_zeros(()), torch.arange(len(x), device=x.device).split(1024)
+    x, weight = x.requires_grad_(), weight.requires_grad_()
+    for rows in chunks:
+        loss = formula(x[rows], weight, per_token[rows], *teacher) / len(chunks)
+        loss.backward()
+        total += loss.detach()
+    return [t.float() for t in (total, x.grad, weight.grad) if t is not None]
+
+
+def _bare_gemms(inputs: list[Tensor]) -> Work:
+    x, weight, *rest = (t.detach() for t in inputs)
+    g = noise(len(x), len(weight)).softmax(-1)
+    return lambda: (x @ weight.T, g @ weight, g.T @ x, rest[0] @ rest[1].T if len(rest) > 1 else None)
+
+
+def _profile(ours: Loss, make_inputs: Callable[[], list[Tensor]], figures: dict[str, Any]) -> None:
+    figures["kernels"] = dict(list(kernel_times(partial(_both_ways, ours, make_inputs()), 3).items())[:10])
+
+
+def _measure(
+    title: str, formula: Loss, losses: dict[str, Loss], make_inputs: Callable[[], list[Tensor]], later: Later
+) -> dict[str, Any]:
+    inputs = make_inputs()
+    truth = _in_float64(formula, inputs)
+    torch.compiler.reset()
+    losses = {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False), **losses}
+    works = {name: partial(_both_ways, loss, inputs) for name, loss in losses.items()}
+    figures: dict[str, Any] = {}
+    for name, work in works.items():
+        errors = dict(zip(("loss_error", "dx_error", "dw_error"), map(error, work(), truth)))
+        require(f"{title}, {name},", max(errors.values()), 1e-1)
+        scratch = peak_bytes(work) - inputs[0].nbytes - inputs[1].nbytes
+        figures[name] = {**errors, "scratch_mib": scratch / 2**20}
+
+    times = elapsed({**works, "gemms": _bare_gemms(inputs)}, rounds=3, repeats=3)
+    print(f"{title}: GEMMs {times['gemms']:.1f} ms")
+    for name, f in figures.items():
+        f.update(ms=times[name], over_gemms=times[name] / times["gemms"])
+        errors_text = f"{f['dx_error']:.1e}, {f['dw_error']:.1e}"
+        print(f"  {name:20} {f['over_gemms']:5.2f} ({f['scratch_mib']:.0f}; {errors_text})", flush=True)
+    later.append(partial(_profile, losses["ours"], make_inputs, figures["ours"]))
+    return {"gemms_ms": times["gemms"], "contenders": figures}
+
+
+def run(liger: Any, later: Later) -> dict[str, Any]:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
+
+    print("\nCross entropy: time over three bare GEMMs (scratch in MiB; relative error of dX, dW)")
+    figures = {}
+    for shape in SHAPES:
+        title = " x ".join(map(str, shape))
+        losses = {
+            "liger-kernel": peer,
+            "liger-kernel tuned": partial(peer, chunk_mem_const=peer_chunk_constant(*shape)),
+            "ours": liger.functional.linear_cross_entropy,
+        }
+        figures[title] = _measure(title, cross_entropy, losses, partial(_inputs, shape, False), later)
+    return figures
+
+
+def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
+    from fla.modules.fused_kl_div import fused_kl_div_loss
+    from liger_kernel.chunked_loss import LigerFusedLinearJSDLoss
+    from liger_kernel.transformers import LigerFusedLinearJSD
+
+    labels = torch.zeros(DISTILLATION_SHAPE[0], dtype=torch.long, device="cuda")
+    chunked = LigerFusedLinearJSDLoss(weight_hard_loss=0, weight_soft_loss=1)
+    cases: dict[str, tuple[Loss, dict[str, Loss]]] = {
+        "forward KL": (
+            partial(F.kl_div, reduction="batchmean", log_target=True),
+            {
+                "liger-kernel": partial(LigerFusedLinearJSD(jsd_beta=0), shift_labels=None),
+                "fla": lambda x, w, tx, tw: fused_kl_div_loss(x, tx, w, tw, accumulate_grad_in_fp32=False),
+                "ours": liger.functional.linear_kl_div,
+            },
+        ),
+        "JSD": (
+            jsd,
+            {
+                "liger-kernel": partial(LigerFusedLinearJSD(), shift_labels=None),
+                "liger-kernel chunked": partial(chunked, true_labels=labels),
+                "ours": liger.functional.linear_jsd,
+            },
+        ),
+    }
+    print(f"\nDistillation at {DISTILLATION_SHAPE}: time over four bare GEMMs, and as above")
+    make_inputs = partial(_inputs, DISTILLATION_SHAPE, True)
+    return {
+        title: _measure(title, partial(_both_sides, divergence), losses, make_inputs, later)
+        for title, (divergence, losses) in cases.items()
+    }

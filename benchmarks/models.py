@@ -1,0 +1,138 @@
+"""Forward and backward of whole models in bf16: built from their configs, SDPA, no optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+from .head import peer_chunk_constant
+from .measure import Later, Work, elapsed, error, kernel_times, peak_bytes, require
+
+
+class Case(NamedTuple):
+    name: str
+    batch: tuple[int, int]
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    tie_word_embeddings: bool
+
+
+CONTENDERS = ("eager", "torch.compile", "liger-kernel", "liger-kernel tuned", "ours")
+CASES = (
+    Case("Qwen3-0.6B", (8, 2048), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    Case("Qwen3-0.6B", (1, 1024), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
+    Case("Llama-3.2-1B", (8, 2048), "llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
+    Case("Llama-3-8B", (2, 2048), "llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
+)
+
+
+def _build(case: Case) -> Any:
+    config = transformers.AutoConfig.for_model(**dict(list(case._asdict().items())[2:]))
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, attn_implementation="sdpa"
+        )
+
+
+@contextlib.contextmanager
+def _contender(name: str, case: Case, liger: Any) -> Iterator[Any]:
+    """A new model with the same weights, on the contender's kernels."""
+    gc.collect()  # the last contender's model
+    model = _build(case).train()
+    modeling = vars(sys.modules[type(model).__module__])
+    stock = dict(modeling)
+    if name == "ours":
+        liger.apply(model)
+    elif name == "torch.compile":
+        torch.compiler.reset()
+        for layer in model.model.layers:
+            layer.compile(dynamic=False)
+        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    elif name.startswith("liger-kernel"):
+        import liger_kernel.transformers as peer
+
+        getattr(peer, f"apply_liger_kernel_to_{case.model_type}")(model=model)
+    try:
+        yield model
+    finally:
+        modeling.update(stock)  # liger-kernel patches the family's Python module
+
+
+def _floor(step: Work) -> float:
+    """Milliseconds that the device spends in GEMMs and attention."""
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as trace:
+        step()
+        torch.cuda.synchronize()
+    ops = (op for op in trace.key_averages() if op.key.startswith("aten::"))
+    return (
+        sum(op.self_device_time_total for op in ops if op.key.endswith("mm") or "attention" in op.key) / 1e3
+    )
+
+
+def _step(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
+    """The loss, and the gradient that has the longest way behind it."""
+    loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
+    loss.backward()
+    results = [loss.detach(), model.model.layers[0].self_attn.q_proj.weight.grad]
+    model.zero_grad()
+    return results
+
+
+def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tensor]) -> dict[str, Any]:
+    options = {}
+    if name == "liger-kernel tuned":
+        options["chunk_mem_const"] = peer_chunk_constant(ids.numel(), case.hidden_size, case.vocab_size)
+    with _contender(name, case, liger) as model:
+        step = partial(_step, model, ids, **options)
+        results = step()
+        if not expected:
+            expected += results
+        loss_gap, gradient_gap = map(error, results, expected)
+        require(f"the loss on {name}", loss_gap, 1e-3)
+        require(f"a gradient on {name}", gradient_gap, 2e-1)  # bf16 against bf16, through every layer
+        ms = elapsed({name: step}, rounds=1, repeats=7)[name]
+        return {
+            "ms": ms,
+            "tokens_per_s": ids.numel() / ms * 1e3,
+            "peak_gib": peak_bytes(step) / 2**30,
+            "gradient_gap_to_eager": gradient_gap,
+        }
+
+
+def _profile(title: str, case: Case, liger: Any, ids: Tensor, figures: dict[str, Any]) -> None:
+    with _contender("eager", case, liger) as model:
+        figures["floor_ms"] = _floor(partial(_step, model, ids))
+        liger.apply(model)
+        kernels = kernel_times(partial(_step, model, ids), 1)
+    figures["ours"].update(busy_ms=sum(kernels.values()), kernels=dict(list(kernels.items())[:24]))
+    print(f"{title}: floor {figures['floor_ms']:.0f} ms, our busy time {figures['ours']['busy_ms']:.0f} ms")
+
+
+def run(liger: Any, later: Later) -> dict[str, Any]:
+    print("\nA step in ms (peak GiB above the weights)")
+    figures = {}
+    for case in CASES:
+        title = f"{case.name}, {case.batch[0]} x {case.batch[1]}"
+        ids = torch.randint(case.vocab_size, case.batch, device="cuda")
+        expected: list[Tensor] = []
+        found = figures[title] = {name: _measure(name, case, liger, ids, expected) for name in CONTENDERS}
+        cells = (f"{name} {f['ms']:.0f} ({f['peak_gib']:.1f}) " for name, f in found.items())
+        print(f"{title:23}", *cells, flush=True)
+        later.append(partial(_profile, title, case, liger, ids, found))
+    return figures
