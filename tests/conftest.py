@@ -1,0 +1,106 @@
+"""Runs each test on the GPU if there is one, and otherwise on Triton's interpreter."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+torch.set_num_threads(1)  # the tests run in parallel processes
+
+# The source tree has no `_ops.py`: builds add it.
+spec = importlib.util.spec_from_file_location("liger._ops", ROOT / "packaging" / "_ops.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+
+from liger.ops import dispatch  # noqa: E402
+from support import interpreter  # noqa: E402
+
+if not GPU:
+    interpreter.mend()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not GPU:
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch._dynamo.reset()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Counts Triton's launches by `module.kernel`."""
+    from triton.compiler import CompiledKernel
+    from triton.runtime.jit import KernelInterface
+
+    counts = Counter()
+
+    def count(cls, function_of):
+        stock = cls.__getitem__
+
+        def counted(kernel, grid):
+            function = function_of(kernel)
+            counts[f"{function.__module__.rpartition('.')[2]}.{function.__name__}"] += 1
+            return stock(kernel, grid)
+
+        monkeypatch.setattr(cls, "__getitem__", counted)
+
+    count(KernelInterface, lambda kernel: kernel.fn)
+    count(CompiledKernel, lambda kernel: kernel.src.fn.fn)
+    return counts
+
+
+@pytest.fixture
+def triton_device():
+    """The device on which the Triton kernels run."""
+    return torch.device("cuda" if GPU else "cpu")
+
+
+@pytest.fixture
+def reference_device(monkeypatch):
+    """The CPU, with the ops on their PyTorch path."""
+    monkeypatch.setattr(dispatch, "_INTERPRET", False)
+    return torch.device("cpu")
+
+
+@pytest.fixture(params=["triton", "reference"])
+def device(request, launches):
+    """Each back end in turn. Afterwards, proves that kernels ran on the one and not on the other."""
+    yield request.getfixturevalue(f"{request.param}_device")
+    if request.param == "reference":
+        assert not launches
+    elif not request.node.get_closest_marker("no_launch"):
+        assert launches
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """A folder with the variants that `make build` writes."""
+    out = tmp_path_factory.mktemp("build")
+    subprocess.run([sys.executable, "-S", ROOT / "packaging" / "build_variants.py", "--out", out], check=True)
+    return out
+
+
+@pytest.fixture
+def mesh():
+    """A process group of one, on the CPU."""
+    import torch.distributed as dist
+    from torch.distributed.device_mesh import init_device_mesh
+
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield init_device_mesh("cpu", (1,))
+    dist.destroy_process_group()

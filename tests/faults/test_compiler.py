@@ -1,0 +1,116 @@
+"""Every op under torch.compile, the op checker and activation checkpointing."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+from support.compare import assert_identical, assert_right, run, takes_gradient
+from support.table import every_op
+
+
+@every_op
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_one_graph_and_the_same_bits(op, dynamic, triton_device, launches):
+    ours = op.ours
+    compiled = torch.compile(lambda **inputs: ours(**inputs), fullgraph=True, dynamic=dynamic)
+    for length in (5, 7, 9) if dynamic else (5, 5):
+        inputs = op.inputs(triton_device, leading=(2, length))
+        launches.clear()
+        results = assert_right(compiled, op.formula, inputs, frozen=["cos", "sin"])
+        assert op.kernels <= launches.keys()
+        for name, expected in run(ours, inputs, frozen=["cos", "sin"]).items():
+            if expected.dim():
+                assert_identical(results[name], expected)
+
+
+@every_op
+def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
+    ours = op.ours
+    compiled = torch.compile(lambda **inputs: ours(**inputs), backend="aot_eager", fullgraph=True)
+    assert_right(compiled, op.formula, op.inputs(reference_device))
+
+
+@every_op
+def test_one_tensor_as_two_arguments_compiles(op, reference_device):
+    """A policy and its reference share one frozen head, for example."""
+    inputs = op.inputs(reference_device, torch.float32, width=24)
+    twins = {b: a for a, b in itertools.combinations(inputs, 2) if inputs[a].shape == inputs[b].shape}
+    frozen = [a for b, a in twins.items() if b.startswith("teacher") and a != "x"]
+    twins.pop("teacher_x", None)
+    if op.function == "kl_div":  # its target has to be positive
+        inputs["input"] = inputs["target"].abs()
+
+    def aliased(function):
+        return lambda **rest: function(**rest, **{b: rest[a] for b, a in twins.items()})
+
+    rest = {name: t for name, t in inputs.items() if name not in twins}
+    compiled = torch.compile(aliased(op.ours), backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(run(compiled, rest, frozen), run(aliased(op.ours), rest, frozen))
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.first = {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace.startswith("liger"):
+            self.first.setdefault(function, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args))
+        return function(*args, **(kwargs or {}))
+
+
+@every_op
+def test_registrations_pass_opcheck(op, triton_device):
+    with Calls() as calls:
+        run(op.ours, op.inputs(triton_device, leading=(2, 2)))
+    assert calls.first
+    for function, args in calls.first.items():
+        torch.library.opcheck(function, args)
+
+
+@every_op
+def test_a_traced_graph_holds_our_op_and_refuses_a_backward(op, device):
+    """Tracers that see through `autograd.Function` must not end up with silently missing gradients."""
+    inputs = op.inputs(device)
+    graph = make_fx(lambda *values: op.ours(**dict(zip(inputs, values))))(*inputs.values())
+    fresh = [t.requires_grad_(takes_gradient(name, t)) for name, t in op.inputs(device).items()]
+    outputs = graph(*fresh)
+    assert_identical(outputs, op.ours(**dict(zip(inputs, fresh))))
+    with pytest.raises(RuntimeError, match="traced or exported without its backward"):
+        torch.utils._pytree.tree_leaves(outputs)[0].sum().backward()
+
+
+def save_ours(ctx, function, *args, **kwargs):
+    ours = function.namespace.startswith("liger")
+    return CheckpointPolicy.MUST_SAVE if ours else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+CHECKPOINTS = {
+    "reentrant": {"use_reentrant": True},
+    "whole": {"use_reentrant": False},
+    "selective": {
+        "use_reentrant": False,
+        "context_fn": partial(create_selective_checkpoint_contexts, save_ours),
+    },
+}
+
+
+@every_op
+@pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
+def test_checkpointing_changes_nothing(op, options, device):
+    inputs = op.inputs(device)
+
+    def gradients(wrap):
+        values = [t.detach().requires_grad_(takes_gradient(name, t)) for name, t in inputs.items()]
+        outputs = wrap(lambda *values: op.ours(**dict(zip(inputs, values))), *values)
+        sum(3 * y.float().square().sum() for y in torch.utils._pytree.tree_leaves(outputs)).backward()
+        return [t.grad for t in values]
+
+    assert_identical(gradients(partial(checkpoint, **options)), gradients(lambda f, *values: f(*values)))

@@ -1,0 +1,120 @@
+"""Every op on streams, in CUDA graphs, and past the limits of 32-bit offsets and of the grid."""
+
+import fcntl
+
+import pytest
+import torch
+
+from support.compare import assert_close, assert_identical, in_float64, run, upstream_for
+from support.table import every_dtype, every_op, to
+
+pytestmark = pytest.mark.gpu
+
+
+def ones(outputs):
+    return [torch.ones_like(y) for y in outputs]
+
+
+@every_op
+@every_dtype
+def test_the_host_never_waits(op, dtype):
+    inputs = op.inputs("cuda", dtype)
+    expected = run(op.ours, inputs, upstream=ones)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = run(op.ours, inputs, upstream=ones)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_identical(results, expected)
+
+
+@every_op
+def test_a_remembered_kernel_is_not_used_for_another_alignment(op):
+    inputs = op.inputs("cuda")
+    op.check(inputs)
+    for name, t in inputs.items():
+        op.check({**inputs, name: torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)})
+
+
+@every_op
+def test_a_captured_graph_replays_on_new_values(op):
+    inputs, fresh = op.inputs("cuda"), op.inputs("cuda")
+    expected = run(op.ours, fresh, upstream=ones)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(op.ours, inputs, upstream=ones)
+    for name in inputs:
+        inputs[name].copy_(fresh[name])
+    graph.replay()
+    assert_identical(results, expected)
+
+
+@every_op
+def test_work_goes_to_the_current_stream(op):
+    inputs = op.inputs("cuda")
+    expected = run(op.ours, inputs, upstream=ones)
+    late = {name: torch.zeros_like(t) for name, t in inputs.items()}
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)  # a launch on another stream would read the zeros
+        for name in late:
+            late[name].copy_(inputs[name])
+        results = run(op.ours, late, upstream=ones)
+    torch.cuda.synchronize()
+    assert_identical(results, expected)
+
+
+@every_op
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+def test_work_goes_to_the_tensors_device(op):
+    op.check(op.inputs("cuda:1"))
+
+
+@every_op
+@every_dtype
+def test_enough_rows_to_fill_the_device(op, dtype):
+    op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576))
+
+
+@pytest.fixture
+def alone(tmp_path_factory):
+    """Parallel workers take turns with the device's memory."""
+    if torch.cuda.mem_get_info()[1] < 70 << 30:
+        pytest.skip("needs 70 GiB of device memory")
+    with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
+
+
+@every_op
+@pytest.mark.usefixtures("alone")
+def test_past_2_to_the_31_elements_and_65535_sequences(op):
+    """Many copies of one sequence: the last one's results must be those of that sequence alone."""
+    if op.function not in ("rms_norm", "layer_norm", "swiglu", "geglu", "rope"):
+        op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
+    small = to(op.make((1, 4), 2048), "cuda", torch.bfloat16)
+    copies = 2**31 // next(iter(small.values())).numel() + 3
+    shared = ("weight", "bias", "teacher_weight", "teacher_bias")
+    huge = {
+        name: t if name in shared else t.repeat(copies, *[1] * (t.dim() - 1)) for name, t in small.items()
+    }
+    assert copies > 65535
+
+    def last_only(outputs):
+        if outputs[0].dim() == 0:
+            return ones(outputs)
+        gradients = [torch.zeros_like(y) for y in outputs]
+        for gradient, last in zip(gradients, upstream_for([y[-1:] for y in outputs])):
+            gradient[-1:] = last
+        return gradients
+
+    frozen = ["cos", "sin"]
+    ours = run(op.ours, huge, frozen, last_only)
+    ours = {
+        n: t / copies if t.dim() == 0 else t if n[1:] in shared else t[-1:].clone() for n, t in ours.items()
+    }
+    del huge
+    eager, truth = run(op.formula, small, frozen), run(op.formula, in_float64(small), frozen)
+    for name in truth:
+        assert_close(name, ours[name], eager[name], truth[name], torch.finfo(torch.bfloat16).eps)

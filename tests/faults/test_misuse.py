@@ -1,0 +1,142 @@
+"""Bad arguments raise before any launch, and the error names the argument."""
+
+import pytest
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from support.compare import is_float
+from support.table import OPS, every_op
+
+
+@pytest.fixture(autouse=True)
+def _nothing_is_launched(launches):
+    yield
+    assert not launches
+
+
+SPOILED = {
+    "integer": (lambda t: t.long(), TypeError, "has dtype torch.int64"),
+    "list": (lambda t: t.tolist(), TypeError, "is a list"),
+    "device": (lambda t: t.to("meta"), ValueError, "is on meta"),
+}
+
+
+@every_op
+@pytest.mark.parametrize(("spoil", "error", "words"), SPOILED.values(), ids=SPOILED)
+def test_each_tensor_is_checked(op, spoil, error, words, triton_device):
+    inputs = op.inputs(triton_device)
+    names = [name for name, t in inputs.items() if is_float(t)]
+    for name in names if len(names) > 1 or error is TypeError else ():  # labels follow a lone tensor's device
+        with pytest.raises(error, match=f"{name} {words}"):
+            op.ours(**{**inputs, name: spoil(inputs[name])})
+
+
+@every_op
+def test_shapes_that_disagree(op, triton_device):
+    inputs = op.inputs(triton_device)
+    for name, t in inputs.items():
+        if name == "logits":  # any vocabulary will do
+            continue
+        with pytest.raises(ValueError, match=rf"\b{name}\b"):
+            op.ours(**{**inputs, name: t[..., :-2]})
+
+
+@every_op
+def test_an_unknown_option(op, triton_device):
+    with pytest.raises(TypeError, match="in_place"):
+        op.ours(**op.inputs(triton_device), in_place=True)
+
+
+@every_op
+def test_a_sharded_tensor_is_refused_by_its_placement(op, mesh):
+    inputs = op.inputs("cpu")
+    for name, t in inputs.items():
+        with pytest.raises(TypeError, match=rf"{name} is a DTensor with placements \(Shard\(dim=0\),\)"):
+            op.ours(**{**inputs, name: DTensor.from_local(t, mesh, [Shard(0)])})
+
+
+CASES = [
+    ("rms_norm", {"casting_mode": "olmo"}, ValueError, "casting_mode is 'olmo', expected one of 'llama'"),
+    ("rms_norm", {"eps": -1.0}, ValueError, "eps is -1.0"),
+    ("rms_norm", {"eps": None}, TypeError, "eps is a NoneType"),
+    ("rms_norm", {"x": lambda t: t[0, 0, 0]}, ValueError, "x has no dimensions"),
+    (
+        "swiglu",
+        {"up": torch.Tensor.float},
+        TypeError,
+        "up has dtype torch.float32 but gate has torch.bfloat16",
+    ),
+    ("geglu", {"approximate": "erf"}, ValueError, "approximate is 'erf'"),
+    ("rope", {"sin": torch.Tensor.float}, TypeError, "sin has dtype torch.float32 but cos"),
+    ("rope", {"unsqueeze_dim": 2}, ValueError, "unsqueeze_dim=2 does not broadcast to the shape of q"),
+    ("rope", {"unsqueeze_dim": 3}, ValueError, "unsqueeze_dim points at 3"),
+    ("rope", {"half_width": True}, ValueError, "cos rotates 96 features but q has 48"),
+    ("rope", {"cos": lambda t: t[..., 1:], "sin": lambda t: t[..., 1:]}, ValueError, "cos has 47 columns"),
+    ("cross_entropy", {"target": torch.Tensor.float}, TypeError, "target has dtype torch.float32"),
+    ("cross_entropy", {"logits": lambda t: t[..., :0]}, ValueError, r"logits has shape \(2, 5, 0\)"),
+    ("kl_div", {"reduction": "max"}, ValueError, "reduction is 'max'"),
+    ("kl_div", {"eps": -1}, ValueError, "eps is -1"),
+    ("tvd", {"labels": torch.Tensor.bool}, TypeError, "labels has dtype torch.bool"),
+    ("jsd", {"beta": 1.5}, ValueError, "beta is 1.5, expected a number from 0 to 1"),
+    ("linear_jsd", {"beta": -0.1}, ValueError, "beta is -0.1"),
+    ("linear_jsd", {"temperature": 0}, ValueError, "temperature is 0.0"),
+    ("linear_jsd", {"teacher_softcap": -1}, ValueError, "teacher_softcap is -1.0"),
+    ("linear_jsd", {"scratch_bytes": 1000}, ValueError, "scratch_bytes is 1000, expected at least 1280"),
+    ("linear_kl_div", {"teacher_x": lambda t: t[:1]}, ValueError, r"teacher_x has shape \(1, 5, 24\)"),
+    ("linear_kl_div", {"weight": lambda t: t[1:], "bias": None}, ValueError, "teacher_weight has 300 rows"),
+    *(
+        (
+            "linear_kl_div",
+            {name: torch.Tensor.requires_grad_},
+            RuntimeError,
+            f"{name} requires a .* detach it",
+        )
+        for name in ("teacher_x", "teacher_weight", "teacher_bias")
+    ),
+    ("head", {"weight": torch.Tensor.float}, TypeError, "weight has dtype torch.float32 but x"),
+    ("head", {"bias": torch.Tensor.float}, TypeError, "bias has dtype torch.float32 but x"),
+    (
+        "head",
+        {"weight": lambda t: t[0]},
+        ValueError,
+        r"weight has shape \(48,\), expected \(vocabulary, hidden",
+    ),
+    ("head", {"target": torch.Tensor.float}, TypeError, "target has dtype torch.float32, expected integer"),
+    ("head", {"reduction": "batchmean"}, ValueError, "reduction is 'batchmean'"),
+    ("head", {"label_smoothing": 1.5}, ValueError, "label_smoothing is 1.5"),
+    ("head", {"z_loss": -1}, ValueError, "z_loss is -1"),
+    ("head", {"softcap": 0}, ValueError, "softcap is 0.0"),
+    ("head", {"logit_scale": float("nan")}, ValueError, "logit_scale is nan"),
+    ("head", {"logit_scale": torch.ones(())}, TypeError, "logit_scale is a Tensor"),
+    ("head", {"ignore_index": None}, TypeError, "ignore_index is a NoneType"),
+    ("head", {"accum_dtype": torch.int32}, ValueError, "accum_dtype is torch.int32"),
+    ("head", {"scratch_bytes": 100}, ValueError, "scratch_bytes is 100, expected at least 640"),
+    (
+        "head",
+        {"class_weight": torch.ones(3)},
+        ValueError,
+        r"class_weight has shape \(3,\), expected \(300,\)",
+    ),
+    (
+        "head",
+        {"class_weight": torch.ones(300, requires_grad=True)},
+        ValueError,
+        "class_weight requires a grad",
+    ),
+    (
+        "head",
+        {"token_weight": torch.ones(10)},
+        ValueError,
+        r"token_weight has shape \(10,\), expected \(2, 5\)",
+    ),
+]
+
+
+@pytest.mark.parametrize(("op", "changes", "error", "message"), CASES, ids=[case[3][:24] for case in CASES])
+def test_a_bad_value(op, changes, error, message, triton_device):
+    inputs = OPS[op].inputs(triton_device)
+    for name, change in changes.items():
+        value = change(inputs[name]) if callable(change) else change
+        inputs[name] = value.to(triton_device) if isinstance(value, torch.Tensor) else value
+    with pytest.raises(error, match=message):
+        OPS[op].ours(**inputs)

@@ -1,0 +1,118 @@
+"""Every op on every dtype, layout and size."""
+
+import pytest
+import torch
+
+from support.compare import assert_identical, is_float, run, upstream_for
+from support.table import every_dtype, every_op
+
+
+def transposed(t):
+    return t.mT.contiguous().mT if t.dim() > 1 else t
+
+
+def leading_swapped(t):
+    return t.transpose(-2, -3).contiguous().transpose(-2, -3) if t.dim() > 2 else t
+
+
+def sliced(t):
+    return torch.cat((t, t[:, :1]), 1)[:, :-1] if t.dim() > 1 else t
+
+
+def packed(t):
+    return torch.cat((t, t, t), -1).chunk(3, -1)[1] if t.dim() else t
+
+
+def offset(t):
+    return torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)
+
+
+def every_other(t):
+    return torch.stack((t, t), -1)[..., 0]
+
+
+def expanded_rows(t):
+    return t[:1].expand(t.shape) if t.dim() else t
+
+
+def expanded_scalar(t):
+    return t.flatten()[0].expand(t.shape)
+
+
+FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, expanded_rows]
+
+
+@every_op
+@every_dtype
+def test_outputs_and_gradients_match_float64(op, dtype, device, launches, request):
+    op.check(op.inputs(device, dtype))
+    if "triton" in request.node.callspec.id:
+        assert op.kernels <= launches.keys()
+
+
+@every_op
+@pytest.mark.no_launch
+def test_float64_is_exact(op, device):
+    inputs = op.inputs(device, torch.float64)
+    torch.testing.assert_close(run(op.ours, inputs), run(op.formula, inputs), rtol=1e-11, atol=1e-12)
+
+
+@every_op
+@pytest.mark.parametrize("form", FORMS)
+def test_inputs_in_any_layout(op, form, device):
+    inputs = op.inputs(device)
+    # Equal rows of a head's weight would make dX zero, which has no relative error.
+    op.check(
+        {name: t if "weight" in name and form is expanded_rows else form(t) for name, t in inputs.items()}
+    )
+
+
+@every_op
+def test_one_input_in_another_layout_than_the_rest(op, device):
+    inputs = op.inputs(device)
+    for name in inputs:
+        op.check({**inputs, name: packed(inputs[name])})
+
+
+@every_op
+@pytest.mark.parametrize("form", [*FORMS, expanded_scalar])
+def test_incoming_gradient_in_any_layout(op, form, device):
+    op.check(op.inputs(device), upstream=lambda outputs: [form(g) for g in upstream_for(outputs)])
+
+
+@every_op
+@pytest.mark.parametrize("leading", [(), (1,), (7,), (2, 1, 3), (2, 2, 1, 2)], ids=str)
+def test_any_number_of_dimensions(op, leading, device):
+    op.check(op.inputs(device, leading=leading))
+
+
+@every_op
+@pytest.mark.parametrize("width", [1, 7, 1536, 65537])
+def test_any_width(op, width, device):
+    op.check(op.inputs(device, torch.float32 if width < 8 else torch.bfloat16, leading=(2,), width=width))
+
+
+@every_op
+@pytest.mark.no_launch
+@pytest.mark.parametrize("leading", [(0,), (2, 0), (0, 3)], ids=str)
+def test_no_tokens(op, leading, device):
+    inputs = op.inputs(device, leading=leading)
+    ours, eager = run(op.ours, inputs), run(op.formula, inputs)
+    assert_identical(ours, {name: torch.zeros_like(t) for name, t in eager.items()})
+
+
+@every_op
+@pytest.mark.no_launch
+def test_meta_tensors_give_shapes_and_dtypes(op):
+    real, meta = run(op.formula, op.inputs("cpu")), run(op.ours, op.inputs("meta"))
+    assert {n: (t.shape, t.dtype) for n, t in meta.items()} == {
+        n: (t.shape, t.dtype) for n, t in real.items()
+    }
+
+
+@every_op
+def test_a_nan_comes_out(op, device):
+    inputs = op.inputs(device)
+    first = next(t for t in inputs.values() if is_float(t))
+    first.view(-1)[0] = float("nan")
+    assert run(op.ours, inputs)["output 0"].view(-1)[0].isnan()

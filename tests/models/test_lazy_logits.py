@@ -1,0 +1,118 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+import liger
+from liger.integrations.lazy_logits import LazyLogits, Projection
+from support.compare import assert_identical
+from support.models import assert_same_step, batch, pair, small
+
+
+@pytest.fixture
+def both():
+    """Lazy logits and real ones."""
+    x, weight, bias = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
+    return LazyLogits(Projection(x, weight, bias)), F.linear(x, weight, bias)
+
+
+RECORDED = {
+    "nothing": lambda z: z,
+    "scales": lambda z: 3 * (z / 2).float() * -0.1,
+    "a softcap": lambda z: torch.tanh(z / 4.0) * 4.0,
+    "a scale and a softcap": lambda z: (z * 0.5 / 4).tanh() * 4,
+    "a negative cap": lambda z: z.tanh() * -2,
+}
+
+
+@pytest.mark.parametrize("steps", RECORDED.values(), ids=RECORDED)
+def test_recorded_steps_become_a_scale_and_a_softcap(steps, both):
+    lazy, real = steps(both[0]), steps(both[1])
+    assert (lazy.shape, lazy.size(-1), lazy.dtype, lazy.device) == (real.shape, 5, real.dtype, real.device)
+    assert not hasattr(lazy, "placements")
+    scale, cap = lazy.scale_and_softcap()
+    torch.testing.assert_close(
+        both[1] * scale if cap is None else cap * torch.tanh(both[1] * scale / cap), real
+    )
+    assert_identical(lazy.compute(), real)
+
+
+TOUCHES = {
+    "an index": lambda z: z[:, :-1],
+    "a method": lambda z: z.argmax(-1),
+    "a function": lambda z: F.log_softmax(z, dim=-1),
+    "a list": lambda z: torch.cat([z, z]),
+    "a keyword": lambda z: torch.add(torch.ones(5), other=z),
+    "operators": lambda z: (1 - z) + z**2 + (z > 0) - (-z) + 1 / z,
+    "a tensor as a factor": lambda z: torch.arange(5) * (z * torch.arange(5)),
+    "itself as a factor": lambda z: z * z,
+    "a factor of zero": lambda z: z * 0,
+}
+
+
+@pytest.mark.parametrize("touch", TOUCHES.values(), ids=TOUCHES)
+def test_anything_else_gets_real_logits(touch, both):
+    assert_identical(touch(both[0]), touch(both[1]))
+
+
+def test_what_the_head_cannot_express_is_not_fused(both):
+    lazy, real = both
+    assert lazy.tanh().tanh().scale_and_softcap() is None
+    lazy[..., 0] = real[..., 0] = -1e9
+    assert lazy.scale_and_softcap() is None
+    assert_identical(lazy * 2, real * 2)
+
+
+def test_logits_read_after_the_loss_are_stocks_and_take_a_gradient(device):
+    def step(model):
+        output = model(**batch(device))
+        with torch.no_grad():
+            logits = output.logits.clone()
+        (output.loss + output.logits.square().mean()).backward()
+        return {"logits": logits, **{name: p.grad for name, p in model.named_parameters()}}
+
+    stock, model = pair("gemma2", device)
+    liger.apply(model)
+    assert_same_step(step(model), step(stock))
+
+
+def test_logits_keep_the_autocast_dtype_of_their_forward_pass(reference_device):
+    stock, model = pair("llama")
+    liger.apply(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, theirs = (m(**batch("cpu")).logits for m in (model, stock))
+    assert_identical(ours.detach(), theirs.detach())
+
+
+@pytest.mark.parametrize("changed", ["weight", "bias"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_logits_read_after_the_optimizers_step_are_refused(changed, compiled, reference_device):
+    def read(logits):
+        return logits.argmax(-1)
+
+    model = small("phi")
+    liger.apply(model)
+    output = model(**batch("cpu"))
+    getattr(model.lm_head, changed).data += 0.01
+    with pytest.raises(RuntimeError, match="the head's weight has changed since"):
+        (torch.compile(read, backend="aot_eager") if compiled else read)(output.logits)
+
+
+def test_logits_read_after_fsdp_has_freed_the_weight_are_refused(both):
+    both[0].projection.seal()
+    both[0].projection.weight.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="FSDP has freed"):
+        both[0].argmax(-1)
+
+
+def test_what_would_lose_a_gradient_is_refused(reference_device):
+    model = small("llama")
+    liger.apply(model)
+    logits = model(**batch("cpu")).logits
+    with pytest.raises(RuntimeError, match="would miss the loss's gradient"):
+        logits.register_hook(print)
+    with pytest.raises(RuntimeError, match=r"Pass it logits\[...\]"):
+        checkpoint(
+            lambda z, scale: scale * z.sum(), logits, torch.ones((), requires_grad=True), use_reentrant=True
+        )
+    assert checkpoint(torch.sum, logits[...], use_reentrant=True).requires_grad

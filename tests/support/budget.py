@@ -1,0 +1,49 @@
+"""A head's scratch budget: how to set it in tokens, and how to see what was really held."""
+
+import gc
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from liger.ops.dispatch import backend, runs_kernels
+
+
+def budget(inputs, tokens):
+    """The `scratch_bytes` at which a chunk has that many tokens."""
+    weights = [inputs[name] for name in ("weight", "teacher_weight") if name in inputs]
+    working = backend("cross_entropy" if len(weights) == 1 else "linear_divergence", weights[0]).WORKING_BYTES
+    return tokens * -(-len(weights[-1]) // 64) * 64 * (sum(w.itemsize for w in weights) + working)
+
+
+class LiveLogits(TorchDispatchMode):
+    """The most bytes that were alive at once, in new tensors with a dimension of the vocabulary's size."""
+
+    def __init__(self, inputs):
+        super().__init__()
+        self.vocabulary = len(inputs["weight"])
+        self.given = {t.untyped_storage().data_ptr() for t in inputs.values()}
+        self.interpreted = inputs["x"].is_cpu and runs_kernels(inputs["x"])
+        self.live, self.peak = {}, 0
+
+    def __enter__(self):
+        gc.freeze()  # what exists already need not be searched for cycles
+        return super().__enter__()
+
+    def __exit__(self, *exception):
+        gc.unfreeze()
+        return super().__exit__(*exception)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if self.interpreted and function == torch.ops.aten.new_empty.default and len(args[1]) == 2:
+            gc.collect()  # the interpreter leaves a kernel's arguments in reference cycles
+        result = function(*args, **(kwargs or {}))
+        for t in tree_leaves(result):
+            if isinstance(t, torch.Tensor) and t.dim() == 2 and t.shape[1] >= self.vocabulary:
+                storage = t.untyped_storage()
+                if storage.data_ptr() not in {*self.live, *self.given}:
+                    self.live[storage.data_ptr()] = storage.nbytes()
+                    weakref.finalize(storage, self.live.pop, storage.data_ptr())
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result

@@ -1,0 +1,122 @@
+"""Each op as its users write it in eager PyTorch. In float64 this is the truth."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def up(x):
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def rms_norm(x, weight=None, eps=1e-6, *, offset=0.0, casting_mode="llama"):
+    h = x if casting_mode == "none" else up(x)
+    h = h * torch.rsqrt(h.pow(2).mean(-1, keepdim=True) + eps)
+    if weight is None:
+        return h.to(x.dtype)
+    if casting_mode == "gemma":
+        return (h * (offset + up(weight))).to(x.dtype)
+    return (offset + weight) * h.to(x.dtype)
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+def geglu(gate, up, *, approximate="tanh"):
+    return F.gelu(gate, approximate=approximate) * up
+
+
+def rope(q, k, cos, sin, *, unsqueeze_dim=1, interleaved=False, half_width=False):
+    if half_width:
+        cos, sin = (t.repeat_interleave(2, -1) if interleaved else torch.cat((t, t), -1) for t in (cos, sin))
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    width = cos.shape[-1]
+    index = torch.arange(width, device=q.device)
+    partner = index ^ 1 if interleaved else (index + width // 2) % width
+    sign = torch.where(partner > index, -1, 1)
+
+    def rotate(x):
+        return torch.cat((x[..., :width] * cos + x[..., partner] * sign * sin, x[..., width:]), -1)
+
+    return rotate(q), rotate(k)
+
+
+def layer_norm(x, weight=None, bias=None, eps=1e-5):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def finished(logits, logit_scale=1.0, softcap=None):
+    z = logits * logit_scale
+    return up(z if softcap is None else softcap * torch.tanh(z / softcap))
+
+
+def logits_of(x, weight, bias=None, logit_scale=1.0, softcap=None):
+    return finished(F.linear(x, weight, bias), logit_scale, softcap)
+
+
+def cross_entropy(
+    logits, target, *, class_weight=None, token_weight=None, ignore_index=-100, reduction="mean",
+    label_smoothing=0.0, z_loss=0.0, logit_scale=1.0, softcap=None,
+):  # fmt: skip
+    z = finished(logits, logit_scale, softcap).reshape(-1, logits.shape[-1])
+    labels = target.to(z.device).long().reshape(-1)
+    counted = labels != ignore_index
+    classes = None if class_weight is None else class_weight.to(z.dtype)
+    losses = F.cross_entropy(
+        z, labels, classes, ignore_index=ignore_index, reduction="none", label_smoothing=label_smoothing
+    )
+    squares = z_loss * z.logsumexp(-1).square() * counted
+    if reduction == "mean":
+        losses = losses / (counted.sum() if classes is None else classes[labels[counted]].sum())
+        squares = squares / counted.sum()
+    losses = (losses + squares).reshape(target.shape)
+    if token_weight is not None:
+        losses = losses * token_weight
+    return losses if reduction == "none" else losses.sum()
+
+
+def linear_cross_entropy(x, weight, target, *, bias=None, scratch_bytes=None, accum_dtype=None, **options):
+    return cross_entropy(F.linear(x, weight, bias), target, **options)
+
+
+def kl_div(input, target, *, reduction="batchmean", log_target=False):
+    losses = F.kl_div(up(input), up(target), reduction="none", log_target=log_target)
+    divisor = {"batchmean": len(input), "mean": input.numel()}.get(reduction, 1)
+    return losses if reduction == "none" else (losses / divisor).sum()
+
+
+def over_tokens(losses, labels, ignore_index, reduction):
+    counted = losses.new_ones(losses.shape[:-1]) if labels is None else labels != ignore_index
+    losses = losses * counted[..., None]
+    divisor = {"batchmean": counted.sum(), "mean": counted.sum() * losses.shape[-1]}.get(reduction, 1)
+    return losses if reduction == "none" else (losses / divisor).sum()
+
+
+def tvd(p, q, *, labels=None, ignore_index=-100, reduction="batchmean"):
+    return over_tokens((up(p) - up(q)).abs() / 2, labels, ignore_index, reduction)
+
+
+def jsd(log_student, log_teacher, *, labels=None, ignore_index=-100, beta=0.5, reduction="batchmean"):
+    s, t = up(log_student), up(log_teacher)
+    if beta in (0, 1):
+        losses = t.exp() * (t - s) if beta == 0 else s.exp() * (s - t)
+    else:
+        m = torch.logaddexp(t + math.log(beta), s + math.log(1 - beta))
+        losses = beta * t.exp() * (t - m) + (1 - beta) * s.exp() * (s - m)
+    return over_tokens(losses, labels, ignore_index, reduction)
+
+
+def linear_jsd(
+    x, weight, teacher_x, teacher_weight, *, temperature=1.0, bias=None, logit_scale=1.0, softcap=None,
+    teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, scratch_bytes=None, **options,
+):  # fmt: skip
+    student = logits_of(x, weight, bias, logit_scale, softcap)
+    teacher = logits_of(teacher_x, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
+    loss = jsd(*((z / temperature).log_softmax(-1) for z in (student, teacher)), **options)
+    return loss.sum(-1) if loss.dim() else loss
+
+
+def linear_kl_div(*args, reverse=False, **options):
+    return linear_jsd(*args, beta=int(reverse), **options)

@@ -1,0 +1,30 @@
+"""Makes Triton's interpreter a fair stand-in for a Hopper GPU."""
+
+import numpy as np
+import torch
+
+
+def mend():
+    """The interpreter keeps bf16 as raw uint16: it truncates on casts, and `dot` multiplies the bits."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    from liger.kernels import launch
+
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def cast_impl(self, source, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(self, widened(source), dtype)
+        narrow = torch.from_numpy(np.array(widened(source).data, dtype=np.float32)).bfloat16()
+        return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
+
+    InterpreterBuilder.cast_impl = cast_impl
+    InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    launch.STAND_IN = launch.Hardware(processors=2, hopper=True)
+    np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked

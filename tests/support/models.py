@@ -1,0 +1,82 @@
+"""Small transformers models, and one training step of them."""
+
+import copy
+
+import torch
+import transformers
+
+SIZES = {
+    "vocab_size": 96,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "initializer_range": 0.2,
+}
+
+
+def small(model_type, device="cpu", dtype=torch.float32, **changes):
+    """In training mode. The norms' weights are random: at their initial values a wrong offset passes."""
+    config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **changes})
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter += 0.3 * torch.randn_like(parameter)
+    return model.to(device, dtype).train()
+
+
+def pair(*args, **kwargs):
+    """A stock model, and a copy to change."""
+    stock = small(*args, **kwargs)
+    return stock, copy.deepcopy(stock)
+
+
+def batch(device, length=6):
+    """Two sequences whose positions differ, with some labels ignored."""
+    ids = torch.randint(3, SIZES["vocab_size"], (2, length), generator=torch.Generator().manual_seed(2))
+    labels = ids.clone()
+    labels[0, :3] = -100
+    positions = torch.arange(length) + torch.tensor([[0], [5]])
+    inputs = {
+        "input_ids": ids,
+        "labels": labels,
+        "position_ids": positions,
+        "attention_mask": torch.ones_like(ids),
+    }
+    return {name: t.to(device) for name, t in inputs.items()}
+
+
+def step(model, inputs=None, call=None):
+    """The loss and every gradient."""
+    model.zero_grad()
+    inputs = inputs or batch(next(model.parameters()).device)
+    loss = (model if call is None else call)(**inputs, use_cache=False).loss
+    loss.backward()
+    return {"loss": loss.detach(), **{n: p.grad for n, p in model.named_parameters() if p.grad is not None}}
+
+
+def assert_same_step(ours, stock):
+    """For fp32 models: each tensor within 2e-5 of its norm."""
+    assert ours.keys() == stock.keys()
+    for name, expected in stock.items():
+        assert (ours[name] - expected).norm() <= 2e-5 * expected.norm() + 1e-8, name
+
+
+def forward_launches(launches):
+    """(norms, rotations, activations, losses) that ran on Triton in a forward pass of an fp32 model."""
+    names = ("norm._forward", "rope._rope", "glu._glu", "cross_entropy._statistics")
+    return tuple(launches[name] for name in names)
+
+
+def count_launches(model, launches):
+    launches.clear()
+    with torch.no_grad():
+        model(**batch(next(model.parameters()).device))
+    return forward_launches(launches)

@@ -1,0 +1,120 @@
+"""Compiles every kernel for one GPU without having it. Run as a script, outside the interpreter.
+
+The real ops run on CPU tensors, and each launch stops after its compilation, so the kernels get
+the very types, hints and launch parameters that they would get on the device.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import types
+from pathlib import Path
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+TARGETS = {
+    "sm80": GPUTarget("cuda", 80, 32),
+    "sm90": GPUTarget("cuda", 90, 32),
+    "sm100": GPUTarget("cuda", 100, 32),
+    "gfx942": GPUTarget("hip", "gfx942", 64),
+}
+
+
+def describe(kernel):
+    facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    if "cubin" in kernel.asm:
+        with tempfile.NamedTemporaryFile() as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            usage = subprocess.check_output(
+                [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
+            )
+        facts["registers"], facts["spilled"] = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    else:
+        facts["spilled"] = 4 * int(re.search(r"\.vgpr_spill_count:\s+(\d+)", kernel.asm["amdgcn"])[1])
+    return facts
+
+
+def compile_only(liger, target):
+    """Turns launches into compilations, and returns the dictionary that collects them."""
+    triton.runtime.driver.set_active(
+        types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: TARGETS[target],
+        )
+    )
+    compiled, run = {}, JITFunction.run
+
+    def record(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[kernel.hash] = kernel
+
+    JITFunction.run = record
+    liger.ops.dispatch._INTERPRET = True
+    launch = liger.ops.dispatch.backend("launch", torch.ones(1))
+    launch.STAND_IN = launch.Hardware(132, nvidia=target.startswith("sm"), hopper=target == "sm90")
+    return compiled
+
+
+def exercise(liger):
+    ops = liger.functional
+
+    def leaf(*shape, dtype=torch.bfloat16):
+        return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+    def both_ways(*outputs):
+        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        both_ways(ops.rms_norm(leaf(64, 4096, dtype=dtype), leaf(4096, dtype=dtype)))
+        both_ways(ops.swiglu(leaf(4, 4096, dtype=dtype), leaf(4, 4096, dtype=dtype)))
+        q, k = (leaf(2, 8, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))
+        both_ways(*ops.rope(q, k, *torch.zeros(2, 1, 8, 128, dtype=dtype)))
+        x, weight, target = leaf(16, 256, dtype=dtype), leaf(50257, 256, dtype=dtype), torch.arange(16)
+        both_ways(ops.linear_cross_entropy(x, weight, target))
+    for width in (128, 576, 8192, 65537):
+        both_ways(ops.rms_norm(leaf(64, width), leaf(width), offset=1.0, casting_mode="gemma"))
+    both_ways(ops.rms_norm(leaf(8, 8192, dtype=torch.float32)))
+    for approximate in ("tanh", "none"):
+        both_ways(ops.geglu(*leaf(4, 8192).chunk(2, -1), approximate=approximate))
+    both_ways(*ops.rope(q, k, *torch.zeros(2, 1, 8, 24), interleaved=True, half_width=True))
+
+    x, weight, bias = leaf(16, 256), leaf(50257, 256), leaf(50257)
+    both_ways(ops.linear_cross_entropy(x, weight, target, softcap=30.0))
+    both_ways(ops.linear_cross_entropy(x, weight, target, bias=bias, logit_scale=0.5, reduction="none"))
+    everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
+        torch.ones(50257),
+        label_smoothing=0.1,
+        softcap=30.0,
+        use_token_scaling=True,
+        return_token_accuracy=True,
+    )
+    both_ways(everything(weight, x, target, bias).loss)
+
+    for dtype in (torch.bfloat16, torch.float32):
+        for width in (1024, 4096, 65537):
+            both_ways(ops.layer_norm(leaf(64, width, dtype=dtype), *leaf(2, width, dtype=dtype)))
+        a, b = leaf(2, 16, 32000, dtype=dtype)
+        both_ways(
+            ops.cross_entropy(a, target), ops.kl_div(a, b), ops.tvd(a, b, reduction="none"), ops.jsd(a, b)
+        )
+        x, weight = leaf(16, 64, dtype=dtype), leaf(32000, 64, dtype=dtype)
+        heads = (x, weight, x.detach(), weight.detach())
+        both_ways(ops.linear_kl_div(*heads), ops.linear_jsd(*heads, temperature=2.0, softcap=30.0))
+    both_ways(liger.nn.LigerFusedLinearCosineSimilarityLoss()(*heads, target))
+    both_ways(liger.nn.LigerFusedLinearKLDivLoss()(x, weight, a))
+
+
+if __name__ == "__main__":
+    import kernels
+
+    package = kernels.get_local_kernel(Path(sys.argv[1]))
+    kernels_compiled = compile_only(package, sys.argv[2])
+    exercise(package)
+    print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))

@@ -1,0 +1,156 @@
+"""Every op, with its formula and its inputs. A row here puts an op through the whole fault suite."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from liger import functional
+from support import formulas
+from support.compare import assert_right, is_float
+
+DTYPES = [pytest.param(getattr(torch, name), id=name) for name in ("float32", "bfloat16", "float16")]
+
+
+def norm_inputs(leading, width):
+    return {"x": torch.randn(*leading, width), "weight": torch.randn(width)}
+
+
+def layer_norm_inputs(leading, width):
+    return {**norm_inputs(leading, width), "bias": torch.randn(width)}
+
+
+def glu_inputs(leading, width):
+    return {"gate": 2 * torch.randn(*leading, width), "up": torch.randn(*leading, width)}
+
+
+def rope_inputs(leading, width):
+    """Heads come before the last leading dimension, as in transformers. The halves of a table differ."""
+    *batch, length = leading or (1,)
+    width += width % 2
+    return {
+        "q": torch.randn(*batch, 3, length, width),
+        "k": torch.randn(*batch, 1, length, width),
+        "cos": torch.randn(*batch, length, width).cos(),
+        "sin": torch.randn(*batch, length, width).sin(),
+    }
+
+
+def labels_for(leading, vocabulary):
+    labels = torch.randint(vocabulary, leading)
+    labels.view(-1)[2::5] = -100
+    return labels
+
+
+def linear_inputs(leading, width, vocabulary, side=""):
+    return {
+        f"{side}x": torch.randn(*leading, width),
+        f"{side}weight": 2 * torch.randn(vocabulary, width) / max(width, 1) ** 0.5,
+        f"{side}bias": torch.randn(vocabulary),
+    }
+
+
+def default_vocabulary(width):
+    """More than one tile of the head's GEMM, unless that would make the weight large."""
+    return 300 if width < 10_000 else 20
+
+
+def head_inputs(leading, width, vocabulary=None):
+    vocabulary = vocabulary or default_vocabulary(width)
+    return {**linear_inputs(leading, width, vocabulary), "target": labels_for(leading, vocabulary)}
+
+
+def distillation_inputs(leading, width, vocabulary=None):
+    vocabulary = vocabulary or default_vocabulary(width)
+    student, teacher = (
+        linear_inputs(leading, width, vocabulary),
+        linear_inputs(leading, 24, vocabulary, "teacher_"),
+    )
+    return {**student, **teacher, "labels": labels_for(leading, vocabulary)}
+
+
+def logits_inputs(leading, width):
+    return {"logits": 2 * torch.randn(*leading, width), "target": labels_for(leading, width)}
+
+
+def log_probabilities(leading, width):
+    """They sum to a little under 1, so that even a single column has something to compare."""
+    return torch.randn(*leading, width + 1).log_softmax(-1)[..., 1:].clamp(min=-14).contiguous()
+
+
+def kl_inputs(leading, width):
+    return {"input": log_probabilities(leading, width), "target": log_probabilities(leading, width).exp()}
+
+
+def log_kl_inputs(leading, width):
+    return {"input": log_probabilities(leading, width), "target": log_probabilities(leading, width)}
+
+
+def tvd_inputs(leading, width):
+    p, q = (log_probabilities(leading, width).exp() for _ in range(2))
+    return {"p": p, "q": q, "labels": labels_for(leading, width)}
+
+
+def jsd_inputs(leading, width):
+    student, teacher = (log_probabilities(leading, width) for _ in range(2))
+    return {"log_student": student, "log_teacher": teacher, "labels": labels_for(leading, width)}
+
+
+def to(inputs, device, dtype):
+    return {name: t.to(device, dtype if is_float(t) else None) for name, t in inputs.items()}
+
+
+class Op(NamedTuple):
+    function: str  # its name in `liger.functional` and in `formulas`
+    options: dict
+    make: Callable
+    kernels: set  # launched in forward and backward, in every dtype
+
+    @property
+    def ours(self):
+        return partial(getattr(functional, self.function), **self.options)
+
+    @property
+    def formula(self):
+        return partial(getattr(formulas, self.function), **self.options)
+
+    def inputs(self, device, dtype=torch.bfloat16, leading=(2, 5), width=48):
+        return to(self.make(leading, width), device, dtype)
+
+    def check(self, inputs, **options):
+        return assert_right(self.ours, self.formula, inputs, **options)
+
+
+NORM = {"norm._forward", "norm._backward", "rows._sum_rows"}
+ON_LOGITS = {"cross_entropy._statistics", "cross_entropy._gradient"}
+DIVERGENCE, DISTIL = {"divergence._divergence"}, {"linear_divergence._distil"}
+DISTIL_OPTIONS = {"beta": 0.3, "temperature": 2.0, "softcap": 5.0, "teacher_logit_scale": 0.7}
+HEAD_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "logit_scale": 0.7}
+
+OPS = {
+    "rms_norm": Op("rms_norm", {"eps": 0.1}, norm_inputs, NORM),
+    "layer_norm": Op("layer_norm", {"eps": 0.1}, layer_norm_inputs, NORM),
+    "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
+    "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),
+    "geglu_exact": Op("geglu", {"approximate": "none"}, glu_inputs, {"glu._glu"}),
+    "rope": Op("rope", {"unsqueeze_dim": -3}, rope_inputs, {"rope._rope"}),
+    "rope_interleaved": Op("rope", {"unsqueeze_dim": -3, "interleaved": True}, rope_inputs, {"rope._rope"}),
+    "head": Op("linear_cross_entropy", {}, head_inputs, {"scale._scale_rows"}),
+    "head_per_token": Op("linear_cross_entropy", {"reduction": "none"}, head_inputs, {"scale._scale_rows"}),
+    "head_smoothed": Op("linear_cross_entropy", HEAD_OPTIONS, head_inputs, ON_LOGITS),
+    "cross_entropy": Op("cross_entropy", {}, logits_inputs, ON_LOGITS),
+    "cross_entropy_smoothed": Op(
+        "cross_entropy", {**HEAD_OPTIONS, "reduction": "none"}, logits_inputs, ON_LOGITS
+    ),
+    "kl_div": Op("kl_div", {}, kl_inputs, DIVERGENCE),
+    "kl_div_unreduced": Op("kl_div", {"reduction": "none", "log_target": True}, log_kl_inputs, DIVERGENCE),
+    "tvd": Op("tvd", {}, tvd_inputs, DIVERGENCE),
+    "jsd": Op("jsd", {"beta": 0.3}, jsd_inputs, DIVERGENCE),
+    "linear_kl_div": Op("linear_kl_div", {}, distillation_inputs, DISTIL),
+    "linear_jsd": Op("linear_jsd", {**DISTIL_OPTIONS, "reduction": "none"}, distillation_inputs, DISTIL),
+}
+
+every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+every_dtype = pytest.mark.parametrize("dtype", DTYPES)

@@ -1,0 +1,66 @@
+"""The examples run from end to end, on small models in a folder."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
+
+from support.models import SIZES, small
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def save_model(folder, **changes):
+    characters = {chr(32 + i): i for i in range(SIZES["vocab_size"])}
+    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(characters, []))).save_pretrained(folder)
+    small("llama", **changes).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(built):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+
+    def run(script, *args):
+        command = [sys.executable, EXAMPLES / script, *map(str, args)]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    return run
+
+
+def test_the_demo_follows_the_stock_curve(run, tmp_path):
+    text = tmp_path / "text.txt"
+    text.write_text("Saved on Windows, and too short for every step.\r\n" * 3, encoding="utf-8-sig")
+    options = ("--steps", 8, "--length", 16, "--dtype", "float32", "--learning-rate", 3e-3, "--out", tmp_path)
+    done = run("finetune.py", "--model", save_model(tmp_path / "model"), "--text", text, *options)
+    assert done.returncode == 0, done.stderr
+    assert (
+        f"liger on {'Triton (cuda)' if torch.cuda.is_available() else 'plain PyTorch (cpu)'}" in done.stdout
+    )
+    runs = json.loads((tmp_path / "demo.json").read_text())["runs"]
+    assert runs["liger"]["losses"] == pytest.approx(runs["stock"]["losses"], rel=1e-4)
+    assert runs["liger"]["losses"][-1] < runs["liger"]["losses"][0]
+    assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demo_names_a_text_that_it_cannot_read(run, tmp_path):
+    (tmp_path / "text.txt").write_text("text", encoding="utf-16")
+    done = run("finetune.py", "--text", tmp_path / "text.txt")
+    assert done.returncode == 1
+    assert "text.txt is not UTF-8" in done.stderr
+
+
+def test_distillation_brings_the_student_closer(run, tmp_path):
+    teacher, student = save_model(tmp_path / "teacher", hidden_size=48), save_model(tmp_path / "student")
+    done = run("distil.py", "--teacher", teacher, "--student", student, "--length", 16)
+    assert done.returncode == 0, done.stderr
+    before, after = map(float, re.findall(r"held-out KL \w+: (\S+)", done.stdout))
+    assert after < before

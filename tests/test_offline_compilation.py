@@ -1,0 +1,44 @@
+"""Every kernel compiles for each GPU that we name, and fits it."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import liger
+
+SHARED_MEMORY = {
+    "sm80": 99 << 10,
+    "sm90": 227 << 10,
+    "sm100": 99 << 10,
+    "gfx942": 64 << 10,
+}  # the family's least
+
+
+def launched_in(source):
+    return set(re.findall(r"launch(?:_often)?\(\s*(_\w+),", source.read_text(encoding="utf-8")))
+
+
+@pytest.mark.parametrize("target", SHARED_MEMORY)
+def test_kernels_compile_and_fit(target, built):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).parent / "support" / "offline.py"
+    done = subprocess.run(
+        [sys.executable, script, built, target], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Warning" not in done.stderr
+    compiled = json.loads(done.stdout)
+
+    sources = (Path(liger.__file__).parent / "kernels").glob("*.py")
+    hopper_only = () if target == "sm90" else ("linear_cross_entropy",)
+    expected = set().union(*(launched_in(source) for source in sources if source.stem not in hopper_only))
+    assert {facts["kernel"] for facts in compiled} == expected
+    for facts in compiled:
+        assert facts["shared"] <= SHARED_MEMORY[target], facts
+        assert facts["warps"] <= 16, facts
+        assert facts["spilled"] <= 256, facts  # bytes a thread: a few registers, never a tile
