@@ -4,5 +4,17 @@ from . import functional, layers, nn
 from .integrations.apply import apply, revert
 from .integrations.hub import kernel_mapping, kernelize
 from .integrations.report import Report
+from .layers import LigerForCausalLMLoss, liger_rotary_pos_emb
 
-__all__ = ["Report", "apply", "functional", "kernel_mapping", "kernelize", "layers", "nn", "revert"]
+__all__ = [
+    "LigerForCausalLMLoss",
+    "Report",
+    "apply",
+    "functional",
+    "kernel_mapping",
+    "kernelize",
+    "layers",
+    "liger_rotary_pos_emb",
+    "nn",
+    "revert",
+]

@@ -8,29 +8,27 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .ops.cross_entropy import cross_entropy
-from .ops.glu import glu
-from .ops.labels import to_device_of
-from .ops.linear_cross_entropy import linear_cross_entropy
+from .nn.causal_loss import LigerForCausalLMLoss
 from .ops.rope import rope
+from .ops.tiles import tiled
 from .recognition import causal_loss as known_loss
 from .recognition import glu as known_glu
 from .recognition import norm as known_norm
 from .recognition import rope as known_rope
 from .recognition.verdict import verdict
-from .reference import wide_dtype
 
 __all__ = [
     "LigerForCausalLMLoss",
     "LigerForCausalLMLossLayer",
     "LigerGEGLUMLP",
     "LigerLayerNorm",
+    "LigerLinear",
     "LigerRMSNorm",
     "LigerSwiGLUMLP",
+    "LigerTiledGEGLUMLP",
+    "LigerTiledSwiGLUMLP",
     "liger_rotary_pos_emb",
     "liger_rotary_pos_emb_layer",
 ]
@@ -65,20 +63,19 @@ class LigerLayerNorm(_Norm):
     """For `LayerNorm`, with or without a weight and a bias."""
 
 
-class _GatedMLP(_Layer):
-    gate_proj: nn.Module
-    up_proj: nn.Module
-    down_proj: nn.Module
+class LigerLinear(_Layer):
+    """Keeps the module's own `forward`. A projection holds only its input, so tiles would save nothing."""
 
+    def forward(self, input: Tensor) -> Tensor:
+        return _stock(self, input)
+
+
+class _GatedMLP(_Layer):
     def forward(self, x: Tensor) -> Tensor:
         recipe = verdict(self, known_glu.recognise)
         if isinstance(recipe, str) or not recipe.holds_for(self):
             return _stock(self, x)
-        gate, up = self.gate_proj(x), self.up_proj(x)
-        if gate.dtype != up.dtype:  # some adapters answer in fp32 under autocast
-            dtype = torch.promote_types(gate.dtype, up.dtype)
-            gate, up = gate.to(dtype), up.to(dtype)
-        return self.down_proj(glu(gate, up, recipe.activation))
+        return recipe.run(self, x)
 
 
 class LigerSwiGLUMLP(_GatedMLP):
@@ -89,11 +86,37 @@ class LigerGEGLUMLP(_GatedMLP):
     """For `GeGLUMLP`, exact or with tanh, as the module's own activation is."""
 
 
+class _TiledMLP(_Layer):
+    def forward(self, x: Tensor) -> Tensor:
+        recipe = verdict(self, known_glu.recognise)
+        if isinstance(recipe, str) or not recipe.holds_for(self):
+            return _stock(self, x)
+        return tiled(recipe.run, self, x)
+
+
+class LigerTiledSwiGLUMLP(_TiledMLP):
+    """`LigerSwiGLUMLP` over tiles of the sequence. It keeps only its input, and recomputes in backward."""
+
+
+class LigerTiledGEGLUMLP(_TiledMLP):
+    """`LigerGEGLUMLP`, tiled in the same way."""
+
+
 def liger_rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Llama's `apply_rotary_pos_emb`."""
+    """Llama's `apply_rotary_pos_emb`. A function cannot see what it replaces; the layer can."""
+    if cos.shape[-1] != q.shape[-1]:
+        raise ValueError(
+            f"cos has {cos.shape[-1]} columns but q has {q.shape[-1]}, which is either a partial rotation "
+            "or a table of pairs. Use the layer liger_rotary_pos_emb_layer, which finds out."
+        )
     return rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+
+
+# `kernels.FuncRepository` reads this flag from a function.
+for _function in (liger_rotary_pos_emb, LigerForCausalLMLoss):
+    vars(_function)["can_torch_compile"] = True
 
 
 class liger_rotary_pos_emb_layer(_Layer):
@@ -106,60 +129,6 @@ class liger_rotary_pos_emb_layer(_Layer):
         if isinstance(recipe, str):
             return _stock(self, q, k, cos, sin, unsqueeze_dim)
         return recipe.run(q, k, cos, sin, unsqueeze_dim)
-
-
-def LigerForCausalLMLoss(
-    logits: Tensor | None,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Tensor | int | None = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    hidden_states: Tensor | None = None,
-    lm_head_weight: Tensor | None = None,
-    lm_head_bias: Tensor | None = None,
-    **kwargs: Any,
-) -> Tensor:
-    """transformers' `ForCausalLMLoss`, fused with the head if that is given in place of `logits`.
-
-    Of the keywords, which hold whatever the model was called with, it reads `logit_scale`,
-    `final_logit_softcapping` and `scratch_bytes`. All three concern the fused head alone.
-    """
-    if shift_labels is None:
-        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    reduction = "mean" if num_items_in_batch is None else "sum"
-
-    if logits is not None:
-        if logits.shape[-1] != vocab_size:
-            raise ValueError(f"logits has {logits.shape[-1]} columns but vocab_size is {vocab_size}")
-        target = shift_labels.reshape(logits.shape[:-1])
-        loss = cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
-        return loss if num_items_in_batch is None else loss / _count(num_items_in_batch, loss)
-
-    if hidden_states is None or lm_head_weight is None:
-        raise ValueError("logits is None, expected either logits, or hidden_states and lm_head_weight")
-    x = hidden_states.flatten(0, -2)
-    # As a token weight, the divisor is in the gradients that forward forms: none is scaled later.
-    share = None if num_items_in_batch is None else (1 / _count(num_items_in_batch, x)).expand(x.shape[0])
-    return linear_cross_entropy(
-        x,
-        lm_head_weight,
-        shift_labels.reshape(-1),
-        bias=lm_head_bias,
-        token_weight=share,
-        ignore_index=ignore_index,
-        reduction=reduction,
-        logit_scale=kwargs.get("logit_scale", 1.0),
-        softcap=kwargs.get("final_logit_softcapping"),
-        scratch_bytes=kwargs.get("scratch_bytes"),
-    )
-
-
-def _count(items: Tensor | int, beside: Tensor) -> Tensor:
-    dtype = wide_dtype(beside.dtype)
-    if isinstance(items, Tensor):
-        return to_device_of(beside, items).to(dtype).reshape(())
-    return beside.new_ones((), dtype=dtype) * items
 
 
 class LigerForCausalLMLossLayer(_Layer):

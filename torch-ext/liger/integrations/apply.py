@@ -50,7 +50,8 @@ def _visit(
     elif known_glu.is_candidate(module):
         found = vars(module)[VERDICT] = known_glu.recognise(module)
         op = "swiglu" if isinstance(found, str) or found.activation == "silu" else "geglu"
-        yield op, _swap(module, on[op], found, layers.LigerSwiGLUMLP.forward)
+        layer = layers.LigerTiledSwiGLUMLP if on["tiled_mlp"] else layers.LigerSwiGLUMLP
+        yield op, _swap(module, on[op], found, layer.forward)
     elif head.is_candidate(module):
         fused, plain = on["fused_linear_cross_entropy"], on["cross_entropy"]
         reasons = head.swap(module, fused, plain, scratch_bytes)
@@ -79,12 +80,14 @@ def apply(
     geglu: bool = True,
     cross_entropy: bool = True,
     fused_linear_cross_entropy: bool = True,
+    tiled_mlp: bool = False,
     scratch_bytes: int | None = None,
 ) -> Report:
     """Put our ops into `model`, wherever they compute what the model computes.
 
     Only this model changes, and its `state_dict` does not. A second call replaces the first.
     `cross_entropy` serves the loss whenever real logits exist, as in evaluation.
+    `tiled_mlp` makes the swapped MLPs keep only their input, at the price of recomputing.
     `scratch_bytes` bounds the logits that the fused head holds at a time.
     """
     check_model(model)
@@ -96,6 +99,7 @@ def apply(
         "geglu": geglu,
         "cross_entropy": cross_entropy,
         "fused_linear_cross_entropy": fused_linear_cross_entropy,
+        "tiled_mlp": tiled_mlp,
     }
     for switch, value in on.items():
         checks.one_of(switch, value, (True, False))

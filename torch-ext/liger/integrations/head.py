@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..layers import LigerForCausalLMLoss
+from ..nn.causal_loss import LigerForCausalLMLoss
 from ..recognition.probe import has_hooks
 from . import swaps
 from .lazy_logits import LazyLogits, Projection, real

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from typing import Any, NamedTuple
 
 import torch
@@ -14,15 +16,24 @@ from .apply import check_model
 
 _DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
 
-#: A model's name for a layer -> our layer, and what confirms it.
-_LAYERS: dict[str, tuple[type[nn.Module], Any]] = {
-    "RMSNorm": (layers.LigerRMSNorm, norm.recognise),
-    "RMSNormZeroCentered": (layers.LigerRMSNorm, norm.recognise),
-    "LayerNorm": (layers.LigerLayerNorm, norm.recognise),
-    "rotary_pos_emb": (layers.liger_rotary_pos_emb_layer, rope.recognise),
-    "SwiGLUMLP": (layers.LigerSwiGLUMLP, glu.recognise),
-    "GeGLUMLP": (layers.LigerGEGLUMLP, glu.recognise),
-    "ForCausalLMLoss": (layers.LigerForCausalLMLossLayer, causal_loss.recognise),
+#: A model's name for a layer -> our layer.
+_LAYERS: dict[str, type[nn.Module]] = {
+    "RMSNorm": layers.LigerRMSNorm,
+    "RMSNormZeroCentered": layers.LigerRMSNorm,
+    "LayerNorm": layers.LigerLayerNorm,
+    "rotary_pos_emb": layers.liger_rotary_pos_emb_layer,
+    "SwiGLUMLP": layers.LigerSwiGLUMLP,
+    "GeGLUMLP": layers.LigerGEGLUMLP,
+    "ForCausalLMLoss": layers.LigerForCausalLMLossLayer,
+}
+
+#: Our layer's `forward` -> what confirms the one that it replaces.
+_CONFIRMED_BY: dict[Any, Any] = {
+    layers.LigerRMSNorm.forward: norm.recognise,
+    layers.liger_rotary_pos_emb_layer.forward: rope.recognise,
+    layers.LigerSwiGLUMLP.forward: glu.recognise,
+    layers.LigerTiledSwiGLUMLP.forward: glu.recognise,
+    layers.LigerForCausalLMLossLayer.forward: causal_loss.recognise,
 }
 
 
@@ -39,9 +50,29 @@ class _Loaded(NamedTuple):
         return self.layer
 
 
+def _version_conflict() -> str | None:
+    """transformers names no layers beside a `kernels` that it does not accept, and says nothing."""
+    from transformers.utils import import_utils as theirs
+
+    if theirs.is_kernels_available():
+        return None
+    installed = getattr(sys.modules.get("kernels"), "__version__", None)
+    return (
+        f"transformers ignores {f'kernels {installed}' if installed else 'this installation of kernels'}, "
+        f"so its layers have no names. Install 'kernels>={theirs.KERNELS_MIN_VERSION},"
+        f"<{theirs.KERNELS_MAX_VERSION}', or call liger.apply(model), which needs no names."
+    )
+
+
+def _everywhere(chosen: dict[str, type[nn.Module]]) -> dict[str, dict[str, Any]]:
+    return {name: dict.fromkeys(_DEVICES, _Loaded(layer)) for name, layer in chosen.items()}
+
+
 def kernel_mapping() -> dict[str, dict[str, Any]]:
     """Our layers by layer name, for `kernels.use_kernel_mapping`, in every mode and on every device."""
-    return {name: dict.fromkeys(_DEVICES, _Loaded(layer)) for name, (layer, _) in _LAYERS.items()}
+    if "transformers" in sys.modules and (conflict := _version_conflict()):
+        warnings.warn(f"liger: {conflict}", stacklevel=2)
+    return _everywhere(_LAYERS)
 
 
 def _named_layers(model: nn.Module) -> list[Any]:
@@ -54,51 +85,60 @@ def _named_layers(model: nn.Module) -> list[Any]:
     ]
 
 
-def _mapping_for(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """Ours, and an empty entry for each other name: the loader logs every name that it cannot find."""
-    return {**{layer.kernel_layer_name: {} for layer in _named_layers(model)}, **kernel_mapping()}
+def _chosen_in(config: Any) -> dict[str, type[nn.Module]]:
+    """The layers of ours that a `KernelConfig` names, on whichever device and in whichever mode."""
+    return {
+        name: layer
+        for name, devices in (config.kernel_mapping if config else {}).items()
+        for modes in devices.values()
+        for repository in (modes.values() if isinstance(modes, dict) else (modes,))
+        if isinstance(layer := getattr(layers, getattr(repository, "layer_name", ""), None), type)
+    }
 
 
 def kernelize(model: nn.Module) -> nn.Module:
     """`kernels.kernelize` with `kernel_mapping()`, in a way that outlasts `train()` and `eval()`.
 
-    Our layers serve training, inference and compile alike, so there is no mode to choose. Layers
-    of other names keep whatever kernels they had. Returns `model`.
+    Our layers serve training, inference and compile alike, so there is no mode to choose. Those
+    that the model's `KernelConfig` names stay as chosen. Layers of other names keep whatever
+    kernels they had. Returns `model`.
     """
     check_model(model)
-    named = [layer for layer in _named_layers(model) if layer.kernel_layer_name in _LAYERS]
-    if not named:
-        raise ValueError(
-            f"model has no layer named {', '.join(_LAYERS)}. transformers names its layers only if "
-            "it accepts the installed version of kernels. liger.apply(model) needs no names."
-        )
+    owner: Any = next((m for m in model.modules() if hasattr(type(m), "set_use_kernels")), None)
+    if owner is not None and (conflict := _version_conflict()):
+        raise ImportError(conflict)
+    chosen = {**_LAYERS, **_chosen_in(getattr(owner, "kernel_config", None))}
+    named = _named_layers(model)
+    if chosen.keys().isdisjoint(layer.kernel_layer_name for layer in named):
+        raise ValueError(f"model has no layer named {', '.join(chosen)}. liger.apply(model) needs no names.")
     for layer in named:  # now, so that a warning comes here and no compiled region differs by it
-        verdict(layer, _LAYERS[layer.kernel_layer_name][1])
+        forward = getattr(chosen.get(layer.kernel_layer_name), "forward", None)
+        if forward in _CONFIRMED_BY:
+            verdict(layer, _CONFIRMED_BY[forward])
 
-    owner = next((module for module in model.modules() if hasattr(type(module), "set_use_kernels")), None)
+    # The loader logs every name that it cannot find, so the others get empty entries.
+    others: dict[str, Any] = {layer.kernel_layer_name: {} for layer in named}
     if owner is None:
-        _kernelize_once(model)
+        _kernelize_once(model, {**others, **_everywhere(chosen)})
     else:
-        _kernelize_through_transformers(owner)
+        _kernelize_through_transformers(owner, others, _everywhere(chosen))
     return model
 
 
-def _kernelize_once(model: nn.Module) -> None:
+def _kernelize_once(model: nn.Module, mapping: dict[str, Any]) -> None:
     import kernels
 
-    with kernels.use_kernel_mapping(_mapping_for(model)):
+    with kernels.use_kernel_mapping(mapping):
         device = next(model.parameters(), torch.empty(0)).device
         kernels.kernelize(model, mode=kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE, device=device)
 
 
-def _kernelize_through_transformers(model: Any) -> None:
+def _kernelize_through_transformers(model: Any, others: dict[str, Any], ours: dict[str, Any]) -> None:
     """transformers kernelizes again at each change of mode, by the model's `kernel_config`."""
     from transformers import KernelConfig
 
     before = model.kernel_config or KernelConfig({}, inherit_mapping=model.use_kernels)
     model.kernel_config = KernelConfig(
-        {**_mapping_for(model), **before.kernel_mapping, **kernel_mapping()},
-        before.use_local_kernel,
-        before.inherit_mapping,
+        {**others, **before.kernel_mapping, **ours}, before.use_local_kernel, before.inherit_mapping
     )
     model.set_use_kernels(True)

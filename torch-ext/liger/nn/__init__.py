@@ -2,7 +2,7 @@
 
 from .cross_entropy import CrossEntropyOutput, LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
 from .divergence import LigerJSD, LigerKLDIVLoss, LigerTVDLoss
-from .glu import LigerGEGLUMLP, LigerSwiGLUMLP
+from .glu import LigerGEGLUMLP, LigerSwiGLUMLP, LigerTiledGEGLUMLP, LigerTiledSwiGLUMLP
 from .linear_divergence import (
     FusedKLDivLoss,
     LigerFusedLinearCosineSimilarityLoss,
@@ -29,5 +29,7 @@ __all__ = [
     "LigerRMSNorm",
     "LigerSwiGLUMLP",
     "LigerTVDLoss",
+    "LigerTiledGEGLUMLP",
+    "LigerTiledSwiGLUMLP",
     "liger_rotary_pos_emb",
 ]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..ops import checks
 from ..ops.glu import glu
+from ..ops.tiles import tiled
 
 
 class _GatedMLP(nn.Module):
@@ -43,3 +44,25 @@ class LigerGEGLUMLP(_GatedMLP):
     def __init__(self, config: Any) -> None:
         named = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
         super().__init__(config, None, "gelu" if named == "gelu" else "gelu_tanh")
+
+
+class _Tiled(nn.Module):
+    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+        super().__init__(config)
+        if num_shards is not None:
+            checks.number("num_shards", checks.integer("num_shards", num_shards), 1)
+        self.num_shards = num_shards
+
+    def forward(self, x: Tensor) -> Tensor:
+        return tiled(_GatedMLP.forward, self, x, self.num_shards)
+
+
+class LigerTiledSwiGLUMLP(_Tiled, LigerSwiGLUMLP):
+    """`LigerSwiGLUMLP` over `num_shards` tiles of the sequence: by default up to 8, by its length.
+
+    It keeps only its input, and recomputes each tile in backward.
+    """
+
+
+class LigerTiledGEGLUMLP(_Tiled, LigerGEGLUMLP):
+    """`LigerGEGLUMLP`, tiled as `LigerTiledSwiGLUMLP` is."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..reference.glu import glu
+from ..ops.glu import glu
+from ..reference import glu as reference
 from . import probe
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
@@ -25,6 +26,14 @@ class Recipe(NamedTuple):
             type(getattr(module, name)) is cls and not probe.has_hooks(getattr(module, name))
             for name, cls in self.skipped
         )
+
+    def run(self, module: Any, x: Tensor) -> Tensor:
+        """The recognised module, on our op."""
+        gate, up = module.gate_proj(x), module.up_proj(x)
+        if gate.dtype != up.dtype:  # some adapters answer in fp32 under autocast
+            dtype = torch.promote_types(gate.dtype, up.dtype)
+            gate, up = gate.to(dtype), up.to(dtype)
+        return module.down_proj(glu(gate, up, self.activation))
 
 
 class _Mixer(nn.Module):
@@ -59,7 +68,7 @@ def _probe(module: nn.Module, generator: torch.Generator) -> Recipe | str:
     x = probe.rows_of_every_size(generator, _WIDTH).requires_grad_()
     expected = probe.behaviour([twin(x)], [x])
     for activation in ("silu", "gelu_tanh", "gelu"):
-        if probe.agree(expected, probe.behaviour([down(glu(gate(x), up(x), activation))], [x])):
+        if probe.agree(expected, probe.behaviour([down(reference.glu(gate(x), up(x), activation))], [x])):
             return Recipe(
                 activation,
                 tuple(

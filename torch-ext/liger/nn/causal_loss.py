@@ -1,0 +1,70 @@
+"""transformers' causal language-model loss, on logits or fused with the head."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..ops import cross_entropy, linear_cross_entropy
+from ..ops.labels import to_device_of
+from ..reference import wide_dtype
+
+
+def LigerForCausalLMLoss(
+    logits: Tensor | None,
+    labels: Tensor,
+    vocab_size: int,
+    num_items_in_batch: Tensor | int | None = None,
+    ignore_index: int = -100,
+    shift_labels: Tensor | None = None,
+    hidden_states: Tensor | None = None,
+    lm_head_weight: Tensor | None = None,
+    lm_head_bias: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """transformers' `ForCausalLMLoss`, fused with the head if that is given in place of `logits`.
+
+    The keywords hold whatever the model was called with. Of those it reads `ce_weight`,
+    `label_smoothing`, `lse_square_scale` and `use_token_scaling`, and for the fused head alone
+    `logit_scale`, `final_logit_softcapping`, `scratch_bytes` and `accum_dtype`.
+    """
+    if kwargs.get("return_z_loss"):
+        raise ValueError("return_z_loss is True, but a model takes one loss: use nn.LigerCrossEntropyLoss")
+    if shift_labels is None:
+        shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    s = cross_entropy.Settings(
+        ignore_index,
+        "mean" if num_items_in_batch is None else "sum",
+        kwargs.get("label_smoothing", 0.0),
+        kwargs.get("lse_square_scale", 0.0),
+        by_probability=kwargs.get("use_token_scaling", False),
+    )
+    class_weight = kwargs.get("ce_weight")
+
+    if logits is not None:
+        if logits.shape[-1] != vocab_size:
+            raise ValueError(f"logits has {logits.shape[-1]} columns but vocab_size is {vocab_size}")
+        loss = cross_entropy.evaluate(
+            logits, shift_labels.reshape(logits.shape[:-1]), class_weight, None, s
+        ).loss
+        return loss if num_items_in_batch is None else loss / _count(num_items_in_batch, loss)
+
+    if hidden_states is None or lm_head_weight is None:
+        raise ValueError("logits is None, expected either logits, or hidden_states and lm_head_weight")
+    x = hidden_states.flatten(0, -2)
+    # As a token weight, the divisor is in the gradients that forward forms: none is scaled later.
+    share = None if num_items_in_batch is None else (1 / _count(num_items_in_batch, x)).expand(x.shape[0])
+    s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
+    memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"))
+    return linear_cross_entropy.evaluate(
+        x, lm_head_weight, shift_labels.reshape(-1), lm_head_bias, class_weight, share, s, *memory
+    ).loss
+
+
+def _count(items: Tensor | int, beside: Tensor) -> Tensor:
+    dtype = wide_dtype(beside.dtype)
+    if isinstance(items, Tensor):
+        return to_device_of(beside, items).to(dtype).reshape(())
+    return beside.new_ones((), dtype=dtype) * items
