@@ -1,48 +1,49 @@
-"""Writes the variants that the `kernels` loader reads, with the standard library alone."""
+"""Writes what kernel-builder would, with the standard library alone: the variants and the card."""
 
 from __future__ import annotations
 
 import argparse
-import hashlib
 import json
-import shutil
-import tomllib
+import re
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+import project
 
 
-def build(out: Path) -> list[Path]:
-    general = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))["general"]
-    package = ROOT / "torch-ext" / general["name"]
-    files = {path.relative_to(package).as_posix(): path.read_bytes() for path in package.rglob("*.py")}
-    files["_ops.py"] = (ROOT / "packaging" / "_ops.py").read_bytes()
-    # The id names the module in `sys.modules`, so other code must get another id.
-    fingerprint = hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:7]
+def card() -> bytes:
+    """`CARD.md` is a Jinja template to the builder. It keeps to these variables, so no engine is needed."""
+    values = {"repo_id": project.REPO_ID, "version": str(project.VERSION), "license": project.LICENSE.lower()}
+    template = (project.ROOT / "CARD.md").read_text(encoding="utf-8")
+    return re.sub(r"\{\{ (\w+) \}\}", lambda found: values[found[1]], template).removesuffix("\n").encode()
 
-    for stale in out.glob("torch-*"):
-        shutil.rmtree(stale)
-    variants = []
-    for backend in general["backends"]:
-        variant = out / f"torch-{backend}"
-        for name, content in files.items():
-            (variant / name).parent.mkdir(parents=True, exist_ok=True)
-            (variant / name).write_bytes(content)
+
+def build(out: Path) -> None:
+    here = Path(__file__).parent
+    files = {
+        **project.sources(),
+        "_ops.py": (here / "_ops.py").read_bytes(),
+        f"{project.NAME}/__init__.py": (here / "_compat.py").read_bytes(),
+    }
+    unique_id, digest = project.unique_id(files), project.digest(files)
+
+    project.remove_variants(out)
+    for backend in project.BACKENDS:
         metadata = {
-            "name": general["name"],
-            "id": f"_{general['name']}_{backend}_{fingerprint}",
-            "version": general["version"],
-            "license": general["license"],
+            "name": project.NAME,
+            "id": f"_{project.NAME}_{backend}_{unique_id}",
+            "version": project.VERSION,
+            "license": project.LICENSE,
             "python-depends": [],
             "backend": {"type": backend},
+            "digest": digest,
         }
-        (variant / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n", encoding="utf-8")
-        variants.append(variant)
-    return variants
+        variant = out / f"torch-{backend}"
+        project.write(variant, {**files, "metadata.json": json.dumps(metadata, indent=2).encode()})
+        print(variant)
+    project.write(out, {"CARD.md": card()})
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "build")
-    for written in build(parser.parse_args().out):
-        print(written)
+    parser.add_argument("--out", type=Path, default=project.ROOT / "build")
+    build(parser.parse_args().out)

@@ -1,0 +1,56 @@
+"""What the checkout declares and holds, for the scripts beside this one. Standard library only."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import shutil
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+_GENERAL = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))["general"]
+NAME: str = _GENERAL["name"]
+VERSION: int = _GENERAL["version"]
+LICENSE: str = _GENERAL["license"]
+BACKENDS: list[str] = _GENERAL["backends"]
+REPO_ID: str = _GENERAL["hub"]["repo-id"]
+RELEASE: str = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+
+Files = dict[str, bytes]
+
+
+def read(folder: Path, pattern: str = "*") -> Files:
+    """The files below `folder` by their relative paths, without bytecode."""
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in sorted(folder.rglob(pattern))
+        if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+def write(folder: Path, files: Files) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def sources() -> Files:
+    return read(ROOT / "torch-ext" / NAME, "*.py")
+
+
+def unique_id(*contents: object) -> str:
+    """The end of a build's id. That names the module in `sys.modules`, so other code must get another."""
+    return hashlib.sha256(repr((VERSION, contents)).encode()).hexdigest()[:7]
+
+
+def digest(files: Files) -> dict[str, object]:
+    """The entry of `metadata.json` against which the loader checks a variant's other files."""
+    hashes = {name: base64.b64encode(hashlib.sha256(files[name]).digest()).decode() for name in sorted(files)}
+    return {"algorithm": "sha256", "files": hashes}
+
+
+def remove_variants(build: Path) -> None:
+    for variant in build.glob("torch-*"):
+        shutil.rmtree(variant)
