@@ -2,25 +2,30 @@
 #   make test PYTHON=python3
 # ARGS goes to the script or to pytest:
 #   make demo ARGS="--steps 200"
+# docs/publishing.md describes the targets of a release.
 
 ifndef PYTHON
 PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-.PHONY: build demo test bench lint clean
+BUILD := build
+BUILDER := .tools/bin/kernel-builder
+CHECKERS := .tools/checkers
+
+.PHONY: build demo test bench lint clean require-gpu tools check-tag release-build test-build publish load-back
 
 build:
-	python3 packaging/build_variants.py
+	python3 packaging/build_variants.py --out "$(BUILD)"
 
 demo: build $(ENVIRONMENT)
-	LOCAL_KERNELS=org/liger=build $(PYTHON) examples/finetune.py $(ARGS)
+	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) examples/finetune.py $(ARGS)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 12 $(ARGS)
 
 bench: build $(ENVIRONMENT)
-	LOCAL_KERNELS=org/liger=build $(PYTHON) -m benchmarks $(ARGS)
+	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) -m benchmarks $(ARGS)
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
@@ -28,8 +33,42 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m mypy
 	PYTHONPATH=torch-ext $(PYTHON) -c "from importlinter.cli import lint_imports_command as main; main()"
 
+# Without a GPU the tests pass on the interpreter, which would hide a runner's broken driver.
+require-gpu: $(ENVIRONMENT)
+	$(PYTHON) -c "import torch; print(torch.cuda.get_device_name())"
+
 clean:
 	rm -rf build dist out
+
+# A release, in this order.
+
+check-tag:
+	python3 packaging/check_tag.py "$$TAG"
+
+release-build: $(BUILDER) $(ENVIRONMENT)
+	$(PYTHON) packaging/run_builder.py $(BUILDER) --out "$(BUILD)"
+
+test-build: $(ENVIRONMENT)
+	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) -m pytest tests/publishing -m kernels_ci $(ARGS)
+
+publish: $(ENVIRONMENT)
+	$(PYTHON) packaging/publish.py "$$REPO" --build "$(BUILD)" $(if $(DRY_RUN),--dry-run)
+
+load-back: $(ENVIRONMENT)
+	$(PYTHON) packaging/load_back.py "$$REPO" --build "$(BUILD)"
+
+# What only `.ci/run` and a release need: the builder takes cargo, and the checkers take micromamba.
+
+tools: $(BUILDER) $(CHECKERS)/bin/actionlint
+
+# Unoptimised: it only copies and hashes a few files, and compiling it is the cost.
+$(BUILDER):
+	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false \
+		cargo install hf-kernel-builder --version 0.16.2 --locked --debug --quiet --root .tools
+
+$(CHECKERS)/bin/actionlint:
+	micromamba create --yes --quiet --prefix "$(abspath $(CHECKERS))" --override-channels --channel conda-forge \
+		actionlint=1.7.12 nix=2.3.16
 
 .venv/installed: requirements.txt
 	python3 -m venv .venv
