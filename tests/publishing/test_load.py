@@ -9,6 +9,7 @@ from pathlib import Path
 import kernels
 import pytest
 import torch
+from huggingface_hub import constants
 from kernels._internals.cli import main
 
 
@@ -64,15 +65,11 @@ assert not {{"transformers", liger.__name__ + ".kernels"}} & set(sys.modules)
     assert len({*re.findall(r"torch-\w+", " ".join(hub.requests))}) == 1  # no other variant is fetched
 
 
-def test_offline_the_cache_serves(hub, release, user, trains):
+def test_offline_the_cache_serves(hub, release, monkeypatch, trains):
     kernels.install_kernel("org/liger", version=1, trust_remote_code=True)
     hub.requests.clear()
-    script = f"""
-import kernels
-liger = kernels.get_kernel("org/liger", version=1, trust_remote_code=True)
-{trains}
-"""
-    user(script, HF_HUB_OFFLINE="1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    exec(trains, {"liger": load(version=1)})
     assert not hub.requests
 
 

@@ -1,5 +1,7 @@
 """`make publish` against the stand-in Hub: what it leaves there, and what it says when it cannot."""
 
+import runpy
+
 import kernels
 import pytest
 
@@ -154,8 +156,15 @@ def test_the_tag_must_agree_with_both_versions(checkout):
     assert "build.toml has version 1" in checkout.make("check-tag", "TAG=v2.0.0", fails=True)
 
 
-def test_loading_back_tells_the_published_build_from_another(hub, checkout):
+def test_loading_back_tells_the_published_build_from_another(hub, checkout, monkeypatch):
+    mark(checkout, "published")
     checkout.make("build", "publish", REPO)
     assert "Loaded _liger_" in checkout.make("load-back", REPO, "LOCAL_KERNELS=org/liger=nowhere", token=None)
     mark(checkout, "not published")
-    assert "but build is _liger_" in checkout.make("build", "load-back", REPO, fails=True)
+    checkout.make("build")
+    # In this process, which has imported torch already.
+    monkeypatch.syspath_prepend(checkout.path / "packaging")
+    monkeypatch.setenv("KERNELS_CACHE", "")  # so that what the script sets is undone
+    load_back = runpy.run_path(checkout.path / "packaging" / "load_back.py")["load_back"]
+    with pytest.raises(SystemExit, match=r"is _liger_\w+ but .*build is _liger_"):
+        load_back("org/liger", checkout.path / "build")
