@@ -12,20 +12,28 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
-if not GPU:
-    os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)  # the tests run in parallel processes
 
-# The source tree has no `_ops.py`: builds add it.
-spec = importlib.util.spec_from_file_location("liger._ops", ROOT / "packaging" / "_ops.py")
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
+if (ROOT / "packaging").is_dir():
+    if not GPU:
+        os.environ["TRITON_INTERPRET"] = "1"
 
-from liger.ops import dispatch  # noqa: E402
-from support import interpreter  # noqa: E402
+    # The source tree has no `_ops.py`: builds add it.
+    spec = importlib.util.spec_from_file_location("liger._ops", ROOT / "packaging" / "_ops.py")
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
 
-if not GPU:
-    interpreter.mend()
+    from liger.ops import dispatch
+    from support import interpreter
+
+    if not GPU:
+        interpreter.mend()
+else:
+    # kernel-builder's `ci-test` has a build and no checkout, and lacks what the other tests import.
+    runs = ROOT / "tests" / "publishing" / "test_kernels_ci.py"
+    collect_ignore = [path for path in (ROOT / "tests").rglob("*") if path not in (runs, runs.parent)]
+    # It puts the variant on the path, where our folder `kernels` would hide the loader.
+    sys.path[:] = [entry for entry in sys.path if not Path(entry, "metadata.json").exists()]
 
 
 def pytest_runtest_setup(item):

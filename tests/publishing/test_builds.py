@@ -4,6 +4,7 @@ import ast
 import importlib.util
 import inspect
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -122,6 +123,21 @@ def test_an_old_loader_can_import_a_variant(built, trains):
     spec.loader.exec_module(module)
     assert module.__all__ == liger.__all__
     exec(trains, {"liger": module})
+
+
+def test_kernels_ci_runs_on_what_the_builders_ci_test_provides(built_by_builder, user, tmp_path):
+    shutil.copytree(ROOT / "tests", tmp_path / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(ROOT / "build.toml", tmp_path)
+    script = """
+import sys, pytest
+sys.modules.update(dict.fromkeys(["transformers", "accelerate", "peft", "liger_kernel", "matplotlib"]))
+sys.exit(pytest.main([sys.argv[1], "-m", "kernels_ci", "-p", "no:cacheprovider"]))
+"""
+    build = {
+        "PYTHONPATH": str(built_by_builder / "torch-cpu"),
+        "LOCAL_KERNELS": f"org/liger={built_by_builder}",
+    }
+    assert " passed" in user(script, tmp_path / "tests", **build)
 
 
 def test_the_package_keeps_the_loaders_rules():
