@@ -4,6 +4,24 @@ import numpy as np
 import torch
 
 
+def _patch_once_a_launch():
+    """The interpreter patches all of `tl` again at each call inside a kernel, which is half of its time."""
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_lang(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def call(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, call
+
+
 def mend():
     """The interpreter keeps bf16 as raw uint16: it truncates on casts, and `dot` multiplies the bits."""
     import triton.language as tl
@@ -26,5 +44,6 @@ def mend():
 
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    _patch_once_a_launch()
     launch.STAND_IN = launch.Hardware(processors=2, hopper=True)
     np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked
