@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Partial
 
 from support.compare import is_float
 from support.table import OPS, every_op
@@ -51,8 +51,9 @@ def test_an_unknown_option(op, triton_device):
 def test_a_sharded_tensor_is_refused_by_its_placement(op, mesh):
     inputs = op.inputs("cpu")
     for name, t in inputs.items():
-        with pytest.raises(TypeError, match=rf"{name} is a DTensor with placements \(Shard\(dim=0\),\)"):
-            op.ours(**{**inputs, name: DTensor.from_local(t, mesh, [Shard(0)])})
+        # Alone and partial, it is of no form that an op takes. `tests/distributed` has those that are.
+        with pytest.raises(TypeError, match=rf"{name} is a DTensor with placements \(Partial\(sum\),\)"):
+            op.ours(**{**inputs, name: DTensor.from_local(t, mesh, [Partial()])})
 
 
 CASES = [

@@ -1,6 +1,11 @@
 """Modules under the names and signatures of liger-kernel, so that moving over is a change of import."""
 
-from .cross_entropy import CrossEntropyOutput, LigerCrossEntropyLoss, LigerFusedLinearCrossEntropyLoss
+from .cross_entropy import (
+    CrossEntropyOutput,
+    LigerCrossEntropyLoss,
+    LigerFusedLinearCrossEntropyLoss,
+    LigerVocabParallelCrossEntropy,
+)
 from .divergence import LigerJSD, LigerKLDIVLoss, LigerTVDLoss
 from .glu import LigerGEGLUMLP, LigerSwiGLUMLP, LigerTiledGEGLUMLP, LigerTiledSwiGLUMLP
 from .linear_divergence import (
@@ -31,5 +36,6 @@ __all__ = [
     "LigerTVDLoss",
     "LigerTiledGEGLUMLP",
     "LigerTiledSwiGLUMLP",
+    "LigerVocabParallelCrossEntropy",
     "liger_rotary_pos_emb",
 ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -53,13 +54,13 @@ def LigerForCausalLMLoss(
 
     if hidden_states is None or lm_head_weight is None:
         raise ValueError("logits is None, expected either logits, or hidden_states and lm_head_weight")
-    x = hidden_states.flatten(0, -2)
+    x = hidden_states
     # As a token weight, the divisor is in the gradients that forward forms: none is scaled later.
-    share = None if num_items_in_batch is None else (1 / _count(num_items_in_batch, x)).expand(x.shape[0])
+    share = None if num_items_in_batch is None else (1 / _count(num_items_in_batch, x)).expand(x.shape[:-1])
     s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
     memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"))
     return linear_cross_entropy.evaluate(
-        x, lm_head_weight, shift_labels.reshape(-1), lm_head_bias, class_weight, share, s, *memory
+        x, lm_head_weight, shift_labels.reshape(x.shape[:-1]), lm_head_bias, class_weight, share, s, *memory
     ).loss
 
 
@@ -67,4 +68,4 @@ def _count(items: Tensor | int, beside: Tensor) -> Tensor:
     dtype = wide_dtype(beside.dtype)
     if isinstance(items, Tensor):
         return to_device_of(beside, items).to(dtype).reshape(())
-    return beside.new_ones((), dtype=dtype) * items
+    return torch.ones((), dtype=dtype, device=beside.device) * items

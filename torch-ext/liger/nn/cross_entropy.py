@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -152,3 +153,45 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
             _input, lin_weight, target, bias, self.ce_weight, None, s, self.scratch_bytes, self.accum_dtype
         )
         return self._output(result, target)
+
+
+class LigerVocabParallelCrossEntropy(nn.Module):
+    """Each token's cross entropy, from logits of which each rank of `tp_group` holds an equal part.
+
+    The formula "megatron" spreads `label_smoothing` over the other classes, "pytorch" over all.
+    Without a group, the logits are the whole vocabulary's.
+    """
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        label_smoothing: float = 0.0,
+        reduction: str = "none",
+        label_smoothing_formula: str = "pytorch",
+        label_smoothing_mode: str = "global",
+    ) -> None:
+        super().__init__()
+        checks.one_of("label_smoothing_formula", label_smoothing_formula, ("pytorch", "megatron"))
+        checks.one_of("label_smoothing_mode", label_smoothing_mode, ("global", "partition"))
+        cross_entropy.Settings(ignore_index, reduction, label_smoothing).checked()
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.reduction = reduction
+        self.label_smoothing_formula = label_smoothing_formula
+        self.label_smoothing_mode = label_smoothing_mode
+
+    def forward(self, vocab_parallel_logits: Tensor, target: Tensor, tp_group: Any = None) -> Tensor:
+        checks.floating("vocab_parallel_logits", vocab_parallel_logits)
+        checks.has_features("vocab_parallel_logits", vocab_parallel_logits)
+        ranks = 1 if tp_group is None else tp_group.size()
+        vocabulary, smoothing = ranks * vocab_parallel_logits.shape[-1], self.label_smoothing
+        if smoothing and ranks > 1 and self.label_smoothing_mode == "partition":
+            raise ValueError(
+                "label_smoothing_mode is 'partition', which gives each rank another loss, expected 'global'"
+            )
+        if self.label_smoothing_formula == "megatron" and vocabulary > 1:
+            smoothing *= vocabulary / (vocabulary - 1)
+        s = cross_entropy.Settings(self.ignore_index, self.reduction, smoothing)
+        if ranks > 1:
+            s = s._replace(group=tp_group.group_name, split_vocabulary=vocabulary)
+        return cross_entropy.evaluate(vocab_parallel_logits, target, None, None, s).loss

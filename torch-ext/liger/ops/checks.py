@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .sharding import is_dtensor
+
 _FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def _tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], expected: str) -> None:
+    if is_dtensor(value):
+        raise TypeError(f"{name} is a DTensor with placements {value.placements}, expected a local tensor")
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}, expected a tensor")
-    if hasattr(value, "placements"):
-        raise TypeError(f"{name} is a DTensor with placements {value.placements}, expected a local tensor")
     if value.dtype not in dtypes:
         raise TypeError(f"{name} has dtype {value.dtype}, expected {expected}")
 

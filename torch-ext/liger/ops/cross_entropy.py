@@ -11,9 +11,10 @@ from torch import Tensor
 from ..reference import wide_dtype
 from ..reference.cross_entropy import Options, Tokens
 from ..reference.logits import Finish
-from . import checks
+from . import checks, sharding
 from .dispatch import backend, define, first_derivative_only, tracks
 from .labels import flat_labels
+from .vocab_parallel import Part
 
 
 class Settings(NamedTuple):
@@ -25,6 +26,8 @@ class Settings(NamedTuple):
     softcap: float | None = None
     by_probability: bool = False
     predict: bool = False
+    group: str | None = None  # the process group over which the vocabulary is split
+    split_vocabulary: int = 0  # its size over all those ranks
 
     def checked(self) -> Settings:
         checks.one_of("reduction", self.reduction, ("mean", "sum", "none"))
@@ -37,15 +40,23 @@ class Settings(NamedTuple):
             None if self.softcap is None else checks.positive("softcap", self.softcap),
             self.by_probability,
             self.predict,
+            self.group,
+            self.split_vocabulary,
         )
 
     def options(self, class_weight: Tensor | None) -> Options:
         return Options(class_weight, self.label_smoothing > 0, self.by_probability)
 
+    def vocabulary(self, local: int) -> int:
+        return local if self.group is None else self.split_vocabulary
+
+    def part(self) -> Part | None:
+        return None if self.group is None else Part.of(self.group, self.split_vocabulary)
+
 
 SETTINGS_SCHEMA = (
     "int ignore_index, str reduction, float label_smoothing, float z_loss, float logit_scale,"
-    " float? softcap, bool by_probability, bool predict"
+    " float? softcap, bool by_probability, bool predict, str? group, int split_vocabulary"
 )
 
 
@@ -72,10 +83,12 @@ def token_arguments(
     s: Settings,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`target` and the two weights for the tokens of `x`: checked, flat, and the weights in fp32."""
+    if s.group is not None:
+        target, class_weight, token_weight = map(sharding.in_full, (target, class_weight, token_weight))
     target, wide = flat_labels("target", target, name, x), wide_dtype(x.dtype)
     if class_weight is not None:
         checks.floating("class_weight", class_weight, (name, x))
-        checks.shape("class_weight", class_weight, (vocabulary,), "the vocabulary")
+        checks.shape("class_weight", class_weight, (s.vocabulary(vocabulary),), "the vocabulary")
         if tracks(class_weight):
             raise ValueError("class_weight requires a gradient, expected a constant: detach it")
         class_weight = class_weight.to(wide).contiguous()
@@ -90,7 +103,7 @@ def prepare_tokens(
     target: Tensor, class_weight: Tensor | None, vocabulary: int, dtype: torch.dtype, s: Settings
 ) -> Tokens:
     """The labels as the kernels take them, each token's weights for its terms, and room for the rest."""
-    counted = target != s.ignore_index
+    counted, vocabulary = target != s.ignore_index, s.vocabulary(vocabulary)
     inside = (target >= 0) & (target < vocabulary)
     stray = counted & ~inside
     if target.is_cpu and stray.any():
@@ -128,13 +141,39 @@ def collected_like(target: Tensor, dtype: torch.dtype, s: Settings) -> tuple[Ten
     return losses, z_losses, target.new_empty(target.shape) if s.predict else None
 
 
+def statistics(
+    logits: Tensor, finish: Finish, tokens: Tokens, class_weight: Tensor | None, s: Settings
+) -> Tensor:
+    """Fill the outputs in `tokens`. Returns the labels for `gradient`."""
+    kernels, part = backend("cross_entropy", logits), s.part()
+    if part is not None:
+        return part.statistics(kernels, logits, finish, tokens, s.options(class_weight))
+    kernels.statistics(logits, finish, tokens, s.options(class_weight))
+    return tokens.labels
+
+
+def gradient(
+    logits: Tensor,
+    finish: Finish,
+    labels: Tensor,
+    slopes: Tensor,
+    class_weight: Tensor | None,
+    s: Settings,
+    out: Tensor,
+) -> None:
+    o, part = s.options(class_weight), s.part()
+    backend("cross_entropy", logits).gradient(
+        logits, finish, labels, slopes, part.options(o) if part else o, out
+    )
+
+
 def _run_forward(logits: Tensor, target: Tensor, class_weight: Tensor | None, *settings: Any) -> Any:
     s = Settings(*settings)
     tokens = prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
     with torch.autocast(logits.device.type, enabled=False):
         finish = Finish.of(None, s.logit_scale, s.softcap)
-        backend("cross_entropy", logits).statistics(logits, finish, tokens, s.options(class_weight))
-    return *collect(tokens), tokens.labels, tokens.slopes
+        labels = statistics(logits, finish, tokens, class_weight, s)
+    return *collect(tokens), labels, tokens.slopes
 
 
 def _fake_forward(logits: Tensor, target: Tensor, class_weight: Tensor | None, *settings: Any) -> Any:
@@ -153,7 +192,7 @@ def _run_backward(
     s, out = Settings(*settings), logits.new_empty(logits.shape)
     scaled = torch.cat((slopes[:, :1], slopes[:, 1:] * upstream[:, None]), 1)
     finish = Finish.of(None, s.logit_scale, s.softcap)
-    backend("cross_entropy", logits).gradient(logits, finish, labels, scaled, s.options(class_weight), out)
+    gradient(logits, finish, labels, scaled, class_weight, s, out)
     return out
 
 
@@ -196,6 +235,10 @@ def evaluate(
 ) -> Result:
     """`cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
+    if sharding.is_dtensor(logits):
+        vocabulary = logits.shape[-1]
+        logits, group = sharding.vocabulary_part("logits", logits, logits.dim() - 1)
+        s = s._replace(group=group, split_vocabulary=vocabulary)
     checks.floating("logits", logits)
     if logits.dim() == 0 or logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, expected (..., vocabulary)")

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import checks
 from .dispatch import distinct, first_derivative_only, gradient_like, kernel_op, tracks
+from .sharding import by_rows, is_dtensor
 
 
 @kernel_op("glu", "forward", "(Tensor gate, Tensor up, str activation) -> Tensor")
@@ -43,12 +44,22 @@ class _GLU(torch.autograd.Function):
 
 
 def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if is_dtensor(gate):
+        return by_rows(lambda gate, up: glu(gate, up, activation), {"gate": gate, "up": up}, {}, False)
     checks.floating("gate", gate)
     checks.floating("up", up, ("gate", gate))
     checks.same_dtype("up", up, "gate", gate)
     checks.shape("up", up, gate.shape, "the shape of gate")
     run = _GLU.apply if tracks(gate) or tracks(up) else _forward
     return run(*distinct(gate, up), activation)
+
+
+def promoting_glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """`glu` for a model's own tensors: under autocast, some adapters and mixers answer in fp32."""
+    if gate.dtype != up.dtype:
+        dtype = torch.promote_types(gate.dtype, up.dtype)
+        gate, up = gate.to(dtype), up.to(dtype)
+    return glu(gate, up, activation)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from ..reference.logits import Finish
+from . import sharding
 from .cross_entropy import (
     SETTINGS_SCHEMA,
     Result,
     Settings,
     collect,
     collected_like,
+    gradient,
     prepare_tokens,
+    statistics,
     token_arguments,
 )
 from .dispatch import backend, define, runs_kernels
@@ -35,23 +38,26 @@ def _run(
     *settings: Any,
 ) -> tuple[Any, ...]:
     s = Settings(*settings)
-    on_logits = backend("cross_entropy", weight)
-    size = chunks.tokens_per_chunk(len(x), [weight], on_logits.WORKING_BYTES, scratch_bytes)
+    part = s.part()
+    widest = weight if part is None else weight[:1].expand(part.most, -1)  # all ranks cut the same chunks
+    size = chunks.tokens_per_chunk(
+        len(x), [widest], backend("cross_entropy", weight).WORKING_BYTES, scratch_bytes
+    )
     tokens = prepare_tokens(target, class_weight, len(weight), x.dtype, s)
     weighted = (
         tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
     )
     finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
-    fused = backend("linear_cross_entropy", weight) if runs_kernels(weight) else None
+    fused = backend("linear_cross_entropy", weight) if runs_kernels(weight) and part is None else None
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
         some = chunks.rows_of(weighted, rows)
         if fused is not None and fused.supports(weight, some, o):
             return fused.from_hidden(chunk, weight, finish, some, o, scratch if any(needs) else None)
         torch.mm(chunk, weight.T, out=scratch)
-        on_logits.statistics(scratch, finish, some, o)
+        labels = statistics(scratch, finish, some, class_weight, s)
         if any(needs):
-            on_logits.gradient(scratch, finish, some.labels, some.slopes, o, scratch)
+            gradient(scratch, finish, labels, some.slopes, class_weight, s, scratch)
         return None
 
     grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, size, accumulate_wide)
@@ -89,6 +95,10 @@ def evaluate(
     """`linear_cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
     memory = arguments.memory(scratch_bytes, accum_dtype, chunks.DEFAULT_SCRATCH_BYTES)
+    if sharding.is_dtensor(weight):
+        vocabulary = weight.shape[0]
+        x, weight, bias, group = sharding.split_head(x, weight, bias)
+        s = s._replace(group=group, split_vocabulary=vocabulary)
     x, weight, bias = arguments.linear_operands(x, weight, bias)
     target, class_weight, token_weight = token_arguments(
         "x", x, weight.shape[0], target, class_weight, token_weight, s

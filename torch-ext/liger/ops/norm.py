@@ -10,6 +10,7 @@ from torch import Tensor
 from ..reference.norm import rounding
 from . import checks
 from .dispatch import autocast_dtype, distinct, first_derivative_only, gradient_like, kernel_op, tracks
+from .sharding import by_rows, is_dtensor
 
 CASTING_MODES = ("llama", "gemma", "none")
 
@@ -59,6 +60,11 @@ def norm(
     follows_autocast: bool = False,
 ) -> Tensor:
     """Either norm. `follows_autocast` gives fp32 where autocast gives it to `F.layer_norm`."""
+    if is_dtensor(x):
+        options = (eps, offset, center, casting_mode, follows_autocast)
+        return by_rows(
+            lambda x, w, b: norm(x, w, b, *options), {"x": x}, {"weight": weight, "bias": bias}, True
+        )
     checks.floating("x", x)
     checks.has_features("x", x)
     checks.one_of("casting_mode", casting_mode, CASTING_MODES)

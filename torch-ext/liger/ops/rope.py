@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -104,6 +105,37 @@ def _check_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width
         )
 
 
+def _share_a_launch(q: Tensor, k: Tensor) -> bool:
+    same_tokens = q.dim() == k.dim() and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
+    return same_tokens and q.dtype == k.dtype and tracks(q) == tracks(k)
+
+
+def rotate(
+    xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, half_width: bool
+) -> tuple[Tensor, ...]:
+    """`rope` for q and k, or for q alone."""
+    q = xs[0]
+    checks.floating("q", q)
+    for name, tensor in zip(("cos", "sin", "k"), (cos, sin, *xs[1:])):
+        checks.floating(name, tensor, ("q", q))
+    checks.has_features("cos", cos)
+    checks.same_dtype("sin", sin, "cos", cos)
+    checks.shape("sin", sin, cos.shape, "the shape of cos")
+    if not half_width and cos.shape[-1] % 2:
+        raise ValueError(f"cos has {cos.shape[-1]} columns, expected an even number, or half_width=True")
+    if unsqueeze_dim < 0:
+        unsqueeze_dim += cos.dim() + 1
+    if not 0 <= unsqueeze_dim < cos.dim():
+        raise ValueError(f"unsqueeze_dim points at {unsqueeze_dim}, expected 0 to {cos.dim() - 1}")
+    for name, x in zip("qk", xs):
+        _check_fit(name, x, cos, unsqueeze_dim, half_width)
+
+    heads, layout = unsqueeze_dim - cos.dim() - 1, (bool(interleaved), bool(half_width))
+    if len(xs) == 2 and (q.dim(), cos.dim(), heads) == (4, 3, -3) and _share_a_launch(q, xs[1]):
+        return _run(q, xs[1], cos, sin, *layout)
+    return tuple(_run_any_layout(x, cos, sin, heads, layout) for x in xs)
+
+
 def rope(
     q: Tensor,
     k: Tensor,
@@ -120,30 +152,5 @@ def rope(
     They hold one value for each rotated feature, or with `half_width` one for each pair; features
     beyond them pass through. A pair is (i, i + half), or with `interleaved` (2i, 2i + 1).
     """
-    checks.floating("q", q)
-    for name, tensor in (("k", k), ("cos", cos), ("sin", sin)):
-        checks.floating(name, tensor, ("q", q))
-    checks.has_features("cos", cos)
-    checks.same_dtype("sin", sin, "cos", cos)
-    checks.shape("sin", sin, cos.shape, "the shape of cos")
-    if not half_width and cos.shape[-1] % 2:
-        raise ValueError(f"cos has {cos.shape[-1]} columns, expected an even number, or half_width=True")
-    if unsqueeze_dim < 0:
-        unsqueeze_dim += cos.dim() + 1
-    if not 0 <= unsqueeze_dim < cos.dim():
-        raise ValueError(f"unsqueeze_dim points at {unsqueeze_dim}, expected 0 to {cos.dim() - 1}")
-    _check_fit("q", q, cos, unsqueeze_dim, half_width)
-    _check_fit("k", k, cos, unsqueeze_dim, half_width)
-
-    heads, layout = unsqueeze_dim - cos.dim() - 1, (bool(interleaved), bool(half_width))
-    one_launch = (
-        q.dim() == k.dim() == 4
-        and cos.dim() == 3
-        and heads == -3
-        and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
-        and q.dtype == k.dtype
-        and tracks(q) == tracks(k)
-    )
-    if one_launch:
-        return _run(q, k, cos, sin, *layout)
-    return _run_any_layout(q, cos, sin, heads, layout), _run_any_layout(k, cos, sin, heads, layout)
+    q, k = rotate((q, k), cos, sin, unsqueeze_dim, interleaved, half_width)
+    return q, k
