@@ -13,7 +13,7 @@ BUILD := build
 BUILDER := .tools/bin/kernel-builder
 CHECKERS := .tools/checkers
 
-.PHONY: build demo test bench lint clean require-gpu tools check-tag release-build test-build publish load-back
+.PHONY: build demo test sweep bench lint clean require-gpu tools check-tag release-build test-build publish load-back
 
 build:
 	python3 packaging/build_variants.py --out "$(BUILD)"
@@ -23,6 +23,9 @@ demo: build $(ENVIRONMENT)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 12 $(ARGS)
+
+sweep: build $(ENVIRONMENT)
+	LOCAL_KERNELS="org/liger=$(BUILD)" PYTHONPATH=tests $(PYTHON) -m support.sweep $(ARGS)
 
 bench: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) -m benchmarks $(ARGS)

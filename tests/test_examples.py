@@ -29,8 +29,8 @@ def run(built):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
-    def run(script, *args):
-        command = [sys.executable, EXAMPLES / script, *map(str, args)]
+    def run(script, *args, launcher=()):
+        command = [sys.executable, *launcher, EXAMPLES / script, *map(str, args)]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     return run
@@ -64,3 +64,14 @@ def test_distillation_brings_the_student_closer(run, tmp_path):
     assert done.returncode == 0, done.stderr
     before, after = map(float, re.findall(r"held-out KL \w+: (\S+)", done.stdout))
     assert after < before
+
+
+def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
+    ranks = min(torch.cuda.device_count(), 2) or 2
+    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
+    done = run("tensor_parallel.py", "--model", save_model(tmp_path), "--steps", 30, launcher=launcher)
+    assert done.returncode == 0, done.stderr
+    assert "11 swapped, 0 left" in done.stdout
+    assert "liger cannot fuse" not in done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert sum(losses[-10:]) < sum(losses[:10])

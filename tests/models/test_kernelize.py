@@ -11,6 +11,7 @@ from torch import nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 import liger
+from support import formulas
 from support.models import assert_same_step, batch, count_launches, pair, step
 
 MODES = {
@@ -75,6 +76,21 @@ def test_half_width_tables_under_the_same_name(triton_device, launches):
     model.set_experts_implementation("eager")
     assert_same_step(step(kernelize(model)), step(stock))
     assert launches["rope._rope"] == 4
+
+
+def test_the_replaced_functions_own_default_holds(triton_device, launches):
+    @kernels.use_kernel_forward_from_hub("rotary_pos_emb")
+    def tokens_first(q, k, cos, sin, unsqueeze_dim=2):
+        return formulas.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+
+    # As many heads as tokens, so that the wrong dimension would fit too.
+    inputs = (
+        *torch.randn(2, 1, 3, 3, 8, device=triton_device),
+        *torch.randn(2, 1, 3, 8, device=triton_device),
+    )
+    ours = kernelize(copy.deepcopy(tokens_first), device=triton_device)
+    torch.testing.assert_close(ours(*inputs), tokens_first(*inputs))
+    assert launches == {"rope._rope": 2}
 
 
 def test_a_tagged_layer_norm(triton_device, launches):

@@ -1,10 +1,14 @@
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import liger
-from liger.integrations.lazy_logits import LazyLogits, Projection
+from liger.integrations.lazy_logits import LazyLogits
+from liger.integrations.projection import Projection
 from support.compare import assert_identical
 from support.models import assert_same_step, batch, pair, small
 
@@ -12,13 +16,14 @@ from support.models import assert_same_step, batch, pair, small
 @pytest.fixture
 def both():
     """Lazy logits and real ones."""
-    x, weight, bias = torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)
-    return LazyLogits(Projection(x, weight, bias)), F.linear(x, weight, bias)
+    x, head = torch.randn(2, 3, 8), torch.nn.Linear(8, 5).requires_grad_(False)
+    return LazyLogits(Projection(x, head)), head(x)
 
 
 RECORDED = {
     "nothing": lambda z: z,
     "scales": lambda z: 3 * (z / 2).float() * -0.1,
+    "moves": lambda z: z.to("cpu", non_blocking=False).to(torch.float32) * 2,
     "a softcap": lambda z: torch.tanh(z / 4.0) * 4.0,
     "a scale and a softcap": lambda z: (z * 0.5 / 4).tanh() * 4,
     "a negative cap": lambda z: z.tanh() * -2,
@@ -116,3 +121,28 @@ def test_what_would_lose_a_gradient_is_refused(reference_device):
             lambda z, scale: scale * z.sum(), logits, torch.ones((), requires_grad=True), use_reentrant=True
         )
     assert checkpoint(torch.sum, logits[...], use_reentrant=True).requires_grad
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_in_evaluation_they_are_a_tensor_that_is_computed_when_read(mode, return_dict, reference_device):
+    stock, model = pair("gemma2", dtype=torch.bfloat16)
+    liger.apply(model, rms_norm=False, rope=False, geglu=False)
+    with mode():
+        logits, expected = (m.eval()(**batch("cpu"), return_dict=return_dict)[1] for m in (model, stock))
+    assert isinstance(logits, torch.Tensor)
+    assert (logits.shape, logits.dtype, logits.float().dtype) == (
+        expected.shape,
+        expected.dtype,
+        torch.float32,
+    )
+    assert logits.lazy.tensor is None
+    for touch in (
+        *(TOUCHES[name] for name in ("an index", "a method", "a function", "a list", "operators")),
+        copy.deepcopy,
+        lambda z: pickle.loads(pickle.dumps(z)),
+        lambda z: z.float(),
+    ):
+        assert_identical(touch(logits)[...], touch(expected))
+    assert logits.tolist() == expected.tolist()
+    assert repr(logits) == repr(expected)

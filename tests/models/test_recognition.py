@@ -46,7 +46,7 @@ NORMS = {
 
 @pytest.mark.parametrize(("module", "expected"), NORMS.values(), ids=NORMS)
 def test_a_norms_offset_and_casting_mode(module, expected):
-    assert norm.recognise(module) == ("eps", *expected)
+    assert norm.recognise(module) == norm.Recipe("eps", *expected[:3], follows_autocast=expected[3])
 
 
 class MLP(nn.Module):
@@ -100,19 +100,70 @@ def test_lookalikes_are_left(module, reason):
     assert reason in report.left[0].reason
 
 
+def test_layers_that_are_alike_are_probed_once_and_the_others_apart(monkeypatch):
+    probed, recognise = [], norm.recognise
+    monkeypatch.setattr(norm, "recognise", lambda module: probed.append(module) or recognise(module))
+    model = nn.Sequential(
+        *(nn.RMSNorm(8, 1e-5) for _ in range(3)), nn.RMSNorm(16, 1e-5), Norm(lambda x, w, eps: x)
+    )
+    assert [entry.name for entry in liger.apply(model).left] == ["4"]
+    assert probed == [model[0], model[3], model[4]]
+
+
+HEADS_FIRST, TOKENS_FIRST = (2, 3, 5, 16), (2, 5, 3, 16)
+
+#: family.function -> the shape of its inputs, that of its tables, and the recipe after its `call`.
 ROTARY = {
-    "llama": rope.Recipe(interleaved=False, half_width=False, first_half=False, casts_back=False),
-    "gpt_neox": rope.Recipe(interleaved=False, half_width=False, first_half=False, casts_back=False),
-    "cohere": rope.Recipe(interleaved=True, half_width=False, first_half=False, casts_back=True),
-    "glm": rope.Recipe(interleaved=True, half_width=True, first_half=True, casts_back=False),
-    "gpt_oss": rope.Recipe(interleaved=False, half_width=True, first_half=False, casts_back=False),
-    "openai_privacy_filter": rope.Recipe(
-        interleaved=True, half_width=True, first_half=False, casts_back=False
+    "llama.apply_rotary_pos_emb": (HEADS_FIRST, (2, 5, 16), ("feature", "halves", False, False, False)),
+    "gpt_neox.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 8), ("feature", "halves", False, False, False)),
+    "olmo.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 16), ("feature", "halves", False, False, True)),
+    "cohere.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 16), ("feature", "neighbours", False, True, True)),
+    "glm.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 8), ("first half", "neighbours", False, False, False)),
+    "gpt_oss.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 8), ("pair", "halves", False, False, False)),
+    "nanochat.apply_rotary_pos_emb": (HEADS_FIRST, (1, 5, 16), ("feature", "halves", True, False, False)),
+    "gptj.apply_rotary_pos_emb": (TOKENS_FIRST, (2, 5, 8), ("pair", "neighbours", False, False, False)),
+    "openai_privacy_filter.apply_rotary_pos_emb": (
+        HEADS_FIRST, (1, 5, 8), ("pair", "neighbours", False, False, False),
     ),
-}
+    "deepseek_v3.apply_rotary_pos_emb_interleave": (
+        HEADS_FIRST, (1, 5, 16), ("first half", "neighbours to halves", False, False, False),
+    ),
+    "qwen2_vl.apply_rotary_pos_emb_vision": ((5, 3, 16), (5, 16), ("feature", "halves", False, True, True)),
+    "llama4.apply_rotary_emb": (TOKENS_FIRST, (2, 5, 8), ("pair", "neighbours", False, False, True)),
+    "llama4.vision_apply_rotary_emb": (TOKENS_FIRST, (5, 1, 8), ("pair", "neighbours", False, False, True)),
+}  # fmt: skip
 
 
-@pytest.mark.parametrize("family", ROTARY)
-def test_one_function_name_many_rotations(family):
-    modeling = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    assert rope.recognise(modeling.apply_rotary_pos_emb) == ROTARY[family]
+def rotary_function(name):
+    family, function = name.split(".")
+    return getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), function)
+
+
+@pytest.mark.parametrize("name", ROTARY)
+def test_each_rotation_is_told_apart_and_compiles_to_the_same_bits(name, triton_device, launches):
+    function, (shape, table, expected) = rotary_function(name), ROTARY[name]
+    recipe = rope.recognise(function)
+    assert recipe[1:] == expected
+
+    given = {input: torch.randn(shape, device=triton_device).bfloat16() for input in recipe.call.inputs}
+    cos, sin = torch.randn(2, *table, device=triton_device)
+    complex_table = recipe.call.table
+    given |= (
+        {complex_table: torch.complex(cos, sin)}
+        if complex_table
+        else {"cos": cos.bfloat16(), "sin": sin.bfloat16()}
+    )
+    assert recipe.serves(**given)
+    ours = torch.compile(lambda given: recipe.run(**given), fullgraph=True, backend="aot_eager")(given)
+    torch.testing.assert_close(ours, function(**given), rtol=2**-7 if complex_table else 0, atol=0)
+    assert launches["rope._rope"]
+
+
+def test_a_call_without_k_is_left_to_the_function():
+    recipe, q = rope.recognise(rotary_function("qwen4.apply_rotary_pos_emb")), torch.ones(1, 1, 1, 2)
+    assert recipe.serves(q, q, cos=q[0], sin=q[0])
+    assert not recipe.serves(q, cos=q[0], sin=q[0])
+
+
+def test_a_rotation_of_the_last_features_is_left():
+    assert "do not have" in rope.recognise(rotary_function("deepseek_v4.apply_rotary_pos_emb"))

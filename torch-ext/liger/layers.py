@@ -14,6 +14,7 @@ from .nn.causal_loss import LigerForCausalLMLoss
 from .ops.rope import rope
 from .ops.tiles import tiled
 from .recognition import causal_loss as known_loss
+from .recognition import gated_norm as known_gated_norm
 from .recognition import glu as known_glu
 from .recognition import norm as known_norm
 from .recognition import rope as known_rope
@@ -26,6 +27,7 @@ __all__ = [
     "LigerLayerNorm",
     "LigerLinear",
     "LigerRMSNorm",
+    "LigerRMSNormGated",
     "LigerSwiGLUMLP",
     "LigerTiledGEGLUMLP",
     "LigerTiledSwiGLUMLP",
@@ -61,6 +63,16 @@ class LigerRMSNorm(_Norm):
 
 class LigerLayerNorm(_Norm):
     """For `LayerNorm`, with or without a weight and a bias."""
+
+
+class LigerRMSNormGated(_Layer):
+    """For `RMSNormGated`, with a SiLU gate before or after the norm."""
+
+    def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
+        recipe = verdict(self, known_gated_norm.recognise)
+        if isinstance(recipe, str) or gate is None or gate.shape != hidden_states.shape:
+            return _stock(self, hidden_states, gate)
+        return recipe.run(self, hidden_states, gate)
 
 
 class LigerLinear(_Layer):
@@ -120,15 +132,16 @@ for _function in (liger_rotary_pos_emb, LigerForCausalLMLoss):
 
 
 class liger_rotary_pos_emb_layer(_Layer):
-    """For `rotary_pos_emb`: whole or partial, interleaved or not, with tables of either width."""
+    """For `rotary_pos_emb`, in any layout. Without `unsqueeze_dim`, the replaced function's default holds."""
 
     def forward(
-        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+        self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
     ) -> tuple[Tensor, Tensor]:
         recipe = verdict(self, known_rope.recognise)
-        if isinstance(recipe, str):
-            return _stock(self, q, k, cos, sin, unsqueeze_dim)
-        return recipe.run(q, k, cos, sin, unsqueeze_dim)
+        arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
+        if isinstance(recipe, str) or not recipe.serves(*arguments):
+            return _stock(self, *arguments)
+        return recipe.run(*arguments)
 
 
 class LigerForCausalLMLossLayer(_Layer):

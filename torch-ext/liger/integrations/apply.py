@@ -11,8 +11,10 @@ from torch import nn
 from .. import layers
 from ..ops import checks
 from ..ops.dispatch import uses_triton
+from ..recognition import gated_norm as known_gated_norm
 from ..recognition import glu as known_glu
 from ..recognition import norm as known_norm
+from ..recognition.probe import fingerprint
 from ..recognition.verdict import VERDICT
 from . import head, rotary, swaps
 from .report import Entry, Report
@@ -25,7 +27,7 @@ def check_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
 
-def _swap(module: nn.Module, on: bool, found: Any, forward: Callable[..., Any]) -> str | None:
+def _swap(module: nn.Module, on: bool, found: Any, forward: Any) -> str | None:
     """Give the module `forward`, or return why not. `found` is a string if it is not recognised."""
     if not on:
         return _OFF
@@ -37,18 +39,29 @@ def _swap(module: nn.Module, on: bool, found: Any, forward: Callable[..., Any]) 
     return None
 
 
+def _recognised(module: nn.Module, recognise: Callable[[nn.Module], Any], seen: dict[Any, Any]) -> Any:
+    """A model's layers are alike, so most are answered from `seen`."""
+    key = fingerprint(module)
+    if key not in seen:
+        seen[key] = recognise(module)
+    vars(module)[VERDICT] = seen[key]
+    return seen[key]
+
+
 def _visit(
-    module: nn.Module, on: dict[str, bool], scratch_bytes: int | None
+    module: nn.Module, on: dict[str, bool], scratch_bytes: int | None, seen: dict[Any, Any]
 ) -> Iterator[tuple[str, str | None]]:
     """Swap what can be swapped in this one module. Yields each op, and why it was left."""
-    found: Any
-    if known_norm.is_candidate(module):
-        found = vars(module)[VERDICT] = known_norm.recognise(module)
+    if known_gated_norm.is_candidate(module):
+        found = _recognised(module, known_gated_norm.recognise, seen)
+        yield "rms_norm", _swap(module, on["rms_norm"], found, layers.LigerRMSNormGated.forward)
+    elif known_norm.is_candidate(module):
+        found = _recognised(module, known_norm.recognise, seen)
         center = "LayerNorm" in type(module).__name__ if isinstance(found, str) else found.center
         op = "layer_norm" if center else "rms_norm"
         yield op, _swap(module, on[op], found, layers.LigerRMSNorm.forward)
     elif known_glu.is_candidate(module):
-        found = vars(module)[VERDICT] = known_glu.recognise(module)
+        found = _recognised(module, known_glu.recognise, seen)
         op = "swiglu" if isinstance(found, str) or found.activation == "silu" else "geglu"
         layer = layers.LigerTiledSwiGLUMLP if on["tiled_mlp"] else layers.LigerSwiGLUMLP
         yield op, _swap(module, on[op], found, layer.forward)
@@ -57,10 +70,9 @@ def _visit(
         reasons = head.swap(module, fused, plain, scratch_bytes)
         yield "fused_linear_cross_entropy", reasons[0] if fused else _OFF
         yield "cross_entropy", reasons[1] if plain else _OFF
-    else:
-        for name in rotary.called_functions(type(module)):
-            found = rotary.swapped_forward(type(module), name)
-            yield "rope", _swap(module, on["rope"], found, found)
+    elif rotary.called_functions(type(module)):
+        found = rotary.swapped_forward(type(module))
+        yield "rope", _swap(module, on["rope"], found, found)
 
 
 def _backend(model: nn.Module) -> str:
@@ -107,10 +119,11 @@ def apply(
         checks.number("scratch_bytes", scratch_bytes, 1)
 
     revert(model)
+    seen: dict[Any, Any] = {}
     entries = [
         Entry(op, name, type(module).__name__, reason)
         for name, module in model.named_modules()
-        for op, reason in _visit(module, on, scratch_bytes)
+        for op, reason in _visit(module, on, scratch_bytes, seen)
     ]
     swaps.hold(model)
     swapped = tuple(entry for entry in entries if entry.reason is None)

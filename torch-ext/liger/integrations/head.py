@@ -1,7 +1,7 @@
 """Fuses a model's head with its loss, without rewriting the model's `forward`.
 
-Three swaps work together. The model's `forward` arms the head for a training call with labels.
-The armed head returns lazy logits. The model's `loss_function` turns those into the fused loss.
+Three swaps work together. The model's `forward` arms the head for a call with labels. The armed
+head returns lazy logits. The model's `loss_function` turns those into the fused loss.
 """
 
 from __future__ import annotations
@@ -10,72 +10,88 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..nn.causal_loss import LigerForCausalLMLoss
-from ..recognition.probe import has_hooks
 from . import swaps
-from .lazy_logits import LazyLogits, Projection, real
+from .evaluation_logits import with_tensor_logits
+from .head_wrappers import head_of, way_to_call
+from .lazy_logits import LazyLogits, real
+from .projection import Projection
 
-_STATE = "_liger_head"
+_OPTIONS, _PASS = "_liger_loss", "_liger_pass"
 
 
-class _State:
-    """Shared by a model and its head."""
+class _Options(NamedTuple):
+    """Kept on the model."""
 
-    def __init__(self, cross_entropy: bool, scratch_bytes: int | None) -> None:
-        self.fused = False
-        self.cross_entropy = cross_entropy
-        self.scratch_bytes = scratch_bytes
-        self.armed = False
+    fused: bool
+    cross_entropy: bool
+    scratch_bytes: int | None
+
+
+class _Pass:
+    """Kept on the head: what has become of it in the forward pass that is under way."""
+
+    def __init__(self) -> None:
+        self.under_way = self.armed = False
         self.projection: Projection | None = None
 
+    def put_off(self, projection: Projection) -> LazyLogits:
+        self.armed = False  # a second call in one pass, for an auxiliary loss, gets real logits
+        self.projection = projection
+        return LazyLogits(projection)
 
-def is_candidate(module: nn.Module) -> bool:
-    """Whether this is a transformers model that itself holds a language-model head."""
+
+def _calls_loss_function(model: nn.Module) -> bool:
+    forwards = (inspect.unwrap(vars(cls)["forward"]) for cls in type(model).__mro__ if "forward" in vars(cls))
+    return any("loss_function" in function.__code__.co_names for function in forwards)
+
+
+def is_candidate(module: Any) -> bool:
+    """Whether this is a transformers model with a language-model head, whose loss no part of it computes."""
     if (
         not hasattr(type(module), "loss_function")
         or "labels" not in inspect.signature(type(module).forward).parameters
+        or module.get_output_embeddings() is None
     ):
         return False
-    return module.get_output_embeddings() is not None  # type: ignore[operator]
+    return _calls_loss_function(module) or not any(map(is_candidate, module.children()))
 
 
-def _obstacle(head: nn.Module) -> str | None:
-    """Why the head must really be called, if it must."""
-    if type(head).forward is not nn.Linear.forward:
-        return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-    if has_hooks(head) or hasattr(head, "_hf_hook"):
-        return "its head has a hook, which needs the logits"
-    if getattr(head, "_is_replica", False):
-        return "nn.DataParallel gathers the logits; DistributedDataParallel does not"
-    return None
-
-
-def _prepare(head: nn.Module, state: _State) -> str | None:
-    """Make `head` able to return lazy logits, or say why not."""
-    reason = _obstacle(head)
-    if reason is None and getattr(head, _STATE, None) is not state:
-        if swaps.foreign_forward(head):
-            return "its head's forward has been replaced"
-        vars(head)[_STATE] = state
-        swaps.put(head, "forward", forward)
-    return reason
+def _prepare(head: nn.Module) -> type[Projection] | str:
+    """Make `head` able to return lazy logits. Returns how it does, or why it cannot."""
+    way = way_to_call(head)
+    if not isinstance(way, str) and not hasattr(head, _PASS):
+        vars(head)[_PASS] = _Pass()
+        if not swaps.foreign_forward(head):
+            swaps.put(head, "forward", forward)
+    return way
 
 
 def forward(head: Any, input: Tensor) -> Any:
     """Stands in for the head's `forward`, under that name because pickle stores methods by name."""
-    state = getattr(head, _STATE)
+    state = getattr(head, _PASS, None)
+    pending = getattr(state and state.projection, "pending", None)
+    if pending is not None:
+        return Projection(input, head).apply(pending)
     # Only now is it known what the weight is: FSDP swaps in the gathered one during the pass.
     plain = torch.compiler.is_compiling() or type(head.weight) in (nn.Parameter, Tensor)
-    if not (state.armed and plain):
-        return nn.functional.linear(input, head.weight, head.bias)
-    state.armed = False  # a second call in one pass, for an auxiliary loss, gets real logits
-    state.projection = Projection(input, head.weight, head.bias)
-    return LazyLogits(state.projection)
+    if state is not None and state.armed and plain:
+        return state.put_off(Projection(input, head))
+    return nn.functional.linear(input, head.weight, head.bias)
+
+
+def _whole_call(head: nn.Module, way: type[Projection], *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the head's `__call__`, to put off its engine's hooks too."""
+    state = getattr(head, _PASS)
+    armed, state.armed = state.armed, False
+    if armed and len(args) == 1 and not kwargs:
+        return state.put_off(way(args[0], head))
+    return nn.Module._call_impl(head, *args, **kwargs)
 
 
 def loss_function(
@@ -89,23 +105,39 @@ def loss_function(
     **kwargs: Any,
 ) -> Tensor:
     """Stands in for transformers' `ForCausalLMLoss`."""
-    state = getattr(model, _STATE)
+    options = getattr(model, _OPTIONS)
     arguments = (labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
-    options = logits.scale_and_softcap() if isinstance(logits, LazyLogits) else None
-    if options is None:
+    finish = logits.scale_and_softcap() if isinstance(logits, LazyLogits) else None
+    if finish is None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        return (LigerForCausalLMLoss if state.cross_entropy else ForCausalLMLoss)(real(logits), *arguments)
-    logits.projection.fused = True
-    with torch.autocast(logits.device.type, enabled=False):
+        return (LigerForCausalLMLoss if options.cross_entropy else ForCausalLMLoss)(real(logits), *arguments)
+
+    def fused(*head: Any) -> Tensor:
         return LigerForCausalLMLoss(
-            None,
-            *arguments,
-            *logits.projection.operands(),
-            logit_scale=options[0],
-            final_logit_softcapping=options[1],
-            scratch_bytes=state.scratch_bytes,
-        )
+            None, *arguments, *head,
+            logit_scale=finish[0], final_logit_softcapping=finish[1], scratch_bytes=options.scratch_bytes,
+        )  # fmt: skip
+
+    logits.projection.fused = True
+    return logits.projection.apply(fused)
+
+
+def _run_armed(head: nn.Module, way: type[Projection], run: Callable[[], Any]) -> tuple[Any, bool]:
+    """The model's output, and whether its loss was fused."""
+    state = getattr(head, _PASS)
+    state.under_way = state.armed = True
+    if way is not Projection:
+        vars(head)["_call_impl"] = functools.partial(_whole_call, head, way)
+    try:
+        output, projection = run(), state.projection
+    finally:
+        state.under_way, state.armed, state.projection = False, False, None
+        if way is not Projection:
+            del vars(head)["_call_impl"]
+    if projection is not None:
+        projection.seal()
+    return output, projection is not None and projection.fused
 
 
 @functools.cache
@@ -114,23 +146,28 @@ def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         labels = args[position] if len(args) > position else kwargs.get("labels")
-        state = getattr(self, _STATE, None)
-        training = self.training or torch.is_grad_enabled()
-        if labels is None or state is None or not state.fused or not training:
+        options = getattr(self, _OPTIONS, None)
+        if labels is None or options is None or not options.fused:
             return stock(self, *args, **kwargs)
 
         # The head is looked up anew: it may have been resized, wrapped or hooked since `apply`.
-        reason = _prepare(self.get_output_embeddings(), state)
-        state.armed = reason is None
-        try:
-            output = stock(self, *args, **kwargs)
-            projection = state.projection
-        finally:
-            state.armed, state.projection = False, None
-        if projection is not None:
-            projection.seal()
-        if (projection is None or not projection.fused) and not torch.compiler.is_compiling():
-            reason = reason or "its forward or its loss needs the logits"
+        head, compiling = head_of(self), torch.compiler.is_compiling()
+        way = _prepare(head)
+        training = self.training or torch.is_grad_enabled()
+        if not isinstance(way, str) and getattr(head, _PASS).under_way:  # in a model around this one
+            return stock(self, *args, **kwargs)
+        # Metrics read an evaluation's logits after the pass, when only a weight at rest is still there.
+        if not training and (way is not Projection or compiling or hasattr(head, "_is_fsdp_managed_module")):
+            return stock(self, *args, **kwargs)
+
+        if isinstance(way, str):
+            output, fused = stock(self, *args, **kwargs), False
+        else:
+            output, fused = _run_armed(head, way, lambda: stock(self, *args, **kwargs))
+        if not training:
+            return with_tensor_logits(output)
+        if not fused and not compiling:
+            reason = way if isinstance(way, str) else "its forward or its loss needs the logits"
             warnings.warn(f"liger cannot fuse the loss of {type(self).__name__}: {reason}", stacklevel=2)
         return output
 
@@ -140,22 +177,18 @@ def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
     return forward
 
 
-def _fuse(model: Any, state: _State) -> str | None:
+def _fuse(model: Any) -> str | None:
     ours = _model_forward(type(model).forward)
     # After an earlier `apply`, a trainer may have wrapped our `forward`. It is still in effect.
     in_effect = inspect.unwrap(swaps.own_forward(model)) is ours
     if not in_effect and swaps.foreign_forward(model):
         return "its forward has been replaced; call liger.apply before a trainer wraps the model"
-    reason = _prepare(model.get_output_embeddings(), state)
-    state.fused = reason is None
-    if state.fused and not in_effect:
+    way = _prepare(head_of(model))
+    if isinstance(way, str):
+        return way
+    if not in_effect:
         swaps.put(model, "forward", ours)
-    return reason
-
-
-def _calls_loss_function(model: nn.Module) -> bool:
-    forwards = (inspect.unwrap(vars(cls)["forward"]) for cls in type(model).__mro__ if "forward" in vars(cls))
-    return any("loss_function" in function.__code__.co_names for function in forwards)
+    return None
 
 
 def swap(
@@ -168,10 +201,12 @@ def swap(
         return ("its forward computes the loss itself, not through loss_function",) * 2
     if model.loss_function is not ForCausalLMLoss:
         return ("its loss_function is not the stock causal one",) * 2
-    state = vars(model)[_STATE] = _State(cross_entropy, scratch_bytes)
     swaps.put(model, "_loss_function", loss_function)
-    return _fuse(model, state) if fused else None, None
+    reason = _fuse(model) if fused else None
+    vars(model)[_OPTIONS] = _Options(fused and reason is None, cross_entropy, scratch_bytes)
+    return reason, None
 
 
 def forget(module: nn.Module) -> None:
-    vars(module).pop(_STATE, None)
+    for name in (_OPTIONS, _PASS):
+        vars(module).pop(name, None)

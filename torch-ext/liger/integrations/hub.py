@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import layers
-from ..recognition import causal_loss, glu, norm, rope
+from ..recognition import causal_loss, gated_norm, glu, norm, rope
 from ..recognition.verdict import verdict
 from .apply import check_model
 
@@ -20,6 +20,7 @@ _DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
 _LAYERS: dict[str, type[nn.Module]] = {
     "RMSNorm": layers.LigerRMSNorm,
     "RMSNormZeroCentered": layers.LigerRMSNorm,
+    "RMSNormGated": layers.LigerRMSNormGated,
     "LayerNorm": layers.LigerLayerNorm,
     "rotary_pos_emb": layers.liger_rotary_pos_emb_layer,
     "SwiGLUMLP": layers.LigerSwiGLUMLP,
@@ -30,6 +31,7 @@ _LAYERS: dict[str, type[nn.Module]] = {
 #: Our layer's `forward` -> what confirms the one that it replaces.
 _CONFIRMED_BY: dict[Any, Any] = {
     layers.LigerRMSNorm.forward: norm.recognise,
+    layers.LigerRMSNormGated.forward: gated_norm.recognise,
     layers.liger_rotary_pos_emb_layer.forward: rope.recognise,
     layers.LigerSwiGLUMLP.forward: glu.recognise,
     layers.LigerTiledSwiGLUMLP.forward: glu.recognise,

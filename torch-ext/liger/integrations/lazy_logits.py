@@ -6,14 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..ops.dispatch import autocast_dtype
-
-_WAY_OUT = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
-_TOO_LATE = "These logits were not computed in the forward pass, and {}. " + _WAY_OUT
+from .projection import WAY_OUT, Projection
 
 
 def _inside_autograd_function() -> bool:
@@ -23,58 +19,13 @@ def _inside_autograd_function() -> bool:
     return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
 
 
-class Projection:
-    """A call of the head that was put off: its operands, and the modes that it was made in."""
-
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
-        self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.dtype = autocast_dtype(hidden) or hidden.dtype
-        self.grad_enabled = torch.is_grad_enabled()
-        self.fused = False
-        self.sample: Tensor | None = None
-
-    def operands(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        return self.hidden.to(self.dtype), self.weight.to(self.dtype), bias
-
-    def _witness(self) -> Tensor:
-        column = self.weight.detach()[:, 0]
-        return column.clone() if self.bias is None else torch.cat((column, self.bias.detach()))
-
-    def seal(self) -> None:
-        """Call when the forward pass ends: from here on an optimizer may change the head.
-
-        Many optimizers bypass the version counter, so the bias and a column of the weight are kept.
-        """
-        self.sample = self._witness()
-
-    def _check_unchanged(self, sample: Tensor) -> None:
-        compiling = torch.compiler.is_compiling()
-        if not compiling and self.weight.untyped_storage().size() == 0:
-            raise RuntimeError(_TOO_LATE.format("FSDP has freed the head's weight since"))
-        same = torch.isclose(self._witness(), sample, rtol=0, atol=0, equal_nan=True).all()
-        message = _TOO_LATE.format(
-            "the head's weight has changed since, so read them before the optimizer's step"
-        )
-        if compiling:
-            torch._assert_async(same, message)
-        elif not same:
-            raise RuntimeError(message)
-
-    def compute(self) -> Tensor:
-        if self.sample is not None:
-            self._check_unchanged(self.sample)
-        with torch.autocast(self.hidden.device.type, enabled=False):
-            return F.linear(*self.operands())
-
-
 class Step(NamedTuple):
-    name: str  # "mul", "div", "tanh" or "float"
-    arguments: tuple[float, ...] = ()
+    name: str  # "mul", "div", "tanh", "float", or "to" a device
+    arguments: tuple[Any, ...] = ()
 
 
 class LazyLogits:
-    """Stands in for the head's output. It records scalar `*` and `/`, `tanh` and `float()`.
+    """Stands in for the head's output. It records scalar `*` and `/`, `tanh`, `float()` and `to`.
 
     Anything else that is done to it computes the real logits, once, by the recorded steps.
     """
@@ -127,12 +78,21 @@ class LazyLogits:
     def contiguous(self) -> LazyLogits:
         return self
 
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        """accelerate moves every output of a model that is spread over devices."""
+        target = args[0] if len(args) == 1 and kwargs.keys() <= {"non_blocking"} else None
+        if self.tensor is None and (target is self.dtype or target is torch.float32):
+            return self if target == self.dtype else self.float()
+        if self.tensor is None and isinstance(target, (torch.device, str, int)):
+            return LazyLogits(self.projection, (*self.steps, Step("to", (torch.device(target),))))
+        return self.compute().to(*map(real, args), **kwargs)
+
     def tanh(self) -> Any:
         return self._then("tanh")
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.projection.hidden.shape[:-1], self.projection.weight.shape[0]))
+        return torch.Size((*self.projection.hidden.shape[:-1], self.projection.vocabulary))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -140,7 +100,8 @@ class LazyLogits:
 
     @property
     def device(self) -> torch.device:
-        return self.projection.hidden.device
+        moves = [step.arguments[0] for step in self.steps if step.name == "to"]
+        return moves[-1] if moves else self.projection.hidden.device
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -150,7 +111,7 @@ class LazyLogits:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if name in ("register_hook", "retain_grad") and self.projection.fused:
-            raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {_WAY_OUT}")
+            raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WAY_OUT}")
         return getattr(self.compute(), name)
 
     def __repr__(self) -> str:

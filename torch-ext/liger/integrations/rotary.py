@@ -12,7 +12,7 @@ from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .._ops import add_op_namespace_prefix
 from ..recognition import rope as known_rope
@@ -25,7 +25,7 @@ def called_functions(cls: type[nn.Module]) -> list[str]:
     return [
         name
         for name in names
-        if name.startswith("apply_") and "rot" in name and callable(forward.__globals__.get(name))
+        if "apply_" in name and "rot" in name and callable(forward.__globals__.get(name))
     ]
 
 
@@ -48,25 +48,32 @@ def _renamed(function: Any, old: str, new: str) -> Any:
 
 
 @functools.cache
-def _swapped(forward: Callable[..., Any], name: str, stock: Callable[..., Any]) -> Callable[..., Any] | str:
+def _stand_in(name: str, stock: Callable[..., Any]) -> Callable[..., Any] | str:
     recipe = known_rope.recognise(stock)
     if isinstance(recipe, str):
         return f"{name}: {recipe}"
 
-    def rotary(
-        q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
-    ) -> tuple[Tensor, Tensor]:
-        return recipe.run(q, k, cos, sin, unsqueeze_dim)
+    def rotary(*args: Any, **kwargs: Any) -> Any:
+        return recipe.run(*args, **kwargs) if recipe.serves(*args, **kwargs) else stock(*args, **kwargs)
 
-    # The compiler finds globals through the Python module, so the new name has to be in there.
-    new = add_op_namespace_prefix(f"{name}_{id(stock)}").replace("::", "_")
-    inspect.unwrap(forward).__globals__.setdefault(new, rotary)
-    try:
-        return _renamed(forward, name, new)
-    except (LookupError, AttributeError):
-        return "a decorator hides its forward"
+    return rotary
 
 
-def swapped_forward(cls: type[nn.Module], name: str) -> Callable[..., Any] | str:
-    """The class's `forward` with our op for the function `name`, or the reason that there is none."""
-    return _swapped(cls.forward, name, inspect.unwrap(cls.forward).__globals__[name])
+@functools.cache
+def _swapped(forward: Callable[..., Any], stand_ins: tuple[tuple[str, Any], ...]) -> Callable[..., Any] | str:
+    for name, rotary in stand_ins:
+        # The compiler finds globals through the Python module, so the new name has to be in there.
+        new = add_op_namespace_prefix(f"{name}_{id(rotary)}").replace("::", "_")
+        inspect.unwrap(forward).__globals__.setdefault(new, rotary)
+        try:
+            forward = _renamed(forward, name, new)
+        except (LookupError, AttributeError):
+            return "a decorator hides its forward"
+    return forward
+
+
+def swapped_forward(cls: type[nn.Module]) -> Callable[..., Any] | str:
+    """The class's `forward` with our op for its rotary functions, or the reason that there is none."""
+    scope = inspect.unwrap(cls.forward).__globals__
+    found = tuple((name, _stand_in(name, scope[name])) for name in called_functions(cls))
+    return next((why for _, why in found if isinstance(why, str)), None) or _swapped(cls.forward, found)

@@ -1,23 +1,32 @@
-"""Recognises a gated MLP and its activation."""
+"""Recognises a gated MLP: its projections, its activation and any constant factors."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.glu import glu
+from ..ops.glu import promoting_glu
 from ..reference import glu as reference
 from . import probe
 
-PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+#: Gate, up and down; or gate and up packed into one, and down.
+_PROJECTIONS = (
+    ("gate_proj", "up_proj", "down_proj"),
+    ("w1", "w3", "w2"),
+    ("gate_up_proj", "down_proj"),
+    ("input_linear", "output_linear"),
+)
 _WIDTH = 64
 
 
 class Recipe(NamedTuple):
+    projections: tuple[str, ...]
     activation: str
+    factors: tuple[str | None, str | None]  # the attributes that multiply the gate and the result
     skipped: tuple[tuple[str, type], ...]  # the children that our forward does not call
 
     def holds_for(self, module: nn.Module) -> bool:
@@ -27,52 +36,59 @@ class Recipe(NamedTuple):
             for name, cls in self.skipped
         )
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
+    def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = promoting_glu) -> Tensor:
         """The recognised module, on our op."""
-        gate, up = module.gate_proj(x), module.up_proj(x)
-        if gate.dtype != up.dtype:  # some adapters answer in fp32 under autocast
-            dtype = torch.promote_types(gate.dtype, up.dtype)
-            gate, up = gate.to(dtype), up.to(dtype)
-        return module.down_proj(glu(gate, up, self.activation))
+        inner = [getattr(module, name)(x) for name in self.projections[:-1]]
+        gate, up = inner if len(inner) == 2 else inner[0].chunk(2, -1)
+        if self.factors[0] is not None:
+            gate = gate * getattr(module, self.factors[0])
+        y = getattr(module, self.projections[-1])(glu(gate, up, self.activation))
+        return y if self.factors[1] is None else y * getattr(module, self.factors[1])
 
 
 class _Mixer(nn.Module):
     """Stands in for a projection, whatever that is: a Linear, an adapter or a quantised layer."""
 
-    def __init__(self, generator: torch.Generator) -> None:
+    def __init__(self, generator: torch.Generator, outputs: int) -> None:
         super().__init__()
-        self.weight = probe.noise(generator, _WIDTH, _WIDTH) / _WIDTH**0.5
+        self.weight = probe.noise(generator, _WIDTH, outputs) / _WIDTH**0.5
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.weight
 
 
+def _projections(module: nn.Module) -> tuple[str, ...]:
+    return next((names for names in _PROJECTIONS if all(name in module._modules for name in names)), ())
+
+
 def is_candidate(module: nn.Module) -> bool:
-    return "down_proj" in module._modules and not {"gate_proj", "gate_up_proj"}.isdisjoint(module._modules)
+    return bool(_projections(module))
 
 
 def recognise(module: nn.Module) -> Recipe | str:
-    if not all(name in module._modules for name in PROJECTIONS):
-        return "it has no separate gate_proj, up_proj and down_proj"
+    names = _projections(module)
+    if not names:
+        return "it has no gate, up and down projections"
     for name, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if name.split(".")[0] not in PROJECTIONS:
+        if name.split(".")[0] not in names:
             return f"it holds {name} beside its projections"
-    if not probe.takes_one_input(module):
+    if probe.inputs(module) != 1:
         return "its forward takes more than one input"
-    return probe.isolated(lambda generator: _probe(module, generator))
+    return probe.isolated(lambda generator: _probe(module, names, generator))
 
 
-def _probe(module: nn.Module, generator: torch.Generator) -> Recipe | str:
-    gate, up, down = mixers = [_Mixer(generator) for _ in PROJECTIONS]
-    twin = probe.specimen(module, **dict(zip(PROJECTIONS, mixers)))
+def _probe(module: nn.Module, names: tuple[str, ...], generator: torch.Generator) -> Recipe | str:
+    widths = (_WIDTH,) * 3 if len(names) == 3 else (2 * _WIDTH, _WIDTH)
+    twin = probe.specimen(module, **{name: _Mixer(generator, width) for name, width in zip(names, widths)})
     x = probe.rows_of_every_size(generator, _WIDTH).requires_grad_()
     expected = probe.behaviour([twin(x)], [x])
-    for activation in ("silu", "gelu_tanh", "gelu"):
-        if probe.agree(expected, probe.behaviour([down(reference.glu(gate(x), up(x), activation))], [x])):
-            return Recipe(
-                activation,
-                tuple(
-                    (name, type(child)) for name, child in module.named_children() if name not in PROJECTIONS
-                ),
-            )
+
+    skipped = tuple((name, type(child)) for name, child in module.named_children() if name not in names)
+    numbers: list[Any] = [None, *(name for name, value in vars(module).items() if type(value) is float)]
+    for factors, activation in itertools.product(
+        itertools.product(numbers, repeat=2), ("silu", "gelu_tanh", "gelu")
+    ):
+        recipe = Recipe(names, activation, (factors[0], factors[1]), skipped)
+        if probe.agree(expected, probe.behaviour([recipe.run(twin, x, reference.glu)], [x])):
+            return recipe
     return "it computes something other than SwiGLU or GeGLU"

@@ -20,49 +20,72 @@ _DTYPES = (
     (torch.bfloat16, torch.float32),
     (torch.float32, torch.bfloat16),
 )
+#: Tried for a module that has its eps in its code.
+_USUAL_EPS = (1e-5, 1e-6)
 
 
 class Recipe(NamedTuple):
-    eps: str  # the attribute's name: its value is read at each call
+    eps: str | float  # an attribute's name, whose value is read at each call; or the constant
     offset: int
     center: bool
-    casting_mode: str
-    follows_autocast: bool  # it returns what `F.layer_norm` returns, which autocast widens on a GPU
+    casting_mode: str = "none"
+    rounds_offset: bool = False  # it adds the offset in the weight's dtype, which in bf16 is another weight
+    follows_autocast: bool = False  # it returns what `F.layer_norm` returns, which autocast widens on a GPU
+
+    def _arguments(self, module: nn.Module) -> tuple[Any, Any, float, int, bool]:
+        weight, bias = _vectors(module)
+        eps = getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
+        if self.rounds_offset:
+            return self.offset + weight, bias, eps, 0, self.center
+        return weight, bias, eps, self.offset, self.center
 
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
         """The recognised module, on our op."""
-        (weight, bias), eps = _vectors(module), getattr(module, self.eps)
-        return norm(x, weight, bias, eps, self.offset, self.center, self.casting_mode, self.follows_autocast)
+        return norm(x, *self._arguments(module), self.casting_mode, self.follows_autocast)
+
+    def reference(self, module: nn.Module, x: Tensor) -> Tensor:
+        arguments = self._arguments(module)
+        return reference.norm(x, *arguments, *reference.rounding(x, arguments[0], self.casting_mode))
 
 
 def _vectors(module: nn.Module) -> tuple[Any, Any]:
     return getattr(module, "weight", None), getattr(module, "bias", None)
 
 
-def _eps_names(module: nn.Module) -> list[str]:
+def eps_names(module: nn.Module) -> list[str]:
     return [name for name, value in vars(module).items() if "eps" in name and isinstance(value, float)]
 
 
+def _shape(module: nn.Module) -> Any:
+    shapes = [probe.shape(v) for v in _vectors(module) if v is not None]
+    return shapes[0] if shapes else getattr(module, "normalized_shape", (96,))
+
+
+def width(module: nn.Module) -> int:
+    return _shape(module)[0]
+
+
 def is_candidate(module: nn.Module) -> bool:
-    name = type(module).__name__
-    return "RMSNorm" in name or "LayerNorm" in name or (not module._modules and bool(_eps_names(module)))
+    if module._modules:
+        return type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
+    return (
+        "RMSNorm" in type(module).__name__ or "LayerNorm" in type(module).__name__ or bool(eps_names(module))
+    )
 
 
 def recognise(module: nn.Module) -> Recipe | str:
     state = [name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())]
     others = [name for name in (*state, *module._modules) if name not in ("weight", "bias")]
     if others:
-        return f"it holds {', '.join(others)} beside a weight and a bias"
-    shapes = [tuple(getattr(module, name).shape) for name in state]
-    shape = shapes[0] if shapes else getattr(module, "normalized_shape", (96,))
+        return f"it holds {others[0]} beside a weight and a bias"
+    shape = _shape(module)
     if not isinstance(shape, (tuple, list)) or len(shape) != 1:
         return f"it norms over the shape {shape}, not over the last dimension"
-    if not probe.takes_one_input(module):
+    if probe.inputs(module) != 1:
         return "its forward takes more than one input"
-    names = _eps_names(module)
-    if len(names) != 1:
-        return "it has no single eps attribute"
-    return probe.isolated(lambda generator: _probe(module, names[0], shape[0], generator))
+    if len(eps_names(module)) > 1:
+        return "it has more than one eps attribute"
+    return probe.isolated(lambda generator: _probe(module, generator))
 
 
 class _LastLayerNorm(TorchFunctionMode):
@@ -74,43 +97,37 @@ class _LastLayerNorm(TorchFunctionMode):
         return result
 
 
-def _probe(module: nn.Module, eps_name: str, width: int, generator: torch.Generator) -> Recipe | str:
-    twin, eps = probe.specimen(module), getattr(module, eps_name)
-    vectors = [None if v is None else probe.noise(generator, width) for v in _vectors(module)]
-    inputs: list[Any] = [probe.rows_of_every_size(generator, width), *vectors]
-    leaves = [t.requires_grad_() for t in inputs if t is not None]
+def _probe(module: nn.Module, generator: torch.Generator) -> Recipe | str:
+    twin = probe.specimen(module)
+    x = probe.rows_of_every_size(generator, width(module))
+    vectors = [None if v is None else probe.noise(generator, width(module)) for v in _vectors(module)]
+    leaves = [t.requires_grad_() for t in (x, *vectors) if t is not None]
 
-    def theirs(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-        vars(twin).update(weight=weight, bias=bias)
-        return twin(x)
+    def holding(dtype: torch.dtype) -> nn.Module:
+        vars(twin).update(zip(("weight", "bias"), (None if v is None else v.to(dtype) for v in vectors)))
+        return twin
 
-    def ours(tensors: list[Any], offset: int, center: bool, mode: str) -> Tensor:
-        x, weight, bias = tensors
-        return reference.norm(x, weight, bias, eps, offset, center, *reference.rounding(x, weight, mode))
-
-    expected = probe.behaviour([theirs(*inputs)], leaves)
-    for offset, center in itertools.product((0, 1), (False, True)):
-        if probe.agree(expected, probe.behaviour([ours(inputs, offset, center, "none")], leaves)):
+    expected = probe.behaviour([holding(torch.float32)(x)], leaves)
+    epsilons: Any = eps_names(module) or _USUAL_EPS
+    for eps, offset, center in itertools.product(epsilons, (0, 1), (False, True)):
+        recipe = Recipe(eps, offset, center)
+        if probe.agree(expected, probe.behaviour([recipe.reference(twin, x)], leaves)):
             break
     else:
         return "it computes something other than an RMSNorm or a LayerNorm"
 
     with torch.autocast("cpu", torch.bfloat16), _LastLayerNorm() as last:
-        y = theirs(*inputs)
-    follows_autocast = last.result is y
+        y = twin(x)
     if y.dtype != torch.float32:
         return "it casts by itself under autocast"
 
     trials = []
     for x_dtype, dtype in _DTYPES:
-        cast: list[Any] = [
-            inputs[0].detach().to(x_dtype),
-            *(None if v is None else v.detach().to(dtype) for v in vectors),
-        ]
         # What PyTorch's own norms refuse, a model cannot be relying on.
         with contextlib.suppress(RuntimeError) if x_dtype != dtype else contextlib.nullcontext():
-            trials.append((cast, theirs(*cast)))
-    for mode in CASTING_MODES:
-        if all(probe.agree([result], [ours(cast, offset, center, mode)], 0.02) for cast, result in trials):
-            return Recipe(eps_name, offset, center, mode, follows_autocast)
+            trials.append((x.to(x_dtype), dtype, holding(dtype)(x.to(x_dtype))))
+    for rounds_offset, mode in itertools.product((False, True)[: 1 + offset], CASTING_MODES):
+        recipe = Recipe(eps, offset, center, mode, rounds_offset, last.result is y)
+        if all(probe.agree([y], [recipe.reference(holding(dtype), x)], 0.02) for x, dtype, y in trials):
+            return recipe
     return "it rounds in an order that no casting mode has"

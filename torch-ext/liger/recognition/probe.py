@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import copy
 import inspect
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 T = TypeVar("T")
+
+_NOT_COPIED = ("forward", "_compiled_call_impl")
+_MACHINERY = frozenset(vars(nn.Module()))
 
 
 def isolated(probe: Callable[[torch.Generator], T]) -> T | str:
@@ -39,7 +43,7 @@ def specimen(module: nn.Module, **children: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     nn.Module.__init__(twin)
     for name, value in vars(module).items():
-        if name not in ("forward", "_compiled_call_impl"):
+        if name not in _NOT_COPIED:
             vars(twin).setdefault(name, value)
     twin._parameters, twin._buffers = copy.copy(module._parameters), copy.copy(module._buffers)
     for name, child in module._modules.items():
@@ -47,6 +51,27 @@ def specimen(module: nn.Module, **children: nn.Module) -> nn.Module:
             children[name] if name in children else None if child is None else specimen(child)
         )
     return twin
+
+
+def fingerprint(module: nn.Module) -> Any:
+    """Equal for modules whose specimens behave alike: what is not a plain value must be the same object."""
+    tensors = itertools.chain(module._parameters.items(), module._buffers.items())
+    return (
+        type(module),
+        tuple(
+            (name, _identity(value))
+            for name, value in vars(module).items()
+            if name not in _NOT_COPIED and name not in _MACHINERY
+        ),
+        tuple((name, None if t is None else shape(t)) for name, t in tensors),
+        tuple((name, fingerprint(child)) for name, child in module.named_children()),
+    )
+
+
+def _identity(value: object) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return (type(value), value) if isinstance(value, (int, float, str)) else id(value)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -59,8 +84,13 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
-def takes_one_input(module: nn.Module) -> bool:
-    return len(inspect.signature(type(module).forward).parameters) == 2
+def shape(parameter: Tensor) -> tuple[int, ...]:
+    """ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def inputs(module: nn.Module) -> int:
+    return len(inspect.signature(type(module).forward).parameters) - 1
 
 
 def noise(generator: torch.Generator, *shape: int) -> Tensor:

@@ -1,0 +1,214 @@
+"""Whole models under PyTorch's engines, against the stock model under the same engine."""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+import liger
+from liger.ops import tiles
+from support.models import assert_same_step, batch, pair, small, step
+
+before_or_after = pytest.mark.parametrize("order", ["before", "after"])
+
+
+def own_batch(mesh):
+    """Each rank's differs in its tokens, its length and its number of labels."""
+    return batch(mesh.device_type, 6 + 3 * mesh.get_rank())
+
+
+def whole(results):
+    return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in results.items()}
+
+
+def wrapped_pair(mesh, order, wrap, family="llama", switches=None, **changes):
+    stock, model = pair(family, mesh.device_type, **changes)
+    if order == "before":
+        liger.apply(model, **switches or {})
+    stock, model = wrap(stock), wrap(model)
+    if order == "after":
+        assert liger.apply(model, **switches or {}).left == ()
+    return stock, model
+
+
+def assert_fused_and_the_same(stock, model, inputs, steps=2):
+    """A head that is not fused warns, and a warning of ours fails a test."""
+    for _ in range(steps):
+        assert_same_step(whole(step(model, inputs)), whole(step(stock, inputs)))
+
+
+@before_or_after
+@pytest.mark.parametrize("tiled", [False, True], ids=["plain", "tiled"])
+def test_ddp(order, tiled, fast_mesh, monkeypatch):
+    monkeypatch.setattr(tiles, "_LEAST_TOKENS", 4)  # two tiles on one rank, and four on the other
+    stock, model = wrapped_pair(fast_mesh, order, DistributedDataParallel, switches={"tiled_mlp": tiled})
+    assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
+
+
+UNITS = {
+    "the head in the root": lambda m: [],
+    "the head alone": lambda m: [m.model.embed_tokens, m.lm_head],
+    "the head with the last norm": lambda m: [[m.model.norm, m.lm_head]],
+    "tied, in the root": lambda m: [],
+    "tied, with the embedding": lambda m: [[m.model.embed_tokens, m.lm_head]],
+}
+
+
+def sharder(mesh, units, **options):
+    def wrap(model):
+        for unit in (*model.model.layers, *UNITS[units](model), model):
+            fully_shard(unit, mesh=mesh, **options)
+        return model
+
+    return wrap
+
+
+@before_or_after
+@pytest.mark.parametrize("units", UNITS)
+def test_fsdp2(order, units, fast_mesh):
+    wrap = sharder(fast_mesh, units, reshard_after_forward=True)
+    changes = {"tie_word_embeddings": "tied" in units, "final_logit_softcapping": 2.0}
+    stock, model = wrapped_pair(fast_mesh, order, wrap, "gemma2", **changes)
+    inputs = own_batch(fast_mesh)
+    assert_fused_and_the_same(stock, model, inputs)
+
+    output = model(**inputs)
+    with pytest.raises(
+        RuntimeError, match=r"not computed in the forward pass.*(FSDP has freed|over the ranks)"
+    ):
+        output.logits.argmax(-1)
+    output.loss.backward()
+    with torch.no_grad():
+        torch.testing.assert_close(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+
+
+def test_fsdp2_in_mixed_precision_keeps_the_loss_in_fp32(fast_mesh):
+    def wrap(model):
+        policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.bfloat16)
+        fully_shard(model.lm_head, mesh=fast_mesh, mp_policy=policy)
+        return fully_shard(
+            model, mesh=fast_mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+        )
+
+    off = dict.fromkeys(("rms_norm", "rope", "swiglu"), False)
+    stock, model = pair("llama", fast_mesh.device_type)
+    liger.apply(model, **off)
+    ours, expected = (whole(step(wrap(m), own_batch(fast_mesh))) for m in (model, stock))
+    torch.testing.assert_close(ours["loss"], expected["loss"], rtol=5e-4, atol=0)  # bf16's step is 4e-3
+    for name, gradient in expected.items():
+        assert (ours[name] - gradient).norm() <= 2**-5 * gradient.norm(), name
+
+
+@pytest.mark.parametrize("unit", ["layer", "projection"])
+def test_tiles_of_different_lengths_under_fsdp2(unit, fast_mesh, monkeypatch):
+    def wrap(model):
+        for layer in model.model.layers:
+            fully_shard(layer if unit == "layer" else layer.mlp.up_proj, mesh=fast_mesh)
+        return fully_shard(model, mesh=fast_mesh)
+
+    monkeypatch.setattr(tiles, "_LEAST_TOKENS", 4)
+    stock, model = wrapped_pair(fast_mesh, "before", wrap, switches={"tiled_mlp": True})
+    assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
+
+
+def test_fsdp2_under_compile(fast_mesh):
+    stock, model = wrapped_pair(
+        fast_mesh, "before", sharder(fast_mesh, "the head alone"), num_hidden_layers=1
+    )
+    inputs = own_batch(fast_mesh)
+    compiled = torch.compile(model, backend="aot_eager")
+    assert_same_step(whole(step(model, inputs, compiled)), whole(step(stock, inputs)))
+
+
+@pytest.mark.parametrize("original", [True, False], ids=["use_orig_params", "flat"])
+def test_fsdp1(original, fast_mesh):
+    def wrap(model):
+        policy = ModuleWrapPolicy({type(model.model.layers[0])})
+        device = torch.device(fast_mesh.device_type)
+        return FullyShardedDataParallel(
+            model, auto_wrap_policy=policy, use_orig_params=original, device_id=device
+        )
+
+    stock, model = wrapped_pair(fast_mesh, "before", wrap)
+    assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
+
+
+@before_or_after
+@pytest.mark.parametrize("sequence", [False, True], ids=["tensor", "sequence"])
+def test_pytorchs_tensor_parallelism(order, sequence, fast_mesh):
+    tokens = Shard(1) if sequence else Replicate()
+    plan = {
+        "model.layers.*.mlp.gate_proj": ColwiseParallel(use_local_output=False),
+        "model.layers.*.mlp.up_proj": ColwiseParallel(use_local_output=False),
+        "model.layers.*.mlp.down_proj": RowwiseParallel(),
+        "lm_head": ColwiseParallel(input_layouts=tokens, output_layouts=Replicate()),
+    }
+
+    def scatter(norm, inputs):
+        return DTensor.from_local(inputs[0], fast_mesh, [Replicate()]).redistribute(placements=[Shard(1)])
+
+    def wrap(model):
+        if sequence:
+            model.model.norm.register_forward_pre_hook(scatter)
+            parallelize_module(model.model.norm, fast_mesh, SequenceParallel(use_local_output=True))
+        return parallelize_module(model, fast_mesh, plan)
+
+    stock, model = wrapped_pair(fast_mesh, order, wrap, "granite", logits_scaling=3.0)
+    assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type))
+
+
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_transformers_tensor_parallelism(tied, fast_mesh, tmp_path):
+    small("qwen3", tie_word_embeddings=tied).save_pretrained(tmp_path)
+    folder = [tmp_path]
+    dist.broadcast_object_list(folder)  # only the first rank saves
+    stock, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder[0],
+            use_kernels=False,
+            distributed_config=transformers.DistributedConfig(tp_size=fast_mesh.size()),
+        ).train()
+        for _ in range(2)
+    )
+    assert liger.apply(model).left == ()
+    assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
+    assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type))
+
+
+def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
+    stock, model = pair("llama", fast_mesh.device_type)
+    liger.apply(model)
+    parallelize_module(model.lm_head, fast_mesh, RowwiseParallel(input_layouts=Replicate()))
+    with pytest.warns(UserWarning, match="tensor-parallel, but not along the vocabulary"):
+        assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type), steps=1)
+
+
+def test_trainer_under_accelerates_fsdp2(fast_mesh, tmp_path):
+    ids = torch.randint(3, 96, (8, 6))
+    data = [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(6) < i % 4, -100)}
+        for i, row in enumerate(ids)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, num_train_epochs=1,
+        optim="sgd", learning_rate=0.1, save_strategy="no", report_to=[], disable_tqdm=True,
+        fsdp=True, fsdp_config={"version": 2}, use_cpu=fast_mesh.device_type == "cpu",
+    )  # fmt: skip
+    stock, model = pair("llama", fast_mesh.device_type)
+    liger.apply(model)
+    losses = [
+        transformers.Trainer(m, arguments, train_dataset=data).train().training_loss for m in (model, stock)
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    assert_same_step(whole(model.state_dict()), whole(stock.state_dict()))
+    assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1

@@ -1,0 +1,33 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).parent
+GPUS = min(torch.cuda.device_count(), 2)
+
+
+def torchrun(ranks, *arguments, **environment):
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    done = subprocess.run(
+        [*command, f"--nproc-per-node={ranks}", *arguments],
+        env={**os.environ, **environment}, capture_output=True, text=True, timeout=900,
+    )  # fmt: skip
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("ranks", "environment"),
+    [
+        pytest.param(2, {"CUDA_VISIBLE_DEVICES": ""}, id="two processes on the CPU"),
+        pytest.param(GPUS, {}, id="one or two GPUs", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_ops_and_the_engines(ranks, environment):
+    files = (HERE / "ops.py", HERE / "engines.py")
+    output = torchrun(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, **environment)
+    assert output.count(" passed") == ranks

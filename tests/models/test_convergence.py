@@ -1,0 +1,62 @@
+"""Small models follow the stock loss curve on real text, and end at the same weights."""
+
+import copy
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+
+import liger
+from support import families
+
+STEPS = 30
+MODELS = ["text llama", "text qwen3", "text gemma3_text", "text phi3", "text qwen3_moe", "image qwen2_vl"]
+TEXT = torch.tensor(list(topics["assignment"].encode("ascii", "ignore"))) + 32  # clear of the special ids
+
+
+def train(model, template):
+    """The losses, and how far each weight has moved. Momentum, since Adam magnifies a gradient's noise."""
+    device = model.device
+    start = [p.detach().float().clone() for p in model.parameters()]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    inputs = {name: t.to(device) if torch.is_tensor(t) else t for name, t in template.items()}
+    words, curve = inputs["input_ids"] >= 40, []
+    for text in TEXT.to(device).split(int(words.sum()))[:STEPS]:
+        ids = inputs["input_ids"].masked_scatter(words, text)
+        loss = model(**{**inputs, "input_ids": ids, "labels": ids.masked_fill(~words, -100)}).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        curve.append(loss.detach())
+    return torch.stack(curve), torch.cat(
+        [(p.detach() - s).flatten() for p, s in zip(model.parameters(), start)]
+    )
+
+
+def models(name):
+    stock = families.tiny(*name.split())
+    ours = copy.deepcopy(stock)
+    assert liger.apply(ours).left == ()
+    return stock, ours, families.batch_for(stock, length=32)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_in_fp32_on_the_cpu(name, reference_device):
+    stock, model, template = models(name)
+    (curve, moves), (expected_curve, expected_moves) = train(model, template), train(stock, template)
+    assert expected_curve[-5:].mean() < expected_curve[0] - 1
+    torch.testing.assert_close(curve, expected_curve, rtol=1e-4, atol=0)
+    assert (moves - expected_moves).norm() <= 1e-3 * expected_moves.norm()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_in_bf16(name, monkeypatch, triton_device, launches):
+    """On the GPU if there is one. At most twice as far from the fp32 run as the stock model in bf16 is."""
+    monkeypatch.setattr("liger.ops.dispatch._INTERPRET", False)
+    stock, model, template = models(name)
+    truth = train(copy.deepcopy(stock).to(triton_device), template)
+    ours, eager = (train(m.to(triton_device, torch.bfloat16), template) for m in (model, stock))
+    for mine, theirs, exact in zip(ours, eager, truth):
+        assert (mine - exact).norm() <= 2 * (theirs - exact).norm()
+    assert launches["norm._backward"] >= STEPS or triton_device.type == "cpu"

@@ -1,0 +1,181 @@
+"""Runs every model type of the installed transformers, stock and on our ops, and writes the table.
+
+make sweep                 # all of them, into docs/models.md
+make sweep ARGS="llama"    # some, to the terminal
+"""
+
+import argparse
+import copy
+import inspect
+import logging
+import sys
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from support import families
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+MARK = "<!-- `make sweep` writes what follows. -->\n"
+COLUMNS = {"Norms": ("rms_norm", "layer_norm"), "Rotary": ("rope",), "MLPs": ("swiglu", "geglu")}
+
+
+class Finding(NamedTuple):
+    report: object
+    fused: bool  # in the step that was run
+    image: bool
+    kernelized: bool
+    mismatches: list
+
+
+def step(model, inputs):
+    model.zero_grad()
+    torch.manual_seed(1)
+    loss = model(**copy.deepcopy(inputs)).loss
+    loss.backward()
+    return {"loss": loss.detach(), **{n: p.grad for n, p in model.named_parameters() if p.grad is not None}}
+
+
+def mismatches(ours, stock):
+    """Each tensor within 1e-4 of its norm, above a floor for those whose true gradient is 0."""
+    if ours.keys() != stock.keys():
+        return sorted(ours.keys() ^ stock.keys())
+    floor = 1e-6 * max(t.norm() for name, t in stock.items() if name != "loss")
+    return [name for name, t in stock.items() if not (ours[name] - t).norm() <= 1e-4 * t.norm() + floor]
+
+
+def stock_run(task, model_type, device="cpu"):
+    model = families.tiny(task, model_type)
+    inputs = {n: t.to(device) if torch.is_tensor(t) else t for n, t in families.batch_for(model).items()}
+    model.to(device)
+    expected = step(copy.deepcopy(model), inputs)  # a copy, because a step may move a buffer
+    if not all(t.isfinite().all() for t in expected.values()):
+        raise FloatingPointError("its loss or a gradient is not finite")
+    return model, inputs, expected
+
+
+def compare(liger, model, inputs, expected):
+    applied, named = copy.deepcopy(model), copy.deepcopy(model)
+    report = liger.apply(applied)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        wrong = [f"apply: {name}" for name in mismatches(step(applied, inputs), expected)]
+    fused = any(entry.op == "fused_linear_cross_entropy" for entry in report.swapped) and not any(
+        "liger cannot fuse" in str(warning.message) for warning in caught
+    )
+
+    names = {getattr(layer, "kernel_layer_name", None) for m in named.modules() for layer in _layers(m)}
+    kernelized = not names.isdisjoint(liger.kernel_mapping())
+    if kernelized:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            wrong += [f"kernelize: {n}" for n in mismatches(step(liger.kernelize(named), inputs), expected)]
+    return Finding(report, fused, "pixel_values" in inputs, kernelized, wrong)
+
+
+def _layers(module):
+    return (module, *getattr(module, "_kernel_funcs", {}).values())
+
+
+def row(model_type, finding, task):
+    swapped, left = (
+        Counter(entry.op for entry in part) for part in (finding.report.swapped, finding.report.left)
+    )
+    cells = []
+    for ops in COLUMNS.values():
+        ours, others = (sum(counts[op] for op in ops) for counts in (swapped, left))
+        cells.append("some" if ours and others else "yes" if ours else "no" if others else "")
+    name = f"`{model_type}`" + (" (text only)" if task == "image" and not finding.image else "")
+    return f"| {' | '.join([name, 'yes' if finding.fused else 'no', *cells, 'yes' * finding.kernelized])} |"
+
+
+def table(title, task, findings, skipped):
+    fused, total = sum(finding.fused for finding in findings.values()), len(findings) + len(skipped)
+    lines = [
+        f"## {title}\n",
+        f"Of the {total} types in transformers {transformers.__version__}, {len(findings)} ran and matched, "
+        f"and {fused} of those fused the head.\n",
+        f"| Type | Fused head | {' | '.join(COLUMNS)} | `kernelize` |",
+        "|---" * (len(COLUMNS) + 3) + "|",
+        *(row(name, finding, task) for name, finding in findings.items()),
+        "\nNot run, because the sweep cannot make a tiny stock model of them that trains:",
+        ", ".join(f"`{name}`" for name in skipped) + ".\n",
+    ]
+    return "\n".join(lines)
+
+
+def behind_liger_kernel(liger):
+    """What liger-kernel swaps and we do not, experts aside. Call it last: liger-kernel changes classes."""
+    from liger_kernel.transformers import monkey_patch
+
+    models = {
+        name: families.tiny(task, name)
+        for task, names in families.TASKS.items()
+        for name in names
+        if name in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN
+    }
+    reports = {name: liger.apply(copy.deepcopy(model)) for name, model in models.items()}
+    for name, model in models.items():
+        function, report = monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN[name], reports[name]
+        classes = {path: type(module).__name__ for path, module in model.named_modules()}
+        function(model=model)
+        ours = {entry.name for entry in report.swapped}
+        missed = {
+            classes.get(path, path)
+            for path, module in model.named_modules()
+            if ("forward" in vars(module) or type(module).__name__ != classes.get(path))
+            and path not in ours
+            and not path.endswith("experts")
+        }
+        if getattr(inspect.signature(function).parameters.get("rope"), "default", False):
+            missed |= {entry.kind for entry in report.left if entry.op == "rope"}
+        if missed:
+            yield f"`{name}` ({', '.join(sorted(missed))})"
+
+
+def main():
+    import kernels
+
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*")
+    wanted = parser.parse_args().types
+    liger = kernels.get_kernel("org/liger", version=1)
+    logging.disable(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    tables, failures = [], 0
+    for task, title in (("text", "Causal language models"), ("image", "Image-text-to-text models")):
+        findings, skipped = {}, []
+        for model_type in (name for name in families.TASKS[task] if name in wanted or not wanted):
+            try:
+                stock = stock_run(task, model_type)
+            except Exception as error:
+                print(f"{task} {model_type}: not run: {error!r:.250}")
+                skipped.append(model_type)
+                continue
+            try:
+                findings[model_type] = compare(liger, *stock)
+                wrong = findings[model_type].mismatches
+            except Exception as error:
+                wrong = [repr(error)]
+            failures += bool(wrong)
+            print(f"{task} {model_type}: {f'WRONG {wrong[:3]}' if wrong else 'matches'}", flush=True)
+            if wanted and model_type in findings:
+                print(findings[model_type].report)
+        tables.append(table(title, task, findings, skipped))
+    if failures:
+        sys.exit(f"{failures} types differ from the stock model")
+    if not wanted:
+        introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
+        behind = ", ".join(behind_liger_kernel(liger)) or "none"
+        summary = f"Modules that liger-kernel swaps and we do not, experts aside: {behind}.\n"
+        PAGE.write_text("\n".join([introduction + MARK, summary, *tables]), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""liger-kernel's ways in, by its names. They all come down to `apply`."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .apply import apply
+from .report import Report
+
+_PREFIX = "apply_liger_kernel_to_"
+_SWITCHES = tuple(inspect.signature(apply).parameters)[1:]
+
+#: A family -> the switches for its models that are yet to be built.
+_awaited: dict[str, dict[str, Any]] = {}
+
+
+def _family(model_type: str) -> list[str]:
+    """The names that cover a model type, the most exact first: gemma3_text is also of gemma3."""
+    name = model_type.replace("-", "_")
+    return [name, re.sub("_text(_model)?$", "", name)]
+
+
+@functools.cache
+def _watch_new_models() -> None:
+    """Every transformers model calls `post_init` when its modules exist, before it gets its weights."""
+    from transformers import PreTrainedModel
+
+    stock = PreTrainedModel.post_init
+
+    @functools.wraps(stock)
+    def post_init(model: Any) -> None:
+        stock(model)
+        family = next((name for name in _family(model.config.model_type) if name in _awaited), None)
+        if family is not None:
+            apply(model, **_awaited[family])
+
+    PreTrainedModel.post_init = post_init
+
+
+def _await(family: str, switches: dict[str, Any]) -> None:
+    from transformers import CONFIG_MAPPING
+
+    if not any(family in _family(model_type) for model_type in CONFIG_MAPPING):
+        raise ValueError(
+            f"transformers has no model type {family!r}. Pass the model, or call liger.apply on it."
+        )
+    apply(nn.Module(), **switches)  # a bad switch is refused here, not inside `from_pretrained`
+    _awaited[family] = switches
+    _watch_new_models()
+
+
+def entry_point(name: str) -> Callable[..., Report | None]:
+    """`apply_liger_kernel_to_<family>`, for any family: the package's `__getattr__`."""
+    if not name.startswith(_PREFIX):
+        raise AttributeError(f"liger has no attribute {name!r}")
+
+    def to_family(
+        *, model: nn.Module | None = None, relu_squared: bool = True, **switches: Any
+    ) -> Report | None:
+        """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
+
+        `relu_squared` has no effect.
+        """
+        if model is not None:
+            return apply(model, **switches)
+        _await(name[len(_PREFIX) :], switches)
+        return None
+
+    to_family.__name__ = to_family.__qualname__ = name
+    return to_family
+
+
+def _built(method: str, *args: Any, **kwargs: Any) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    switches = {name: kwargs.pop(name) for name in _SWITCHES if name in kwargs}
+    kwargs.pop("relu_squared", None)
+    apply(nn.Module(), **switches)  # before the download
+    model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
+    apply(model, **switches)
+    return model
+
+
+class AutoLigerKernelForCausalLM:
+    """`AutoModelForCausalLM`, followed by `apply` with those keywords that are its switches."""
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
+        return _built("from_pretrained", pretrained_model_name_or_path, *model_args, **kwargs)
+
+    @classmethod
+    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+        return _built("from_config", config, **kwargs)
