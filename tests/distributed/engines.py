@@ -212,3 +212,31 @@ def test_trainer_under_accelerates_fsdp2(fast_mesh, tmp_path):
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_step(whole(model.state_dict()), whole(stock.state_dict()))
     assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
+
+
+@before_or_after
+@pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
+def test_zero3(order, tied, fast_mesh):
+    """DeepSpeed is not among the requirements, because it compiles C++ at its first use."""
+    deepspeed = pytest.importorskip("deepspeed")
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 0}
+    config = {
+        "train_micro_batch_size_per_gpu": 2,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": zero,
+    }
+
+    def wrap(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def trained(engine):
+        for _ in range(3):
+            loss = engine(**own_batch(fast_mesh), use_cache=False).loss
+            engine.backward(loss)
+            engine.step()
+        gather = deepspeed.utils.safe_get_full_fp32_param
+        return {"loss": loss.detach(), **{name: gather(p) for name, p in engine.named_parameters()}}
+
+    stock, model = wrapped_pair(fast_mesh, order, wrap, "gemma2", tie_word_embeddings=tied)
+    assert_same_step(trained(model), trained(stock))

@@ -14,7 +14,7 @@ from .projection import Gathered, Placed, Projection, Split
 _ENGINES = {
     "accelerate.hooks.AlignDevicesHook": Placed,
     "torch.distributed.fsdp.": Gathered,
-    "deepspeed.runtime.zero.": Gathered,
+    "deepspeed.": Gathered,
     "torch.distributed.tensor.": Split,
     "transformers.distributed.tensor_parallel.": Split,
 }
