@@ -68,7 +68,13 @@ def test_distillation_brings_the_student_closer(run, tmp_path):
 
 def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     ranks = min(torch.cuda.device_count(), 2) or 2
-    launcher = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")
+    launcher = (
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    )
     done = run("tensor_parallel.py", "--model", save_model(tmp_path), "--steps", 30, launcher=launcher)
     assert done.returncode == 0, done.stderr
     assert "11 swapped, 0 left" in done.stdout
