@@ -23,6 +23,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--length", type=int, default=128)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
     args = parser.parse_args()
 
     liger = get_kernel("org/liger", version=1, trust_remote_code=True)
@@ -36,7 +37,8 @@ def main() -> None:
     # Every rank works on the same tokens. They are from Python's own manual.
     text = "\n".join(topics.values())[: 8 * args.steps * args.length]
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, foreach=False)  # only some weights are split
+    # Only some weights are split, and `foreach` cannot mix the two kinds.
+    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, foreach=False)
     for step, ids in enumerate(tokens.to(model.device).split(args.length, 1)[: args.steps], 1):
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=ids.is_cuda):
             loss = model(ids, labels=ids, use_cache=False).loss

@@ -193,7 +193,8 @@ def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
         assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type), steps=1)
 
 
-def test_trainer_under_accelerates_fsdp2(fast_mesh, tmp_path):
+def test_trainer_under_accelerate(fast_mesh, tmp_path):
+    """accelerate shards only on several GPUs. On the CPU it takes DDP, whatever it is asked for."""
     ids = torch.randint(3, 96, (8, 6))
     data = [
         {"input_ids": row, "labels": row.masked_fill(torch.arange(6) < i % 4, -100)}
@@ -211,7 +212,8 @@ def test_trainer_under_accelerates_fsdp2(fast_mesh, tmp_path):
     ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_step(whole(model.state_dict()), whole(stock.state_dict()))
-    assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
+    if fast_mesh.size() > 1:
+        assert isinstance(model.lm_head.weight, DTensor) == (fast_mesh.device_type == "cuda")
 
 
 @before_or_after
