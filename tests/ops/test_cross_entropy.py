@@ -10,14 +10,8 @@ from liger.functional import cross_entropy, linear_cross_entropy
 from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
-from support.table import every_dtype, head_inputs, logits_inputs, to
-
-# On Hopper, bf16 takes the GEMM's epilogue, and the other dtypes a pass over the logits.
-both_routes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
-
-
-def make(device, dtype, tokens=9, width=32, vocabulary=300):
-    return to(head_inputs((tokens,), width, vocabulary), device, dtype)
+from support.heads import EXTREMES, both_routes, make, on_hopper, spike, with_logits
+from support.table import every_dtype, logits_inputs, to
 
 
 def on_logits(x, weight, target, bias=None, scratch_bytes=None, **options):
@@ -30,10 +24,6 @@ both_ops = pytest.mark.parametrize("op", [linear_cross_entropy, on_logits], ids=
 def check(inputs, factors=None, op=linear_cross_entropy, **options):
     ours, formula = (partial(f, **options) for f in (op, formulas.linear_cross_entropy))
     return assert_right(ours, formula, inputs, factors=factors)
-
-
-def on_hopper(device):
-    return device.type == "cpu" or torch.cuda.get_device_capability(device)[0] == 9
 
 
 @every_dtype
@@ -164,29 +154,6 @@ def test_a_label_out_of_range_never_trains(op, label, dtype, device):
             run(op, inputs)
     else:
         assert all(result.isnan().any() for result in run(op, inputs).values())
-
-
-def with_logits(bias, target, device, dtype):
-    """A head whose logits are `bias`, give or take 0.1."""
-    inputs = head_inputs((len(target),), 32, len(bias))
-    return to(
-        {**inputs, "x": 0.05 * inputs["x"], "bias": bias, "target": torch.tensor(target)}, device, dtype
-    )
-
-
-def spike(value, rest=0.0, size=300):
-    return torch.cat((torch.full((size - 1,), rest), torch.tensor([value])))
-
-
-EXTREMES = {
-    "all -inf but the last": (spike(0.0, -float("inf"), 9000), [8999, 8999]),
-    "the label at -inf": (spike(-float("inf")), [299, 4]),
-    "logits of 10000": (spike(1e4, -1e4), [299, 0]),
-    "a loss of 200": (spike(200.0), [299, 5, -100, 256]),
-    "a loss just inside the headroom": (spike(49.0), [1, 299]),
-    "a loss just outside it": (spike(51.0), [1, 299]),
-    "log-probabilities below -104": (spike(0.0, -120.0), [299, 7]),
-}
 
 
 @every_dtype

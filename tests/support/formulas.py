@@ -5,6 +5,8 @@ import math
 import torch
 import torch.nn.functional as F
 
+from liger.functional import TokenStats
+
 
 def up(x):
     return x if x.dtype == torch.float64 else x.float()
@@ -120,3 +122,22 @@ def linear_jsd(
 
 def linear_kl_div(*args, reverse=False, **options):
     return linear_jsd(*args, beta=int(reverse), **options)
+
+
+def token_stats(
+    x, weight, target, *, stats=TokenStats._fields, bias=None, temperature=1.0, logit_scale=1.0, softcap=None,
+    ignore_index=-100, scratch_bytes=None,
+):  # fmt: skip
+    z = logits_of(x, weight, bias, logit_scale, softcap) / temperature
+    target = target.to(z.device).long()
+    counted, logp = target != ignore_index, z.log_softmax(-1)
+    found = {
+        "logp": logp.gather(-1, (target * counted)[..., None])[..., 0],
+        "lse": z.logsumexp(-1),
+        "entropy": -(logp.exp() * logp.clamp(min=-1e4)).sum(-1),
+        "mean_logit": z.mean(-1),
+        "is_top1": z.argmax(-1) == target,
+    }
+    return TokenStats(
+        *(t.masked_fill(~counted, 0) if n in ("logp", *stats) else None for n, t in found.items())
+    )

@@ -7,8 +7,10 @@ from .ops.linear_cross_entropy import linear_cross_entropy
 from .ops.linear_divergence import fused_kl_div_loss, linear_jsd, linear_kl_div
 from .ops.norm import layer_norm, rms_norm
 from .ops.rope import rope
+from .ops.token_stats import TokenStats, token_stats
 
 __all__ = [
+    "TokenStats",
     "cross_entropy",
     "fused_kl_div_loss",
     "geglu",
@@ -21,5 +23,6 @@ __all__ = [
     "rms_norm",
     "rope",
     "swiglu",
+    "token_stats",
     "tvd",
 ]

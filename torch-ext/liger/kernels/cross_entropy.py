@@ -14,7 +14,7 @@ from ..reference.cross_entropy import Options, Tokens
 from ..reference.logits import Finish
 from .elementary import exp
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
-from .logits import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, walk
+from .logits import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, times_exp, walk
 from .rows import row_start
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer.
@@ -131,6 +131,7 @@ def _gradient(
     labels: tl.tensor,
     slopes: tl.tensor,
     out: tl.tensor,
+    tilts: tl.tensor,
     SMOOTH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -141,6 +142,9 @@ def _gradient(
     z, slope = load_logits(row_start(logits, token), cols, finish, VOCABULARY)
     label = tl.load(labels + token).to(tl.int32)
     dz = label_gradient(z, cols, label, slopes + 4 * token)
+    if tilts is not None:
+        d = z - tl.load(slopes + 4 * token)
+        dz += tl.load(tilts + token) * times_exp(d, exp(d))
     if SMOOTH:
         dz -= tl.load(slopes + 4 * token + 3) * _class_weights(class_weight, cols, VOCABULARY)
     tl.store(row_start(out, token) + cols, tl.where(label < 0, 0.0, dz * slope), cols < VOCABULARY)
@@ -156,11 +160,19 @@ def statistics(logits: Tensor, finish: Finish, tokens: Tokens, o: Options) -> No
     )  # fmt: skip
 
 
-def gradient(logits: Tensor, finish: Finish, labels: Tensor, slopes: Tensor, o: Options, out: Tensor) -> None:
+def gradient(
+    logits: Tensor,
+    finish: Finish,
+    labels: Tensor,
+    slopes: Tensor,
+    o: Options,
+    out: Tensor,
+    tilts: Tensor | None = None,
+) -> None:
     vocabulary = logits.shape[-1]
     block = min(2048, power_of_two(vocabulary))
     launch(
         _gradient, (len(labels) * cdiv(vocabulary, block),),
-        as_long_rows(logits), tuple(finish), o.class_weight, labels, slopes, as_long_rows(out),
+        as_long_rows(logits), tuple(finish), o.class_weight, labels, slopes, as_long_rows(out), tilts,
         o.smooth, vocabulary, block, num_warps=warps(block, 16),
     )  # fmt: skip

@@ -21,9 +21,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..reference.cross_entropy import Options, Tokens
 from ..reference.logits import Finish
+from ..reference.token_stats import Moments
 from .cross_entropy import finish_row
+from .elementary import exp
 from .launch import cdiv, hardware, launch, power_of_two
-from .logits import capped
+from .logits import capped, times_exp
 
 # e⁵⁰ is 2⁷², which leaves the row's factor, 1 / (sum * tokens), far above 2⁻¹²⁶.
 _HEADROOM = 50.0
@@ -88,17 +90,22 @@ def _store_exponentials(
     scale: tl.tensor,
     softcap: tl.tensor,
     VOCABULARY: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Store a tile's exp(z - shift) times the slope of z; return the row sums and maxima."""
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Store a tile's exp(d) times the slope of z, with d = z - shift.
+
+    Returns each row's Σ exp(d), max z and Σ d exp(d) without the label, and its Σ z. The compiler drops
+    a sum that is not stored.
+    """
     cols = first_col + tl.arange(0, raw.shape[1])
     if bias is not None:
         raw += tl.load(bias + cols, cols < VOCABULARY, other=0.0).to(tl.float32)[None, :]
     z, slope = capped(raw, scale, softcap)
+    summed = tl.sum(tl.where((cols < VOCABULARY)[None, :], z, 0.0), 1)
     z = tl.where((cols < VOCABULARY)[None, :] & (cols[None, :] != label[:, None]), z, -float("inf"))
     e = tl.exp2(z * 1.4426950408889634 - (shift * 1.4426950408889634)[:, None])
     if out is not None:
         out.store([first_row, first_col], (e * slope).to(tl.bfloat16))
-    return tl.sum(e, 1), tl.max(z, 1)
+    return tl.sum(e, 1), tl.max(z, 1), tl.sum(times_exp(z - shift[:, None], e), 1), summed
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "enabled"])
@@ -111,6 +118,8 @@ def _exponentials(
     shifts: tl.tensor,
     sums: tl.tensor,
     peaks: tl.tensor,
+    tilted: tl.tensor,
+    summed: tl.tensor,
     enabled: tl.tensor,
     n_rows: tl.tensor,
     scale: tl.tensor,
@@ -143,15 +152,19 @@ def _exponentials(
         shift = tl.load(shifts + rows, rows < n_rows, other=0.0)
         # In two halves: the whole tile's softcap would not fit the registers.
         left, right = tl.split(tl.permute(tl.reshape(raw, (M, 2, N // 2)), (0, 2, 1)))
-        left_sum, left_peak = _store_exponentials(
+        left_sum, left_peak, left_tilted, left_summed = _store_exponentials(
             left, out, bias, label, shift, first_row, first_col, scale, softcap, VOCABULARY
         )
-        right_sum, right_peak = _store_exponentials(
+        right_sum, right_peak, right_tilted, right_summed = _store_exponentials(
             right, out, bias, label, shift, first_row, first_col + N // 2, scale, softcap, VOCABULARY
         )
         slots = rows.to(tl.int64) * col_tiles + col_tile
         tl.store(sums + slots, left_sum + right_sum, rows < n_rows)
         tl.store(peaks + slots, tl.maximum(left_peak, right_peak), rows < n_rows)
+        if tilted is not None:
+            tl.store(tilted + slots, left_tilted + right_tilted, rows < n_rows)
+        if summed is not None:
+            tl.store(summed + slots, left_summed + right_summed, rows < n_rows)
 
 
 @triton.jit
@@ -207,13 +220,42 @@ def _finish(
         tl.store(out + token * out_stride + label, slot, label >= 0)
 
 
-def supports(weight: Tensor, tokens: Tokens, o: Options) -> bool:
-    """Smoothing and the arg max need the logits themselves; TMA needs rows on 16-byte bounds."""
+@triton.jit(do_not_specialize_on_alignment=["moments"])
+def _moments(
+    sums: tl.tensor,
+    peaks: tl.tensor,
+    tilted: tl.tensor,
+    summed: tl.tensor,
+    picked: tl.tensor,
+    shifts: tl.tensor,
+    moments: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    TILES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A row's moments, from its tiles' and its label's parts. In a tie, the label is not the arg max."""
+    token = tl.program_id(0).to(tl.int64)
+    slots, inside = token * TILES + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < TILES
+    z, _ = capped(tl.load(picked + token), scale, softcap)
+    shift = tl.load(shifts + token)
+    own = exp(z - shift)
+    moments += 5 * token
+    tl.store(moments, shift)
+    tl.store(moments + 1, own + tl.sum(tl.load(sums + slots, inside, other=0.0)))
+    if tilted is not None:
+        tl.store(moments + 2, times_exp(z - shift, own) + tl.sum(tl.load(tilted + slots, inside, other=0.0)))
+    if summed is not None:
+        tl.store(moments + 3, tl.sum(tl.load(summed + slots, inside, other=0.0)))
+    tl.store(moments + 4, (z > tl.max(tl.load(peaks + slots, inside, other=-float("inf")))).to(tl.float32))
+
+
+def supports(weight: Tensor, o: Options) -> bool:
+    """Smoothing needs the logits themselves; TMA needs rows on 16-byte bounds."""
     return (
         hardware(weight.device).hopper
         and weight.dtype == torch.bfloat16
         and not o.smooth
-        and tokens.predicted is None
         and weight.stride(1) == 1
         and weight.stride(0) >= weight.shape[1]
         and weight.shape[1] % 8 == weight.stride(0) % 8 == weight.data_ptr() % 16 == 0
@@ -221,9 +263,15 @@ def supports(weight: Tensor, tokens: Tokens, o: Options) -> bool:
 
 
 def from_hidden(
-    x: Tensor, weight: Tensor, finish: Finish, tokens: Tokens, o: Options, out: Tensor | None
+    x: Tensor,
+    weight: Tensor,
+    finish: Finish,
+    tokens: Tokens,
+    o: Options,
+    out: Tensor | None,
+    moments: Moments | None = None,
 ) -> Tensor:
-    """Fill `tokens.terms`. Return `factors`, such that factors[:, None] * out is the gradient."""
+    """Fill `tokens.terms` and `moments`. Return `factors`: factors[:, None] * out is the gradient."""
     t = _TILING
     bias, scale, softcap = finish
     n_rows, hidden = x.shape
@@ -231,6 +279,8 @@ def from_hidden(
     tiles = cdiv(vocabulary, t.n)
     picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
     sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
+    tilted = torch.empty_like(sums) if moments and moments.entropy else None
+    summed = torch.empty_like(sums) if moments and moments.mean else None
     launches = x.new_empty(2, dtype=torch.int32)
     again = launches[1:]
     descriptors = (
@@ -243,7 +293,7 @@ def from_hidden(
     def exponentials(enabled: Tensor) -> None:
         launch(
             _exponentials, (programs,),
-            *descriptors, bias, tokens.labels, shifts, sums, peaks, enabled, n_rows,
+            *descriptors, bias, tokens.labels, shifts, sums, peaks, tilted, summed, enabled, n_rows,
             scale, softcap, vocabulary, hidden, t.m, t.n, t.k, t.group,
             num_warps=t.warps, num_stages=t.stages,
         )  # fmt: skip
@@ -262,4 +312,10 @@ def from_hidden(
         0 if out is None else out.stride(0), scale, softcap,
         o.by_probability, tiles, power_of_two(tiles), num_warps=1,
     )  # fmt: skip
+    if moments is not None:
+        launch(
+            _moments, (n_rows,),
+            sums, peaks, tilted, summed, picked, shifts, moments.values,
+            scale, softcap, tiles, power_of_two(tiles), num_warps=1,
+        )  # fmt: skip
     return factors

@@ -56,6 +56,12 @@ def load_logits(
 
 
 @triton.jit
+def times_exp(d: tl.tensor, e: tl.tensor) -> tl.tensor:
+    """d exp(d), given e = exp(d). It is 0 at -inf."""
+    return tl.maximum(d, -1e4) * e
+
+
+@triton.jit
 def start_lanes(LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     # A finite start keeps blocks of -inf from giving inf - inf.
     return tl.full((LANES,), -3.4028234663852886e38, tl.float32), tl.zeros((LANES,), tl.float32)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops import cross_entropy, linear_cross_entropy
-from ..ops.labels import to_device_of
-from ..reference import wide_dtype
+from ..ops.labels import as_count
 
 
 def LigerForCausalLMLoss(
@@ -50,22 +48,15 @@ def LigerForCausalLMLoss(
         loss = cross_entropy.evaluate(
             logits, shift_labels.reshape(logits.shape[:-1]), class_weight, None, s
         ).loss
-        return loss if num_items_in_batch is None else loss / _count(num_items_in_batch, loss)
+        return loss if num_items_in_batch is None else loss / as_count(num_items_in_batch, loss)
 
     if hidden_states is None or lm_head_weight is None:
         raise ValueError("logits is None, expected either logits, or hidden_states and lm_head_weight")
     x = hidden_states
     # As a token weight, the divisor is in the gradients that forward forms: none is scaled later.
-    share = None if num_items_in_batch is None else (1 / _count(num_items_in_batch, x)).expand(x.shape[:-1])
+    share = None if num_items_in_batch is None else (1 / as_count(num_items_in_batch, x)).expand(x.shape[:-1])
     s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
     memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"))
     return linear_cross_entropy.evaluate(
         x, lm_head_weight, shift_labels.reshape(x.shape[:-1]), lm_head_bias, class_weight, share, s, *memory
     ).loss
-
-
-def _count(items: Tensor | int, beside: Tensor) -> Tensor:
-    dtype = wide_dtype(beside.dtype)
-    if isinstance(items, Tensor):
-        return to_device_of(beside, items).to(dtype).reshape(())
-    return torch.ones((), dtype=dtype, device=beside.device) * items

@@ -34,6 +34,10 @@ def integral(name: str, value: Any) -> None:
     _tensor(name, value, _INTEGERS, "integer class indices")
 
 
+def real(name: str, value: Any) -> None:
+    _tensor(name, value, (*_FLOATS, *_INTEGERS, torch.bool), "real numbers")
+
+
 def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None:
     if value.dtype != other.dtype:
         raise TypeError(f"{name} has dtype {value.dtype} but {other_name} has {other.dtype}")

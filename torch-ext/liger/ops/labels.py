@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference import wide_dtype
 from . import checks
 
 
@@ -35,3 +36,11 @@ def counted_rows(labels: Tensor | None, ignore_index: int, x: Tensor) -> Tensor:
     if labels is None:
         return x.new_ones(math.prod(x.shape[:-1]), dtype=torch.bool)
     return labels != ignore_index
+
+
+def as_count(items: Tensor | int, beside: Tensor) -> Tensor:
+    """A number of tokens, as a scalar in the dtype of a loss and on the device of `beside`."""
+    dtype = wide_dtype(beside.dtype)
+    if isinstance(items, Tensor):
+        return to_device_of(beside, items).to(dtype).reshape(())
+    return torch.ones((), dtype=dtype, device=beside.device) * items

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference.cross_entropy import Options
 from ..reference.logits import Finish
 from . import sharding
 from .cross_entropy import (
@@ -23,6 +24,12 @@ from .cross_entropy import (
 from .dispatch import backend, define, runs_kernels
 from .head import arguments, chunks
 from .loss import differentiate
+
+
+def epilogue_for(weight: Tensor, o: Options) -> Any:
+    """The kernels whose GEMM does the loss's work in its epilogue, or None if they do not serve this head."""
+    kernels = backend("linear_cross_entropy", weight) if runs_kernels(weight) else None
+    return kernels if kernels is not None and kernels.supports(weight, o) else None
 
 
 def _run(
@@ -48,11 +55,11 @@ def _run(
         tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
     )
     finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
-    fused = backend("linear_cross_entropy", weight) if runs_kernels(weight) and part is None else None
+    fused = epilogue_for(weight, o) if part is None and not s.predict else None
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
         some = chunks.rows_of(weighted, rows)
-        if fused is not None and fused.supports(weight, some, o):
+        if fused is not None:
             return fused.from_hidden(chunk, weight, finish, some, o, scratch if any(needs) else None)
         torch.mm(chunk, weight.T, out=scratch)
         labels = statistics(scratch, finish, some, class_weight, s)
@@ -60,7 +67,8 @@ def _run(
             gradient(scratch, finish, labels, some.slopes, class_weight, s, scratch)
         return None
 
-    grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, size, accumulate_wide)
+    scratch = chunks.logits_buffer(weight, size, needed=fused is None or any(needs))
+    grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, scratch, accumulate_wide)
     return *collect(tokens), *grads
 
 

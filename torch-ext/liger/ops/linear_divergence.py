@@ -86,7 +86,9 @@ def _run(
         sides = Side(scratch, finish), Side(taught, teacher_finish)
         kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs))
 
-    grads = chunks.run((x, weight, bias), needs, counted, step, size, accumulate_wide)
+    grads = chunks.run(
+        (x, weight, bias), needs, counted, step, chunks.logits_buffer(weight, size), accumulate_wide
+    )
     soft_losses = torch.where(counted, tokens.losses * factors, 0)
     hard_losses = torch.zeros_like(factors) if hard is None else cross_entropy.collect(hard)[0] * factors
     return s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses, soft_losses, hard_losses, *grads

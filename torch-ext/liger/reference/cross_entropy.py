@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from .logits import Finish, finished
+from .token_stats import times_exp
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer: a copy and a slope, in fp32.
 WORKING_BYTES = 8
@@ -78,10 +79,21 @@ def label_gradient(z: Tensor, labels: Tensor, slopes: Tensor) -> Tensor:
     return z.sub_(shift).exp_().mul_(soft).scatter_(1, labels.clamp(min=0)[:, None], hard)
 
 
-def gradient(logits: Tensor, finish: Finish, labels: Tensor, slopes: Tensor, o: Options, out: Tensor) -> None:
-    """`out` may be `logits`."""
+def gradient(
+    logits: Tensor,
+    finish: Finish,
+    labels: Tensor,
+    slopes: Tensor,
+    o: Options,
+    out: Tensor,
+    tilts: Tensor | None = None,
+) -> None:
+    """`out` may be `logits`. `tilts` adds that multiple of d exp(d), with d = z - shift, for an entropy."""
     z, slope = finished(logits, finish)
+    tilted = None if tilts is None else times_exp(z - slopes[:, :1]).mul_(tilts[:, None])
     dz = label_gradient(z, labels, slopes)
+    if tilted is not None:
+        dz += tilted
     if o.smooth:
         dz.addcmul_(slopes[:, 3:], _class_weight(z, o), value=-1)
     out.copy_(dz.mul_(slope).masked_fill_(labels[:, None] < 0, 0).view(out.shape))

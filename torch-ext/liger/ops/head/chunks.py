@@ -37,8 +37,10 @@ def _padded(vocabulary: int) -> int:
     return -(-vocabulary // 64) * 64
 
 
-def logits_buffer(weight: Tensor, tokens: int) -> Tensor:
-    return weight.new_empty((tokens, _padded(len(weight))))[:, : len(weight)]
+def logits_buffer(weight: Tensor, tokens: int, needed: bool = True) -> Tensor:
+    """Room for a chunk's logits. If none are `needed`, it only tells the chunk's size."""
+    vocabulary = weight.shape[0] if needed else 0
+    return weight.new_empty((tokens, _padded(vocabulary)))[:, :vocabulary]
 
 
 def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scratch_bytes: int) -> int:
@@ -68,9 +70,9 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
 
 
 def run(
-    operands: Operands, needs: list[bool], counted: Tensor, step: Step, size: int, accumulate_wide: bool
+    operands: Operands, needs: list[bool], counted: Tensor, step: Step, scratch: Tensor, accumulate_wide: bool
 ) -> tuple[Tensor | None, ...]:
-    """Run `step` over x, (tokens, hidden), `size` tokens at a time. Returns the needed gradients.
+    """Run `step` over x, (tokens, hidden), in chunks of the rows of `scratch`. Returns the needed gradients.
 
     A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing.
     """
@@ -78,11 +80,12 @@ def run(
     dx, dweight, dbias = grads = gradients_like(operands, needs)
     if len(x) == 0:
         return tuple(None if gradient is None else gradient.zero_() for gradient in grads)
+    size = len(scratch)
     starts = range(0, len(x), size)
     wide = wide_dtype(x.dtype)
     scale_rows = backend("scale", x).scale_rows
 
-    scratch, hidden = logits_buffer(weight, size), x.new_empty((size, x.shape[1]))
+    hidden = x.new_empty((size, x.shape[1]))
     many = len(starts) > (1 if accumulate_wide else _MOST_ROUNDED_ADDITIONS)
     dw = dweight if dweight is None or not many or x.dtype == wide else torch.empty_like(dweight, dtype=wide)
     db = None if dbias is None else x.new_empty((len(weight), 1), dtype=wide)
