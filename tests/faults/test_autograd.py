@@ -14,7 +14,7 @@ from support.compare import (
     takes_gradient,
     upstream_for,
 )
-from support.table import every_dtype, every_op
+from support.table import OBJECTIVES, every_dtype, every_op, every_op_and_objective
 
 ACTIVATIONS = ("x", "teacher_x", "gate", "up", "q", "k", "logits", "input", "p", "log_student")
 
@@ -23,7 +23,7 @@ def leaves_of(inputs):
     return [t.requires_grad_() for name, t in inputs.items() if takes_gradient(name, t)]
 
 
-@every_op
+@every_op_and_objective
 @every_dtype
 def test_nothing_is_overwritten_and_a_second_backward_equals_the_first(op, dtype, device):
     inputs = op.inputs(device, dtype)
@@ -57,7 +57,7 @@ def test_an_incoming_gradient_may_be_shared(op, device):
     assert_right(with_residual(op.ours), with_residual(op.formula), op.inputs(device))
 
 
-@every_op
+@every_op_and_objective
 def test_an_output_may_be_changed_in_place(op, device):
     def doubled(**inputs):
         return [y.mul_(2) for y in tree_leaves(op.ours(**inputs))]
@@ -66,7 +66,7 @@ def test_an_output_may_be_changed_in_place(op, device):
     assert_identical(run(doubled, inputs), {name: 2 * t for name, t in run(op.ours, inputs).items()})
 
 
-@every_op
+@every_op_and_objective
 @pytest.mark.parametrize("scale", [3.0, -0.375, 0.0])
 def test_the_upstream_scale_is_kept(op, scale, device):
     op.check(op.inputs(device), upstream=lambda outputs: [scale * g for g in upstream_for(outputs)])
@@ -105,7 +105,7 @@ def test_each_input_frozen_in_turn(op, device):
             )
 
 
-@every_op
+@every_op_and_objective
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd_no_gradient_is_formed(op, mode, device):
     inputs = op.inputs(device)
@@ -116,6 +116,16 @@ def test_without_autograd_no_gradient_is_formed(op, mode, device):
     assert_identical(outputs, expected)
     assert not any(y.requires_grad for y in outputs)
     assert "weight" not in inputs or inputs["weight"].shape not in seen.shapes
+
+
+@pytest.mark.parametrize("op", OBJECTIVES.values(), ids=OBJECTIVES)
+def test_autocast_casts_an_objectives_heads_and_nothing_else(op, device):
+    def cast(**inputs):
+        heads = [name for name in inputs if name.removeprefix("ref_") in ("x", "weight", "bias")]
+        return op.ours(**{**inputs, **{name: inputs[name].bfloat16() for name in heads}})
+
+    inputs = op.inputs(device, torch.float32)
+    assert_identical(run(torch.autocast(device.type, torch.bfloat16)(op.ours), inputs), run(cast, inputs))
 
 
 @every_op
@@ -134,7 +144,7 @@ def test_fp32_parameters_under_autocast(op, dtype, activations, device):
         assert_close(name, ours[name], eager[name], truth, torch.finfo(dtype).eps)
 
 
-@every_op
+@every_op_and_objective
 @every_dtype
 def test_a_repeated_call_gives_the_same_bits_whatever_fresh_memory_holds(op, dtype, device):
     inputs = op.inputs(device, dtype)

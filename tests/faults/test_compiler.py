@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from support.compare import assert_identical, assert_right, run, takes_gradient
-from support.table import every_op
+from support.table import every_op, every_op_and_objective
 
 
 @every_op
@@ -30,7 +30,7 @@ def test_one_graph_and_the_same_bits(op, dynamic, triton_device, launches):
                 assert_identical(results[name], expected)
 
 
-@every_op
+@every_op_and_objective
 def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
     ours = op.ours
     compiled = torch.compile(lambda **inputs: ours(**inputs), backend="aot_eager", fullgraph=True)
@@ -102,7 +102,7 @@ CHECKPOINTS = {
 }
 
 
-@every_op
+@every_op_and_objective
 @pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
 def test_checkpointing_changes_nothing(op, options, device):
     inputs = op.inputs(device)

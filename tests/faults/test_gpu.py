@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.compare import assert_close, assert_identical, in_float64, run, upstream_for
-from support.table import every_dtype, every_op, to
+from support.table import every_dtype, every_op, every_op_and_objective, to
 
 pytestmark = pytest.mark.gpu
 
@@ -15,7 +15,7 @@ def ones(outputs):
     return [torch.ones_like(y) for y in outputs]
 
 
-@every_op
+@every_op_and_objective
 @every_dtype
 def test_the_host_never_waits(op, dtype):
     inputs = op.inputs("cuda", dtype)
@@ -36,7 +36,7 @@ def test_a_remembered_kernel_is_not_used_for_another_alignment(op):
         op.check({**inputs, name: torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)})
 
 
-@every_op
+@every_op_and_objective
 def test_a_captured_graph_replays_on_new_values(op):
     inputs, fresh = op.inputs("cuda"), op.inputs("cuda")
     expected = run(op.ours, fresh, upstream=ones)
@@ -49,7 +49,7 @@ def test_a_captured_graph_replays_on_new_values(op):
     assert_identical(results, expected)
 
 
-@every_op
+@every_op_and_objective
 def test_work_goes_to_the_current_stream(op):
     inputs = op.inputs("cuda")
     expected = run(op.ours, inputs, upstream=ones)
@@ -91,7 +91,7 @@ def alone(tmp_path_factory):
 @pytest.mark.usefixtures("alone")
 def test_past_2_to_the_31_elements_and_65535_sequences(op):
     """Many copies of one sequence: the last one's results must be those of that sequence alone."""
-    if op.function not in ("rms_norm", "layer_norm", "swiglu", "geglu", "rope"):
+    if op.function not in ("rms_norm", "layer_norm", "swiglu", "geglu", "rope", "token_stats"):
         op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
     small = to(op.make((1, 4), 2048), "cuda", torch.bfloat16)
     copies = 2**31 // next(iter(small.values())).numel() + 3

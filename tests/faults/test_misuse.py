@@ -94,6 +94,8 @@ CASES = [
         )
         for name in ("teacher_x", "teacher_weight", "teacher_bias")
     ),
+    ("token_logp", {"stats": ["kl"]}, ValueError, "an entry of stats is 'kl', expected one of 'logp'"),
+    ("token_logp", {"temperature": 0}, ValueError, "temperature is 0.0"),
     ("head", {"weight": torch.Tensor.float}, TypeError, "weight has dtype torch.float32 but x"),
     ("head", {"bias": torch.Tensor.float}, TypeError, "bias has dtype torch.float32 but x"),
     (

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.compare import assert_identical, is_float, run, upstream_for
-from support.table import every_dtype, every_op
+from support.table import every_dtype, every_op, every_op_and_objective
 
 
 def transposed(t):
@@ -42,7 +42,7 @@ def expanded_scalar(t):
 FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, expanded_rows]
 
 
-@every_op
+@every_op_and_objective
 @every_dtype
 def test_outputs_and_gradients_match_float64(op, dtype, device, launches, request):
     op.check(op.inputs(device, dtype))
@@ -50,14 +50,14 @@ def test_outputs_and_gradients_match_float64(op, dtype, device, launches, reques
         assert op.kernels <= launches.keys()
 
 
-@every_op
+@every_op_and_objective
 @pytest.mark.no_launch
 def test_float64_is_exact(op, device):
     inputs = op.inputs(device, torch.float64)
     torch.testing.assert_close(run(op.ours, inputs), run(op.formula, inputs), rtol=1e-11, atol=1e-12)
 
 
-@every_op
+@every_op_and_objective
 @pytest.mark.parametrize("form", FORMS)
 def test_inputs_in_any_layout(op, form, device):
     inputs = op.inputs(device)
@@ -110,7 +110,7 @@ def test_meta_tensors_give_shapes_and_dtypes(op):
     }
 
 
-@every_op
+@every_op_and_objective
 def test_a_nan_comes_out(op, device):
     inputs = op.inputs(device)
     first = next(t for t in inputs.values() if is_float(t))

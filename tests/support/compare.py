@@ -9,7 +9,18 @@ def is_float(value):
 
 
 def takes_gradient(name, value):
-    return is_float(value) and name != "class_weight" and not name.startswith("teacher_")
+    data = (
+        "class_weight",
+        "teacher_",
+        "ref_",
+        "old_",
+        "sampler_",
+        "advantages",
+        "attention_mask",
+        "vllm_",
+        "kl",
+    )
+    return is_float(value) and not name.startswith(data)
 
 
 def upstream_for(outputs):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from liger import functional
-from support import formulas
+from liger import functional, nn
+from support import formulas, objectives
 from support.compare import assert_right, is_float
 
 DTYPES = [pytest.param(getattr(torch, name), id=name) for name in ("float32", "bfloat16", "float16")]
@@ -102,6 +102,16 @@ def to(inputs, device, dtype):
     return {name: t.to(device, dtype if is_float(t) else None) for name, t in inputs.items()}
 
 
+def floats_of(function):
+    """`function`, without a `TokenStats`' flag and the fields that were not asked for."""
+
+    def call(**inputs):
+        result = function(**inputs)
+        return tuple(filter(is_float, result)) if isinstance(result, functional.TokenStats) else result
+
+    return call
+
+
 class Op(NamedTuple):
     function: str  # its name in `liger.functional` and in `formulas`
     options: dict
@@ -110,17 +120,34 @@ class Op(NamedTuple):
 
     @property
     def ours(self):
-        return partial(getattr(functional, self.function), **self.options)
+        return floats_of(partial(getattr(functional, self.function), **self.options))
 
     @property
     def formula(self):
-        return partial(getattr(formulas, self.function), **self.options)
+        return floats_of(partial(getattr(formulas, self.function), **self.options))
 
     def inputs(self, device, dtype=torch.bfloat16, leading=(2, 5), width=48):
         return to(self.make(leading, width), device, dtype)
 
     def check(self, inputs, **options):
         return assert_right(self.ours, self.formula, inputs, **options)
+
+
+class Objective(Op):
+    """A module of `liger.nn` over `token_stats`, for (sequences, tokens) alone. Its metrics are left out."""
+
+    @property
+    def ours(self):
+        module = objectives.through_module(self.function, **self.options)
+        return lambda **inputs: module(**inputs)[0]
+
+    @property
+    def formula(self):
+        return partial(getattr(objectives, self.function), **self.options)
+
+
+def objective(name, **options):
+    return Objective(name, options, partial(objectives.inputs_for, name), {"scale._scale_rows"})
 
 
 NORM = {"norm._forward", "norm._backward", "rows._sum_rows"}
@@ -140,6 +167,10 @@ OPS = {
     "head": Op("linear_cross_entropy", {}, head_inputs, {"scale._scale_rows"}),
     "head_per_token": Op("linear_cross_entropy", {"reduction": "none"}, head_inputs, {"scale._scale_rows"}),
     "head_smoothed": Op("linear_cross_entropy", HEAD_OPTIONS, head_inputs, ON_LOGITS),
+    "token_logp": Op("token_stats", {"stats": ()}, head_inputs, {"scale._scale_rows"}),
+    "token_stats": Op(
+        "token_stats", {"temperature": 0.7, "softcap": 5.0}, head_inputs, {"token_stats._add_up", *ON_LOGITS}
+    ),
     "cross_entropy": Op("cross_entropy", {}, logits_inputs, ON_LOGITS),
     "cross_entropy_smoothed": Op(
         "cross_entropy", {**HEAD_OPTIONS, "reduction": "none"}, logits_inputs, ON_LOGITS
@@ -152,5 +183,16 @@ OPS = {
     "linear_jsd": Op("linear_jsd", {**DISTIL_OPTIONS, "reduction": "none"}, distillation_inputs, DISTIL),
 }
 
+OBJECTIVES = {
+    "dpo": objective("dpo", compute_nll_loss=True),
+    "orpo": objective("orpo"),
+    "kto": objective("kto", use_ref_model=True),
+    "grpo": objective("grpo"),
+    "score_centering": objective("score_centering", correction=nn.ISCorrection(high=2.0, outside="clamp")),
+}
+
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+every_op_and_objective = pytest.mark.parametrize(
+    "op", [*OPS.values(), *OBJECTIVES.values()], ids=[*OPS, *OBJECTIVES]
+)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)

@@ -1,5 +1,6 @@
 """Modules under the names and signatures of liger-kernel, so that moving over is a change of import."""
 
+from ..losses.score_centering import ISCorrection
 from .cross_entropy import (
     CrossEntropyOutput,
     LigerCrossEntropyLoss,
@@ -16,17 +17,33 @@ from .linear_divergence import (
     LigerFusedLinearKLDivLoss,
 )
 from .norm import LigerLayerNorm, LigerRMSNorm
+from .policy import LigerFusedLinearGRPOLoss, LigerFusedLinearScoreCenteringLoss
+from .preference import (
+    LigerFusedLinearCPOLoss,
+    LigerFusedLinearDPOLoss,
+    LigerFusedLinearKTOLoss,
+    LigerFusedLinearORPOLoss,
+    LigerFusedLinearSimPOLoss,
+)
 from .rope import liger_rotary_pos_emb
 
 __all__ = [
     "CrossEntropyOutput",
     "FusedKLDivLoss",
+    "ISCorrection",
     "LigerCrossEntropyLoss",
+    "LigerFusedLinearCPOLoss",
     "LigerFusedLinearCosineSimilarityLoss",
     "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearDPOLoss",
+    "LigerFusedLinearGRPOLoss",
     "LigerFusedLinearJSD",
     "LigerFusedLinearJSDLoss",
     "LigerFusedLinearKLDivLoss",
+    "LigerFusedLinearKTOLoss",
+    "LigerFusedLinearORPOLoss",
+    "LigerFusedLinearScoreCenteringLoss",
+    "LigerFusedLinearSimPOLoss",
     "LigerGEGLUMLP",
     "LigerJSD",
     "LigerKLDIVLoss",

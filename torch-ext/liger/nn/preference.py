@@ -1,0 +1,304 @@
+"""The preference losses through the head. A paired batch holds the chosen sequences, then the rejected.
+
+Each returns the loss and a tuple of metrics without gradients. `compiled` and `chunk_size` have no effect.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..losses import preference
+from ..ops import checks
+from ..ops.head.arguments import Operands
+from .sequences import SequenceLoss, given, token_ids
+
+_Result = tuple[Tensor, tuple[Tensor, ...]]
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.sum() / max(values.numel(), 1)
+
+
+def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
+    pairs = values.shape[0] // 2
+    return values[:pairs], values[pairs:]
+
+
+class _Scored(NamedTuple):
+    """One value for each sequence, after `target`."""
+
+    target: Tensor
+    lengths: Tensor  # the tokens that count
+    totals: Tensor  # the sum of their log-probabilities
+    logps: Tensor  # that sum, or their mean
+    mean_logits: Tensor  # over all positions, before a softcap
+
+
+class _Preference(SequenceLoss):
+    def __init__(self, ignore_index: int, beta: float, average_log_prob: bool, *head: Any) -> None:
+        super().__init__(ignore_index, 1.0, *head)
+        self.beta = checks.number("beta", beta)
+        self.average_log_prob = average_log_prob
+
+    def _per_sequence(self, logp: Tensor, lengths: Tensor) -> Tensor:
+        return logp.sum(1) / lengths.clamp(min=1) if self.average_log_prob else logp.sum(1)
+
+    def _score(self, operands: Operands, target: Tensor, paired: bool = True) -> _Scored:
+        x, weight, bias = operands
+        target = token_ids("target", target, x)
+        if paired and target.shape[0] % 2:
+            raise ValueError(
+                f"target has {target.shape[0]} sequences, expected an even number: chosen, then rejected"
+            )
+        logp, lengths = self._head(operands, target)[0].logp, (target != self.ignore_index).sum(1)
+        with torch.no_grad():  # a mean of logits is the logit of the means
+            wide = logp.dtype
+            means = (x.sum(1, dtype=wide) * weight.mean(0, dtype=wide)).sum(1) / max(x.shape[1], 1)
+            means = self.logit_scale * (means if bias is None else means + bias.mean(dtype=wide))
+        return _Scored(target, lengths, logp.sum(1), self._per_sequence(logp, lengths), means)
+
+
+class _Paired(_Preference):
+    def __init__(self, alpha: float, compute_nll_loss: bool, *rest: Any) -> None:
+        super().__init__(*rest)
+        self.alpha = checks.number("alpha", alpha)
+        self.compute_nll_loss = compute_nll_loss
+
+    def _result(
+        self, s: _Scored, losses: Tensor, rewards: Tensor, *extras: Tensor, nll: Tensor | None = None
+    ) -> _Result:
+        """The metrics: log-probabilities and mean logits of both halves, the NLL, the rewards, the extras."""
+        loss = _mean(losses)
+        if not self.compute_nll_loss:
+            nll = torch.zeros_like(loss)
+        elif nll is None:
+            nll = -_halves(s.totals)[0].sum() / _halves(s.lengths)[0].sum().clamp(min=1)
+        metrics = (*_halves(s.logps), *map(_mean, _halves(s.mean_logits)), nll, *_halves(rewards), *extras)
+        return loss + self.alpha * nll, tuple(metric.detach() for metric in metrics)
+
+
+class LigerFusedLinearDPOLoss(_Paired):
+    """Direct preference optimisation, and the loss types that descend from it.
+
+    The reference is a frozen head, or `ref_chosen_logps` and `ref_rejected_logps`: the first two metrics
+    of this module on the reference model. Only exo_pair and robust read `label_smoothing`.
+    """
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        compute_nll_loss: bool = False,
+        compiled: bool = True,
+        use_ref_model: bool = True,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        loss_type: str = "sigmoid",
+        label_smoothing: float = 0.0,
+        discopop_tau: float = 0.05,
+        *,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        head = logit_scale, softcap, scratch_bytes
+        super().__init__(alpha, compute_nll_loss, ignore_index, beta, average_log_prob, *head)
+        self.use_ref_model = use_ref_model
+        self.loss_type = loss_type
+        self.label_smoothing = label_smoothing
+        self.discopop_tau = discopop_tau
+        self._options()
+
+    def _options(self) -> preference.Dpo:
+        options = preference.Dpo(self.loss_type, self.beta, self.label_smoothing, self.discopop_tau)
+        options.check()
+        return options
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+        *,
+        ref_chosen_logps: Tensor | None = None,
+        ref_rejected_logps: Tensor | None = None,
+    ) -> _Result:
+        s = self._score((_input, lin_weight, bias), target)
+        log_ratios = s.logps
+        if ref_chosen_logps is not None or ref_rejected_logps is not None:
+            known = {"ref_chosen_logps": ref_chosen_logps, "ref_rejected_logps": ref_rejected_logps}
+            pairs = (s.target.shape[0] // 2,)
+            log_ratios = s.logps - torch.cat([given(name, t, s.logps, pairs) for name, t in known.items()])
+        elif self.use_ref_model:
+            instead = "ref_chosen_logps and ref_rejected_logps"
+            logp = self._reference(ref_input, ref_weight, ref_bias, s.target, instead)
+            log_ratios = s.logps - self._per_sequence(logp, s.lengths)
+        rewards = compared = self.beta * log_ratios
+        if self.loss_type == "ipo" and not self.average_log_prob:  # its margin is one for each token
+            compared = rewards / s.lengths.clamp(min=1)
+        return self._result(s, preference.dpo(*_halves(compared), self._options()), rewards)
+
+
+class _ReferenceFree(_Paired):
+    label_smoothing: float
+    gamma = 0.0
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> _Result:
+        s = self._score((_input, lin_weight, bias), target)
+        rewards = self.beta * s.logps
+        margins = torch.sub(*_halves(rewards)) - self.gamma
+        return self._result(s, preference.logistic(margins, self.label_smoothing), rewards)
+
+
+class LigerFusedLinearCPOLoss(_ReferenceFree):
+    """Contrastive preference optimisation: DPO without a reference, plus `alpha` times the chosen NLL."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        label_smoothing: float = 0.0,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        *,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        head = logit_scale, softcap, scratch_bytes
+        super().__init__(alpha, compute_nll_loss, ignore_index, beta, average_log_prob, *head)
+        self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
+
+
+class LigerFusedLinearSimPOLoss(_ReferenceFree):
+    """Simple preference optimisation: CPO on mean log-probabilities, with a target margin `gamma`."""
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        alpha: float = 1.0,
+        label_smoothing: float = 0.0,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        gamma: float = 0.5,
+        chunk_size: int = 1,
+        *,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        super().__init__(
+            alpha, compute_nll_loss, ignore_index, beta, True, logit_scale, softcap, scratch_bytes
+        )
+        self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
+        self.gamma = checks.number("gamma", gamma)
+
+
+class LigerFusedLinearORPOLoss(_Paired):
+    """Odds-ratio preference optimisation. The NLL is over the chosen half of `nll_target`, if that is given.
+
+    The last two metrics are the means of the log-sigmoid of the log odds ratio, and of that ratio.
+    """
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        compute_nll_loss: bool = True,
+        compiled: bool = True,
+        chunk_size: int = 1,
+        *,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        super().__init__(1.0, compute_nll_loss, ignore_index, beta, True, logit_scale, softcap, scratch_bytes)
+
+    def forward(
+        self,
+        lin_weight: Tensor,
+        _input: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        nll_target: Tensor | None = None,
+    ) -> _Result:
+        s, nll = self._score((_input, lin_weight, bias), target), None
+        if nll_target is not None and self.compute_nll_loss:
+            labels = _halves(token_ids("nll_target", nll_target, _input))[0]
+            logp = self._head((_halves(_input)[0], lin_weight, bias), labels)[0].logp
+            nll = -logp.sum() / (labels != self.ignore_index).sum().clamp(min=1)
+        whole = torch.minimum(*_halves(s.lengths)) > 0  # an empty sequence has no odds
+        ratios = torch.where(whole, torch.sub(*_halves(preference.log_odds(s.logps))), 0)
+        losses = preference.logistic(ratios) * whole
+        return self._result(
+            s, self.beta * losses, self.beta * s.logps, -_mean(losses), _mean(ratios), nll=nll
+        )
+
+
+class LigerFusedLinearKTOLoss(_Preference):
+    """Kahneman-Tversky optimisation, on sequences that `preference_labels` marks as desirable or not.
+
+    `kl` is the reference point. The reference is a frozen head, or one of `ref_logps` for each sequence.
+    The metrics are sums over the desirable and over the other sequences: log-probabilities, logits, rewards.
+    """
+
+    def __init__(
+        self,
+        ignore_index: int = -100,
+        beta: float = 0.1,
+        compiled: bool = True,
+        use_ref_model: bool = False,
+        average_log_prob: bool = False,
+        chunk_size: int = 1,
+        *,
+        logit_scale: float = 1.0,
+        softcap: float | None = None,
+        scratch_bytes: int | None = None,
+    ) -> None:
+        super().__init__(ignore_index, beta, average_log_prob, logit_scale, softcap, scratch_bytes)
+        self.use_ref_model = use_ref_model
+
+    def forward(
+        self,
+        _input: Tensor,
+        lin_weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        preference_labels: Tensor | None = None,
+        ref_input: Tensor | None = None,
+        ref_weight: Tensor | None = None,
+        ref_bias: Tensor | None = None,
+        kl: Tensor | float | None = None,
+        *,
+        ref_logps: Tensor | None = None,
+    ) -> _Result:
+        s = self._score((_input, lin_weight, bias), target, paired=False)
+        desirable = given("preference_labels", preference_labels, s.logps, s.logps.shape) > 0
+        log_ratios = s.logps
+        if ref_logps is not None:
+            log_ratios = s.logps - given("ref_logps", ref_logps, s.logps, s.logps.shape)
+        elif self.use_ref_model:
+            logp = self._reference(ref_input, ref_weight, ref_bias, s.target, "ref_logps")
+            log_ratios = s.logps - self._per_sequence(logp, s.lengths)
+        point = given("kl", kl, s.logps, (), (1,)) if isinstance(kl, Tensor) else kl or 0.0
+        rewards, logits = self.beta * log_ratios, s.mean_logits * (_input.shape[1] * lin_weight.shape[0])
+        sums = (
+            torch.where(side, values.detach(), 0).sum()
+            for values in (s.logps, logits, rewards)
+            for side in (desirable, ~desirable)
+        )
+        return _mean(preference.kto(rewards, desirable, self.beta * point)), tuple(sums)

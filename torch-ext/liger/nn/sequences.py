@@ -1,0 +1,71 @@
+"""What the post-training modules share: the head over (sequences, tokens), and the checks beside it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops import checks
+from ..ops.head import arguments
+from ..ops.labels import to_device_of
+from ..ops.token_stats import TokenStats, evaluate
+
+
+def given(name: str, value: Any, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """Data that takes no gradient, in one of `shapes`, with the dtype and on the device of `like`."""
+    checks.real(name, value)
+    if not any(value.shape == shape for shape in shapes):
+        expected = " or ".join(str(tuple(shape)) for shape in shapes)
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {expected}")
+    return to_device_of(like, value.detach()).to(like.dtype)
+
+
+def token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
+    checks.floating("x", x)
+    if x.dim() != 3:
+        raise ValueError(f"x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
+    checks.integral(name, ids)
+    checks.shape(name, ids, x.shape[:2], "the leading dimensions of x")
+    return to_device_of(x, ids).long()
+
+
+class SequenceLoss(nn.Module):
+    def __init__(
+        self,
+        ignore_index: int,
+        temperature: float,
+        logit_scale: float,
+        softcap: float | None,
+        scratch_bytes: int | None,
+    ) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+        self.temperature = checks.positive("temperature", temperature)
+        self.logit_scale = logit_scale
+        self.softcap = softcap
+        self.scratch_bytes = scratch_bytes
+
+    def _head(
+        self,
+        operands: arguments.Operands,
+        target: Tensor,
+        entropy: bool = False,
+        score_ids: Tensor | None = None,
+    ) -> tuple[TokenStats, Tensor]:
+        x, weight, bias = operands
+        return evaluate(
+            x, weight, target, ("entropy",) if entropy else (), score_ids=score_ids, bias=bias,
+            temperature=self.temperature, logit_scale=self.logit_scale, softcap=self.softcap,
+            ignore_index=self.ignore_index, scratch_bytes=self.scratch_bytes,
+        )  # fmt: skip
+
+    @torch.no_grad()
+    def _reference(self, x: Any, weight: Any, bias: Any, target: Tensor, instead: str) -> Tensor:
+        """The frozen reference's log-probability of each token. It may be on another device."""
+        if x is None or weight is None:
+            raise ValueError(f"use_ref_model is True, expected ref_input and ref_weight, or {instead}")
+        operands = arguments.linear_operands(x, weight, bias, "ref_")
+        checks.shape("ref_x", x, (*target.shape, x.shape[-1]), "the leading dimensions of x")
+        return to_device_of(target, self._head(operands, target)[0].logp)
