@@ -11,10 +11,16 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import head, models, rows
+from . import head, models, post_training, rows
 from .measure import Later
 
-SUITES = {"models": models.run, "head": head.run, "distillation": head.run_distillation, "rows": rows.run}
+SUITES = {
+    "models": models.run,
+    "head": head.run,
+    "distillation": head.run_distillation,
+    "post-training": post_training.run,
+    "rows": rows.run,
+}
 
 
 def main() -> None:
@@ -26,7 +32,7 @@ def main() -> None:
         parser.exit(1, "The benchmarks need a CUDA device with 80 GB, and this machine has none.\n")
 
     liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-    packages = ("torch", "triton", "transformers", "liger-kernel")
+    packages = ("torch", "triton", "transformers", "liger-kernel", "trl")
     figures: dict[str, Any] = {
         "card": torch.cuda.get_device_name(),
         "versions": {name: importlib.metadata.version(name) for name in packages},

@@ -21,16 +21,16 @@ SHAPES = ((16384, 1024, 151936), (16384, 2048, 128256), (8192, 4096, 128256), (2
 DISTILLATION_SHAPE = (8192, 2048, 151936)
 
 
-def _logits(x: Tensor, weight: Tensor) -> Tensor:
+def logits_of(x: Tensor, weight: Tensor) -> Tensor:
     return (x @ weight.T).to(torch.promote_types(x.dtype, torch.float32))
 
 
 def cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(_logits(x, weight), target)
+    return F.cross_entropy(logits_of(x, weight), target)
 
 
 def _both_sides(divergence: Loss, x: Tensor, weight: Tensor, teacher_x: Tensor, teacher: Tensor) -> Tensor:
-    return divergence(_logits(x, weight).log_softmax(-1), _logits(teacher_x, teacher).log_softmax(-1))
+    return divergence(logits_of(x, weight).log_softmax(-1), logits_of(teacher_x, teacher).log_softmax(-1))
 
 
 def peer_chunk_constant(tokens: int, hidden: int, vocabulary: int) -> int:
@@ -38,7 +38,7 @@ def peer_chunk_constant(tokens: int, hidden: int, vocabulary: int) -> int:
     return math.ceil(vocabulary / hidden * min(1, 2048 / tokens))
 
 
-def _inputs(shape: Shape, teacher: bool) -> list[Tensor]:
+def make_inputs(shape: Shape, teacher: bool) -> list[Tensor]:
     """Logits with a deviation of 4, and labels drawn from their softmax, as a trained model has."""
     tokens, hidden, vocabulary = shape
     x, weight, *rest = (
@@ -47,7 +47,9 @@ def _inputs(shape: Shape, teacher: bool) -> list[Tensor]:
         for t in (noise(tokens, hidden), noise(vocabulary, hidden, scale=4 / hidden**0.5))
     )
     if not teacher:
-        rest = [torch.cat([_logits(rows, weight).softmax(-1).multinomial(1)[:, 0] for rows in x.split(2048)])]
+        rest = [
+            torch.cat([logits_of(rows, weight).softmax(-1).multinomial(1)[:, 0] for rows in x.split(2048)])
+        ]
     return [x.requires_grad_(), weight.requires_grad_(), *rest]
 
 
@@ -73,14 +75,14 @@ def _bare_gemms(inputs: list[Tensor]) -> Work:
     return lambda: (x @ weight.T, g @ weight, g.T @ x, rest[0] @ rest[1].T if len(rest) > 1 else None)
 
 
-def _profile(ours: Loss, make_inputs: Callable[[], list[Tensor]], figures: dict[str, Any]) -> None:
-    figures["kernels"] = dict(list(kernel_times(partial(_both_ways, ours, make_inputs()), 3).items())[:10])
+def _profile(ours: Loss, fresh_inputs: Callable[[], list[Tensor]], figures: dict[str, Any]) -> None:
+    figures["kernels"] = dict(list(kernel_times(partial(_both_ways, ours, fresh_inputs()), 3).items())[:10])
 
 
 def _measure(
-    title: str, formula: Loss, losses: dict[str, Loss], make_inputs: Callable[[], list[Tensor]], later: Later
+    title: str, formula: Loss, losses: dict[str, Loss], fresh_inputs: Callable[[], list[Tensor]], later: Later
 ) -> dict[str, Any]:
-    inputs = make_inputs()
+    inputs = fresh_inputs()
     truth = _in_float64(formula, inputs)
     torch.compiler.reset()
     losses = {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False), **losses}
@@ -98,7 +100,7 @@ def _measure(
         f.update(ms=times[name], over_gemms=times[name] / times["gemms"])
         errors_text = f"{f['dx_error']:.1e}, {f['dw_error']:.1e}"
         print(f"  {name:20} {f['over_gemms']:5.2f} ({f['scratch_mib']:.0f}; {errors_text})", flush=True)
-    later.append(partial(_profile, losses["ours"], make_inputs, figures["ours"]))
+    later.append(partial(_profile, losses["ours"], fresh_inputs, figures["ours"]))
     return {"gemms_ms": times["gemms"], "contenders": figures}
 
 
@@ -114,7 +116,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
             "liger-kernel tuned": partial(peer, chunk_mem_const=peer_chunk_constant(*shape)),
             "ours": liger.functional.linear_cross_entropy,
         }
-        figures[title] = _measure(title, cross_entropy, losses, partial(_inputs, shape, False), later)
+        figures[title] = _measure(title, cross_entropy, losses, partial(make_inputs, shape, False), later)
     return figures
 
 
@@ -144,8 +146,8 @@ def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
         ),
     }
     print(f"\nDistillation at {DISTILLATION_SHAPE}: time over four bare GEMMs, and as above")
-    make_inputs = partial(_inputs, DISTILLATION_SHAPE, True)
+    fresh_inputs = partial(make_inputs, DISTILLATION_SHAPE, True)
     return {
-        title: _measure(title, partial(_both_sides, divergence), losses, make_inputs, later)
+        title: _measure(title, partial(_both_sides, divergence), losses, fresh_inputs, later)
         for title, (divergence, losses) in cases.items()
     }

@@ -9,29 +9,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
-from support.models import SIZES, small
+from support.models import small, tokenizer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 def save_model(folder, **changes):
-    characters = {chr(32 + i): i for i in range(SIZES["vocab_size"])}
-    PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.BPE(characters, []))).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
     small("llama", **changes).save_pretrained(folder)
     return folder
 
 
 @pytest.fixture
-def run(built):
+def run(built, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 
     def run(script, *args, launcher=()):
         command = [sys.executable, *launcher, EXAMPLES / script, *map(str, args)]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
     return run
 
@@ -69,15 +66,22 @@ def test_distillation_brings_the_student_closer(run, tmp_path):
 def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     ranks = min(torch.cuda.device_count(), 2) or 2
     launcher = (
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc-per-node={ranks}",
+        f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}".split()
     )
-    done = run("tensor_parallel.py", "--model", save_model(tmp_path), "--steps", 30, launcher=launcher)
+    options = ("--model", save_model(tmp_path), "--steps", 20, "--learning-rate", 1e-2)
+    done = run("tensor_parallel.py", *options, launcher=launcher)
     assert done.returncode == 0, done.stderr
     assert "11 swapped, 0 left" in done.stdout
     assert "liger cannot fuse" not in done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
-    assert sum(losses[-10:]) < sum(losses[:10])
+    assert max(losses[-5:]) < losses[0] - 0.5
+
+
+@pytest.mark.parametrize("script", ["dpo.py", "grpo.py"])
+def test_post_training_takes_its_steps(script, run, tmp_path):
+    done = run(script, "--model", save_model(tmp_path / "model"), "--steps", 2)
+    assert done.returncode == 0, done.stderr
+    assert "liger" not in done.stderr
+    norms = [float(norm) for norm in re.findall(r"'grad_norm': '?([^,']+)", done.stdout)]
+    assert len(norms) == 2
+    assert max(norms) > 0

@@ -4,6 +4,7 @@ import copy
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models
 
 SIZES = {
     "vocab_size": 96,
@@ -30,6 +31,21 @@ def small(model_type, device="cpu", dtype=torch.float32, **changes):
             if parameter.dim() == 1:
                 parameter += 0.3 * torch.randn_like(parameter)
     return model.to(device, dtype).train()
+
+
+def tokenizer():
+    """Of single characters."""
+    special = ["<pad>", "<s>", "</s>"]
+    pieces = [*special, *map(chr, range(32, 32 + SIZES["vocab_size"] - len(special)))]
+    characters = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
+    characters.decoder = decoders.Fuse()
+    template = (
+        "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}a:{% endif %}"
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=characters, pad_token="<pad>", eos_token="</s>", chat_template=template
+    )
 
 
 def pair(*args, **kwargs):

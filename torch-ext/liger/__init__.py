@@ -6,6 +6,7 @@ from .integrations.entry_points import AutoLigerKernelForCausalLM
 from .integrations.entry_points import entry_point as __getattr__  # noqa: F401
 from .integrations.hub import kernel_mapping, kernelize
 from .integrations.report import Report
+from .integrations.trl import apply_to_trl, revert_trl
 from .layers import LigerForCausalLMLoss, liger_rotary_pos_emb
 
 __all__ = [
@@ -13,6 +14,7 @@ __all__ = [
     "LigerForCausalLMLoss",
     "Report",
     "apply",
+    "apply_to_trl",
     "functional",
     "kernel_mapping",
     "kernelize",
@@ -20,4 +22,5 @@ __all__ = [
     "liger_rotary_pos_emb",
     "nn",
     "revert",
+    "revert_trl",
 ]

@@ -1,0 +1,138 @@
+"""`apply_to_trl`: TRL's real trainers on our head, against the stock run."""
+
+import sys
+from functools import partial
+
+import pytest
+import torch
+from peft import LoraConfig
+from trl.kernels import ChunkedLogProbFunction
+from trl.trainer import distillation_trainer, utils
+
+import liger
+from support.compare import assert_identical, run
+from support.table import head_inputs, to
+from support.trl_runs import train, trainer
+
+
+@pytest.fixture(autouse=True)
+def _stock_afterwards():
+    stock = utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction
+    yield
+    utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction = stock
+
+
+RUNS = {
+    "sft": ("SFT", {"gradient_accumulation_steps": 2}),
+    "sft, softcap": ("SFT", {"model_type": "gemma2", "loss_type": "dft"}),
+    "dpo": ("DPO", {}),
+    "dpo, weighted": ("DPO", {"use_weighting": True, "model_type": "cohere"}),
+    "dpo, lora": ("DPO", {"parts": {"peft_config": LoraConfig(init_lora_weights=False), "ref_model": None}}),
+    "kto": ("KTO", {}),
+    "grpo": ("GRPO", {"beta": 0.1, "num_iterations": 2, "temperature": 0.8, "entropy_coef": 0.1}),
+    "distillation": ("Distillation", {}),
+    "distillation, jsd": ("Distillation", {"beta": 0.3, "temperature": 1.5, "model_type": "gemma2"}),
+}
+
+
+@pytest.mark.parametrize(("kind", "options"), RUNS.values(), ids=RUNS)
+def test_the_same_losses_metrics_and_weights(kind, options, tmp_path, triton_device, launches):
+    stock = trainer(kind, tmp_path, triton_device, **options)
+    expected = train(stock)
+    ours = trainer(kind, tmp_path, triton_device, **options)
+    launches.clear()
+    liger.apply_to_trl()  # the trainer exists already
+    logged = train(ours)
+
+    assert launches["linear_divergence._distil" if kind == "Distillation" else "cross_entropy._gradient"]
+    assert len(logged) == 2
+    assert logged[0]["grad_norm"] > 0
+    assert logged == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected]
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "GRPO"])
+@pytest.mark.parametrize("order", ["before", "after"])
+def test_beside_apply(kind, order, tmp_path, reference_device):
+    expected = train(trainer(kind, tmp_path, reference_device))
+    liger.apply_to_trl()
+    ours = trainer(kind, tmp_path, reference_device, prepare=liger.apply if order == "before" else None)
+    assert "swapped" in str(liger.apply(ours.model))
+    assert train(ours) == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected]
+
+
+def test_mixed_precision(tmp_path, device):
+    expected = train(trainer("SFT", tmp_path, device, bf16=True))
+    liger.apply_to_trl()
+    logged = train(trainer("SFT", tmp_path, device, bf16=True))
+    assert [step["loss"] for step in logged] == pytest.approx([step["loss"] for step in expected], rel=5e-3)
+
+
+def through(function, x, weight, bias, target, outputs=(), support_ids=None, score_ids=None):
+    results = function.apply(x, weight, bias, target, 0.9, 128, 7.0, 1.1, outputs, support_ids, score_ids)
+    return [y.float() for y in results if y is not None]
+
+
+@pytest.fixture
+def inputs(triton_device):
+    inputs = to(head_inputs((6,), 16), triton_device, torch.float32)
+    return {**inputs, "target": inputs["target"].clamp(min=0)}
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.float64], ids=["as hidden", "wider"])
+def test_every_output_of_the_seam(inputs, weight_dtype, launches):
+    ids = torch.randperm(300)[:18].view(6, 3).to(inputs["x"].device)
+    ids[::2, -1] = -1
+    outputs = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
+    inputs["weight"] = inputs["weight"].to(weight_dtype)
+    liger.apply_to_trl()
+    ours = run(partial(through, utils._ChunkedLogProbFunction, outputs=outputs, score_ids=ids), inputs)
+    assert launches["token_stats._add_up"]
+    stock = run(partial(through, ChunkedLogProbFunction, outputs=outputs, score_ids=ids), inputs)
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+
+
+def test_support_ids_go_back_to_trl_with_a_warning(inputs):
+    support = torch.stack((inputs["target"], (inputs["target"] + 1) % 300), 1)
+    liger.apply_to_trl()
+    with pytest.warns(UserWarning, match="leaves this call to TRL's own head, because of support_ids"):
+        ours = run(partial(through, utils._ChunkedLogProbFunction, support_ids=support), inputs)
+    assert_identical(ours, run(partial(through, ChunkedLogProbFunction, support_ids=support), inputs))
+
+
+def test_a_partitioned_head_goes_back_to_trl_with_a_warning(inputs):
+    inputs["weight"].ds_id = 0
+    liger.apply_to_trl()
+    with pytest.warns(UserWarning, match="because of a head that ZeRO-3 has partitioned"):
+        ours = through(utils._ChunkedLogProbFunction, **inputs)
+    assert_identical(ours, through(ChunkedLogProbFunction, **inputs))
+
+
+def test_a_second_call_and_revert():
+    stock = utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction
+    liger.apply_to_trl()
+    liger.apply_to_trl()
+    assert utils._ChunkedLogProbFunction.stock is stock[0]
+    liger.revert_trl()
+    assert (utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction) == stock
+
+
+class Older(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, student_hidden, teacher_hidden):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize("change", ["no module", "no name", "other arguments"])
+def test_a_version_without_the_seam(change, monkeypatch):
+    if change == "no module":
+        monkeypatch.setitem(sys.modules, distillation_trainer.__name__, None)
+    elif change == "no name":
+        monkeypatch.delattr(distillation_trainer, "ChunkedDivergenceFunction")
+    else:
+        monkeypatch.setattr(distillation_trainer, "ChunkedDivergenceFunction", Older)
+    with pytest.raises(
+        RuntimeError, match=r"TRL 1\S+ has no \S+ChunkedDivergenceFunction .* install TRL 1\.20"
+    ):
+        liger.apply_to_trl()
+    assert utils._ChunkedLogProbFunction is ChunkedLogProbFunction

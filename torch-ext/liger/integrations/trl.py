@@ -1,0 +1,168 @@
+"""Puts our head under TRL's trainers, which never call a model's loss function.
+
+They reach the head through two `autograd.Function`s, each by a name in one module. Those names are
+the seam: everything around them, the objectives and the metrics too, stays TRL's own.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.dispatch import autocast_dtype
+from ..ops.linear_divergence import linear_jsd
+from ..ops.token_stats import evaluate, token_stats
+
+_TESTED = "1.20"
+_STATS = {"entropy": "entropy", "log_sum_sq_probs": "lse", "mean_logits": "mean_logit", "is_top1": "is_top1"}
+
+
+class _NotOurs(Exception):
+    """A call that TRL's own head has to serve."""
+
+
+def _as_hidden(hidden: Tensor, *parameters: Any) -> list[Any]:
+    """TRL multiplies in autocast's dtype, or else in that of the hidden states."""
+    if any(hasattr(p, "ds_id") for p in parameters):
+        raise _NotOurs("a head that ZeRO-3 has partitioned")
+    dtype = autocast_dtype(hidden) or hidden.dtype
+    return [None if p is None else p.to(dtype) for p in parameters]
+
+
+def _log_probs(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    temperature: float,
+    chunk_size: int,
+    final_logit_softcapping: float | None = None,
+    logit_scale: float = 1.0,
+    outputs: tuple[str, ...] = tuple(_STATS),
+    support_ids: Tensor | None = None,
+    score_ids: Tensor | None = None,
+) -> tuple[Tensor | None, ...]:
+    if support_ids is not None:
+        raise _NotOurs("support_ids")
+    for name in outputs:
+        if name not in ("log_probs", *_STATS):
+            raise _NotOurs(f"the output {name!r}")
+    weight, bias = _as_hidden(hidden, weight, bias)
+    head: dict[str, Any] = {"bias": bias, "logit_scale": logit_scale, "softcap": final_logit_softcapping}
+    wanted = [_STATS[name] for name in outputs if name in _STATS]
+    stats, scores = evaluate(
+        hidden,
+        weight,
+        targets,
+        wanted,
+        differentiable=True,
+        score_ids=score_ids,
+        temperature=temperature,
+        **head,
+    )
+    squares = None
+    if stats.lse is not None:
+        with torch.no_grad():  # Σ exp(z)² is Σ exp(z) at half the temperature
+            sharper: Any = token_stats(
+                hidden, weight, targets, stats="lse", temperature=temperature / 2, **head
+            )
+            squares = sharper.lse - 2 * stats.lse
+    mean = None if stats.mean_logit is None else stats.mean_logit.detach()
+    return stats.logp, stats.entropy, squares, mean, stats.is_top1, scores
+
+
+def _divergence(
+    student_hidden: Tensor,
+    student_weight: Tensor,
+    student_bias: Tensor | None,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    teacher_bias: Tensor | None,
+    beta: float,
+    temperature: float = 1.0,
+    student_logit_scale: float = 1.0,
+    student_final_logit_softcapping: float | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_final_logit_softcapping: float | None = None,
+) -> tuple[Tensor | None, ...]:
+    weight, bias = _as_hidden(student_hidden, student_weight, student_bias)
+    frozen: list[Any] = [
+        t if t is None else t.detach() for t in _as_hidden(teacher_hidden, teacher_weight, teacher_bias)
+    ]
+    student: dict[str, Any] = {
+        "bias": bias,
+        "temperature": temperature,
+        "logit_scale": student_logit_scale,
+        "softcap": student_final_logit_softcapping,
+    }
+    with torch.no_grad():
+        any_class = student_hidden.new_zeros(student_hidden.shape[:-1], dtype=torch.long)
+        entropy = token_stats(student_hidden, weight, any_class, stats="entropy", **student).entropy
+    return linear_jsd(
+        student_hidden, weight, teacher_hidden.detach(), frozen[0], beta=beta, reduction="none",
+        teacher_bias=frozen[1], teacher_logit_scale=teacher_logit_scale,
+        teacher_softcap=teacher_final_logit_softcapping, **student,
+    ), entropy  # fmt: skip
+
+
+class _StandIn:
+    """Takes the place of one of TRL's `Function`s."""
+
+    def __init__(self, ours: Callable[..., Any], stock: Any) -> None:
+        self.ours, self.stock = ours, stock
+
+    def apply(self, *args: Any) -> Any:
+        try:
+            return self.ours(*args)
+        except _NotOurs as reason:
+            warnings.warn(f"liger leaves this call to TRL's own head, because of {reason}", stacklevel=2)
+        return self.stock.apply(*args)
+
+
+_SEAMS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("trl.trainer.utils", "_ChunkedLogProbFunction"): _log_probs,
+    ("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction"): _divergence,
+}
+
+
+def _stock(module: str, name: str, ours: Callable[..., Any]) -> Any:
+    """TRL's `Function`, if it takes the arguments that ours does."""
+    import trl
+
+    try:
+        found = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        if error.name != module:
+            raise
+        found = None
+    found = getattr(found, "stock", found)
+    expected = ["ctx", *inspect.signature(ours).parameters]
+    if found is None or list(inspect.signature(found.forward).parameters) != expected:
+        raise RuntimeError(
+            f"TRL {trl.__version__} has no {module}.{name} with the arguments that liger serves; "
+            f"install TRL {_TESTED}, or leave out apply_to_trl() to train on TRL's own head"
+        )
+    return found
+
+
+def apply_to_trl() -> None:
+    """Make TRL's trainers in this process use our head, whether they exist yet or not.
+
+    The rest of a model is reached by `apply`. A call that our head does not serve goes to TRL's, with
+    a warning. A TRL without these seams raises a `RuntimeError`, and is left unchanged.
+    """
+    stand_ins = {seam: _StandIn(ours, _stock(*seam, ours)) for seam, ours in _SEAMS.items()}
+    for (module, name), stand_in in stand_ins.items():
+        setattr(importlib.import_module(module), name, stand_in)
+
+
+def revert_trl() -> None:
+    """Undo `apply_to_trl`."""
+    for (module, name), ours in _SEAMS.items():
+        setattr(importlib.import_module(module), name, _stock(module, name, ours))
