@@ -17,6 +17,7 @@ torch.set_num_threads(1)  # the tests run in parallel processes
 if (ROOT / "packaging").is_dir():
     if not GPU:
         os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # its C++ compiles faster without vectors
 
     # The source tree has no `_ops.py`: builds add it.
     spec = importlib.util.spec_from_file_location("liger._ops", ROOT / "packaging" / "_ops.py")
@@ -24,7 +25,7 @@ if (ROOT / "packaging").is_dir():
     spec.loader.exec_module(sys.modules[spec.name])
 
     from liger.ops import dispatch
-    from support import interpreter
+    from support import interpreter, sampling
 
     if not GPU:
         interpreter.mend()
@@ -34,6 +35,18 @@ else:
     collect_ignore = [path for path in (ROOT / "tests").rglob("*") if path not in (runs, runs.parent)]
     # It puts the variant on the path, where our folder `kernels` would hide the loader.
     sys.path[:] = [entry for entry in sys.path if not Path(entry, "metadata.json").exists()]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run every case without a GPU too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if GPU or config.getoption("long") or not (ROOT / "packaging").is_dir():
+        return
+    out = {*sampling.left_out(items), *(item for item in items if item.get_closest_marker("long"))}
+    config.hook.pytest_deselected(items=list(out))
+    items[:] = [item for item in items if item not in out]
 
 
 def pytest_runtest_setup(item):

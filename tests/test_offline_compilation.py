@@ -23,7 +23,9 @@ def launched_in(source):
     return set(re.findall(r"launch(?:_often)?\(\s*(_\w+),", source.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("target", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "target", ["sm90", "gfx942", *(pytest.param(name, marks=pytest.mark.long) for name in ("sm80", "sm100"))]
+)
 def test_kernels_compile_and_fit(target, built):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).parent / "support" / "offline.py"

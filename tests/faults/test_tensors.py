@@ -44,6 +44,7 @@ FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, expan
 
 @every_op_and_objective
 @every_dtype
+@pytest.mark.every_case
 def test_outputs_and_gradients_match_float64(op, dtype, device, launches, request):
     op.check(op.inputs(device, dtype))
     if "triton" in request.node.callspec.id:
