@@ -13,7 +13,7 @@ import liger
 from liger import functional
 from support import formulas
 from support.compare import assert_right
-from support.table import HEAD_OPTIONS, OPS, head_inputs, logits_inputs, to
+from support.table import HEAD_OPTIONS, OBJECTIVES, OPS, head_inputs, logits_inputs, to
 
 
 def spread(function, mesh, **placements):
@@ -196,3 +196,14 @@ def test_misuse_is_refused_on_every_rank(mesh, device):
         )
         with pytest.raises(ValueError, match="gives each rank another loss"):
             module(x, target, dist.group.WORLD)
+
+
+@pytest.mark.parametrize("name", ["grpo", "score_centering"])
+@pytest.mark.parametrize("counted", [False, True], ids=["all-reduced", "num_items_in_batch"])
+def test_a_policy_loss_averages_to_the_mean_over_all_ranks_tokens(name, counted, fast_mesh):
+    op = OBJECTIVES[name]
+    inputs = op.inputs(fast_mesh.device_type, torch.float32)
+    own = {key: t.chunk(fast_mesh.size())[dist.get_rank()] if len(t) == 4 else t for key, t in inputs.items()}
+    loss = op.ours(**own, num_items_in_batch=inputs["attention_mask"].sum() if counted else None)
+    dist.all_reduce(loss)
+    torch.testing.assert_close(loss / fast_mesh.size(), op.formula(**inputs))

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from support.compare import assert_identical, assert_right, run, takes_gradient
-from support.table import every_op, every_op_and_objective
+from support.table import OBJECTIVES, every_op, every_op_and_objective
 
 
 @every_op
@@ -28,6 +28,18 @@ def test_one_graph_and_the_same_bits(op, dynamic, triton_device, launches):
         for name, expected in run(ours, inputs, frozen=["cos", "sin"]).items():
             if expected.dim():
                 assert_identical(results[name], expected)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("op", OBJECTIVES.values(), ids=OBJECTIVES)
+@torch._dynamo.config.patch(error_on_recompile=True)
+def test_an_objective_is_one_graph_for_every_length(op, triton_device, launches):
+    ours = op.ours
+    compiled = torch.compile(lambda **inputs: ours(**inputs), fullgraph=True, dynamic=True)
+    for length in (5, 7):
+        inputs = op.inputs(triton_device, torch.float32, leading=(3, length))
+        torch.testing.assert_close(run(compiled, inputs), run(op.formula, inputs), rtol=1e-4, atol=1e-5)
+    assert op.kernels <= launches.keys()
 
 
 @every_op_and_objective

@@ -8,6 +8,7 @@ import torch
 
 from liger import nn
 from support import objectives
+from support.budget import LiveLogits
 from support.compare import assert_identical, run
 from support.objectives import DPO_TYPES, inputs_for, through_module
 from support.table import to
@@ -117,6 +118,21 @@ def test_no_sequences(name, device):
     assert not any(result.any() for result in run(through_module(name), inputs).values())
 
 
+@pytest.mark.parametrize("name", ["dpo", "orpo"])
+def test_the_logits_stay_within_the_budget(name, triton_device, monkeypatch):
+    """The policy's logits just fit, and so are held until backward. No others may exist beside them."""
+    from liger.ops import token_stats as op
+
+    monkeypatch.setattr(
+        op, "_forward", op._run_forward
+    )  # a dispatch mode does not see inside a registered op
+    monkeypatch.setattr(op, "_backward", op._run_backward)
+    inputs, budget = make(name, triton_device, torch.float32, extras=True), 20 * 320 * 4
+    with LiveLogits(inputs) as logits:
+        run(through_module(name, scratch_bytes=budget), inputs)
+    assert 0 < logits.peak <= budget
+
+
 def test_orpo_with_a_certain_sequence(device):
     inputs = make("orpo", device, torch.float32)
     inputs["bias"][7], inputs["target"][:, :] = 200.0, 7
@@ -161,6 +177,7 @@ def test_an_odd_batch_is_refused(name):
         ("dpo", {"ref_weight": torch.ones(300, 8)}, ValueError, "ref_weight has 8 columns but ref_x has 48"),
         ("dpo", {"ref_chosen_logps": torch.ones(2)}, TypeError, "ref_rejected_logps is a NoneType"),
         ("dpo", {"ref_chosen_logps": torch.ones(4)}, ValueError, r"ref_chosen_logps has shape \(4,\)"),
+        ("dpo", {"weight": torch.ones(300, 8)}, ValueError, "^weight has 8 columns but x has 48"),
         ("cpo", {"target": torch.ones(4, 4).long()}, ValueError, r"target has shape \(4, 4\)"),
         ("cpo", {"x": torch.ones(20, 48)}, ValueError, r"expected \(sequences, tokens, hidden\)"),
         ("orpo", {"nll_target": torch.ones(2, 5).long()}, ValueError, r"nll_target has shape \(2, 5\)"),
@@ -168,9 +185,11 @@ def test_an_odd_batch_is_refused(name):
         ("kto", {"preference_labels": torch.ones(4, 1)}, ValueError, r"preference_labels has shape \(4, 1\)"),
     ],
 )
-def test_a_bad_argument_is_named(name, changes, error, message):
+def test_a_bad_argument_is_named_before_any_launch(name, changes, error, message, triton_device, launches):
+    inputs = {key: t for key, t in {**inputs_for(name), **changes}.items() if t is not None}
     with pytest.raises(error, match=message):
-        through_module(name)(**{**make(name), **changes})
+        through_module(name)(**to(inputs, triton_device, torch.float32))
+    assert not launches
 
 
 @pytest.mark.parametrize(

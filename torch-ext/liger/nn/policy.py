@@ -12,8 +12,7 @@ from ..losses.grpo import Batch, Grpo, grpo
 from ..losses.score_centering import ISCorrection, Sample, score_centering
 from ..ops import checks
 from ..ops.labels import as_count, to_device_of
-from ..reference import wide_dtype
-from .sequences import SequenceLoss, given, token_ids
+from .sequences import SequenceLoss, given, head_operands, token_ids
 
 # Only the mask ignores a token. An id of -100 that it lets through is out of range, like any other.
 _MASKED = -(2**62)
@@ -24,7 +23,7 @@ class _Completions:
 
     def __init__(self, x: Tensor, ids: Tensor, mask: Tensor) -> None:
         ids = token_ids("selected_token_ids", ids, x)
-        self.mask = given("attention_mask", mask, x.new_empty(0, dtype=wide_dtype(x.dtype)), ids.shape)
+        self.mask = given("attention_mask", mask, x, ids.shape)
         self.target = ids.masked_fill(self.mask == 0, _MASKED)
 
     def per_token(self, name: str, value: Any) -> Tensor:
@@ -102,6 +101,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        operands = head_operands(_input, lin_weight, bias)
         o, c = self._options(), _Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
@@ -113,7 +113,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
                 if ref_per_token_logps is None
                 else c.per_token("ref_per_token_logps", ref_per_token_logps)
             )
-        stats = self._head((_input, lin_weight, bias), c.target, o.top_entropy_quantile < 1)[0]
+        stats = self._head(operands, c.target, o.top_entropy_quantile < 1)[0]
         old, ref = (stats.logp.detach() if logp is None else logp for logp in (old, ref))
         tokens = c.count(num_items_in_batch)
         return grpo(Batch(stats.logp, old, ref, stats.entropy, advantages, c.mask, ratio, tokens), o)
@@ -156,6 +156,7 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
         bias: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
+        operands = head_operands(_input, lin_weight, bias)
         c = _Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         logq = c.per_token("sampler_token_logps", sampler_token_logps)
@@ -166,7 +167,7 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
         present = (ids >= 0) & (counted != 0)
         top_logq = torch.where(present, given("sampler_topk_logps", sampler_topk_logps, c.mask, shape), 0)
 
-        stats, top_logp = self._head((_input, lin_weight, bias), c.target, True, ids)
+        stats, top_logp = self._head(operands, c.target, True, ids)
         columns: list[Any] = [stats.logp, stats.entropy, advantages, logq]
         logp, entropy, advantages, logq = (t[..., None] for t in columns)
         sample = Sample(logp, entropy, advantages, logq, top_logp, top_logq, present)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..losses import preference
 from ..ops import checks
 from ..ops.head.arguments import Operands
-from .sequences import SequenceLoss, given, token_ids
+from .sequences import SequenceLoss, given, head_operands, token_ids
 
 _Result = tuple[Tensor, tuple[Tensor, ...]]
 
@@ -28,9 +28,8 @@ def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Scored(NamedTuple):
-    """One value for each sequence, after `target`."""
+    """One value for each sequence."""
 
-    target: Tensor
     lengths: Tensor  # the tokens that count
     totals: Tensor  # the sum of their log-probabilities
     logps: Tensor  # that sum, or their mean
@@ -43,22 +42,31 @@ class _Preference(SequenceLoss):
         self.beta = checks.number("beta", beta)
         self.average_log_prob = average_log_prob
 
-    def _per_sequence(self, logp: Tensor, lengths: Tensor) -> Tensor:
+    def _per_sequence(self, logp: Tensor, target: Tensor) -> Tensor:
+        lengths = (target != self.ignore_index).sum(1)
         return logp.sum(1) / lengths.clamp(min=1) if self.average_log_prob else logp.sum(1)
 
-    def _score(self, operands: Operands, target: Tensor, paired: bool = True) -> _Scored:
+    def _score(self, operands: Operands, target: Tensor) -> _Scored:
         x, weight, bias = operands
-        target = token_ids("target", target, x)
-        if paired and target.shape[0] % 2:
-            raise ValueError(
-                f"target has {target.shape[0]} sequences, expected an even number: chosen, then rejected"
-            )
         logp, lengths = self._head(operands, target)[0].logp, (target != self.ignore_index).sum(1)
         with torch.no_grad():  # a mean of logits is the logit of the means
             wide = logp.dtype
             means = (x.sum(1, dtype=wide) * weight.mean(0, dtype=wide)).sum(1) / max(x.shape[1], 1)
             means = self.logit_scale * (means if bias is None else means + bias.mean(dtype=wide))
-        return _Scored(target, lengths, logp.sum(1), self._per_sequence(logp, lengths), means)
+        return _Scored(lengths, logp.sum(1), self._per_sequence(logp, target), means)
+
+
+def _pairs(name: str, target: Tensor, x: Tensor) -> Tensor:
+    target = token_ids(name, target, x)
+    if target.shape[0] % 2:
+        raise ValueError(
+            f"{name} has {target.shape[0]} sequences, expected an even number: chosen, then rejected"
+        )
+    return target
+
+
+def _nll(s: _Scored, rows: slice) -> Tensor:
+    return -s.totals[rows].sum() / s.lengths[rows].sum().clamp(min=1)
 
 
 class _Paired(_Preference):
@@ -75,7 +83,7 @@ class _Paired(_Preference):
         if not self.compute_nll_loss:
             nll = torch.zeros_like(loss)
         elif nll is None:
-            nll = -_halves(s.totals)[0].sum() / _halves(s.lengths)[0].sum().clamp(min=1)
+            nll = _nll(s, slice(losses.shape[0]))
         metrics = (*_halves(s.logps), *map(_mean, _halves(s.mean_logits)), nll, *_halves(rewards), *extras)
         return loss + self.alpha * nll, tuple(metric.detach() for metric in metrics)
 
@@ -131,20 +139,24 @@ class LigerFusedLinearDPOLoss(_Paired):
         ref_chosen_logps: Tensor | None = None,
         ref_rejected_logps: Tensor | None = None,
     ) -> _Result:
-        s = self._score((_input, lin_weight, bias), target)
-        log_ratios = s.logps
+        operands = head_operands(_input, lin_weight, bias)
+        target, options = _pairs("target", target, _input), self._options()
+        reference: Tensor | float = 0.0
         if ref_chosen_logps is not None or ref_rejected_logps is not None:
             known = {"ref_chosen_logps": ref_chosen_logps, "ref_rejected_logps": ref_rejected_logps}
-            pairs = (s.target.shape[0] // 2,)
-            log_ratios = s.logps - torch.cat([given(name, t, s.logps, pairs) for name, t in known.items()])
+            reference = torch.cat(
+                [given(name, t, _input, (target.shape[0] // 2,)) for name, t in known.items()]
+            )
         elif self.use_ref_model:
             instead = "ref_chosen_logps and ref_rejected_logps"
-            logp = self._reference(ref_input, ref_weight, ref_bias, s.target, instead)
-            log_ratios = s.logps - self._per_sequence(logp, s.lengths)
-        rewards = compared = self.beta * log_ratios
+            reference = self._per_sequence(
+                self._reference(ref_input, ref_weight, ref_bias, target, instead), target
+            )
+        s = self._score(operands, target)
+        rewards = compared = self.beta * (s.logps - reference)
         if self.loss_type == "ipo" and not self.average_log_prob:  # its margin is one for each token
             compared = rewards / s.lengths.clamp(min=1)
-        return self._result(s, preference.dpo(*_halves(compared), self._options()), rewards)
+        return self._result(s, preference.dpo(*_halves(compared), options), rewards)
 
 
 class _ReferenceFree(_Paired):
@@ -154,7 +166,7 @@ class _ReferenceFree(_Paired):
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> _Result:
-        s = self._score((_input, lin_weight, bias), target)
+        s = self._score(head_operands(_input, lin_weight, bias), _pairs("target", target, _input))
         rewards = self.beta * s.logps
         margins = torch.sub(*_halves(rewards)) - self.gamma
         return self._result(s, preference.logistic(margins, self.label_smoothing), rewards)
@@ -236,11 +248,15 @@ class LigerFusedLinearORPOLoss(_Paired):
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
     ) -> _Result:
-        s, nll = self._score((_input, lin_weight, bias), target), None
+        x, weight, bias = head_operands(_input, lin_weight, bias)
+        target, count, nll = _pairs("target", target, x), x.shape[0], None
         if nll_target is not None and self.compute_nll_loss:
-            labels = _halves(token_ids("nll_target", nll_target, _input))[0]
-            logp = self._head((_halves(_input)[0], lin_weight, bias), labels)[0].logp
-            nll = -logp.sum() / (labels != self.ignore_index).sum().clamp(min=1)
+            # The chosen sequences once more: a second call would hold a second gradient of the weight.
+            target = torch.cat((target, _halves(_pairs("nll_target", nll_target, x))[0]))
+            s = self._score((torch.cat((x, _halves(x)[0])), weight, bias), target)
+            s, nll = _Scored(*(t[:count] for t in s)), _nll(s, slice(count, None))
+        else:
+            s = self._score((x, weight, bias), target)
         whole = torch.minimum(*_halves(s.lengths)) > 0  # an empty sequence has no odds
         ratios = torch.where(whole, torch.sub(*_halves(preference.log_odds(s.logps))), 0)
         losses = preference.logistic(ratios) * whole
@@ -286,16 +302,19 @@ class LigerFusedLinearKTOLoss(_Preference):
         *,
         ref_logps: Tensor | None = None,
     ) -> _Result:
-        s = self._score((_input, lin_weight, bias), target, paired=False)
-        desirable = given("preference_labels", preference_labels, s.logps, s.logps.shape) > 0
-        log_ratios = s.logps
+        operands = head_operands(_input, lin_weight, bias)
+        target = token_ids("target", target, _input)
+        desirable = given("preference_labels", preference_labels, _input, target.shape[:1]) > 0
+        point = given("kl", kl, _input, (), (1,)) if isinstance(kl, Tensor) else kl or 0.0
+        reference: Tensor | float = 0.0
         if ref_logps is not None:
-            log_ratios = s.logps - given("ref_logps", ref_logps, s.logps, s.logps.shape)
+            reference = given("ref_logps", ref_logps, _input, target.shape[:1])
         elif self.use_ref_model:
-            logp = self._reference(ref_input, ref_weight, ref_bias, s.target, "ref_logps")
-            log_ratios = s.logps - self._per_sequence(logp, s.lengths)
-        point = given("kl", kl, s.logps, (), (1,)) if isinstance(kl, Tensor) else kl or 0.0
-        rewards, logits = self.beta * log_ratios, s.mean_logits * (_input.shape[1] * lin_weight.shape[0])
+            logp = self._reference(ref_input, ref_weight, ref_bias, target, "ref_logps")
+            reference = self._per_sequence(logp, target)
+        s = self._score(operands, target)
+        rewards = self.beta * (s.logps - reference)
+        logits = s.mean_logits * (_input.shape[1] * lin_weight.shape[0])
         sums = (
             torch.where(side, values.detach(), 0).sum()
             for values in (s.logps, logits, rewards)

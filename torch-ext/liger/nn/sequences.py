@@ -11,21 +11,26 @@ from ..ops import checks
 from ..ops.head import arguments
 from ..ops.labels import to_device_of
 from ..ops.token_stats import TokenStats, evaluate
+from ..reference import wide_dtype
 
 
-def given(name: str, value: Any, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
-    """Data that takes no gradient, in one of `shapes`, with the dtype and on the device of `like`."""
+def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """Data that takes no gradient, in one of `shapes`, as a loss's dtype and on the device of `x`."""
     checks.real(name, value)
     if not any(value.shape == shape for shape in shapes):
         expected = " or ".join(str(tuple(shape)) for shape in shapes)
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {expected}")
-    return to_device_of(like, value.detach()).to(like.dtype)
+    return to_device_of(x, value.detach()).to(wide_dtype(x.dtype))
+
+
+def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> arguments.Operands:
+    operands = arguments.linear_operands(x, weight, bias)
+    if x.dim() != 3:
+        raise ValueError(f"x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
+    return operands
 
 
 def token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
-    checks.floating("x", x)
-    if x.dim() != 3:
-        raise ValueError(f"x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
     checks.integral(name, ids)
     checks.shape(name, ids, x.shape[:2], "the leading dimensions of x")
     return to_device_of(x, ids).long()
@@ -63,7 +68,10 @@ class SequenceLoss(nn.Module):
 
     @torch.no_grad()
     def _reference(self, x: Any, weight: Any, bias: Any, target: Tensor, instead: str) -> Tensor:
-        """The frozen reference's log-probability of each token. It may be on another device."""
+        """The frozen reference's log-probability of each token. It may be on another device.
+
+        Call it before the policy's head, which may hold a budget's worth of logits until backward.
+        """
         if x is None or weight is None:
             raise ValueError(f"use_ref_model is True, expected ref_input and ref_weight, or {instead}")
         operands = arguments.linear_operands(x, weight, bias, "ref_")
