@@ -100,12 +100,13 @@ def _store_exponentials(
     if bias is not None:
         raw += tl.load(bias + cols, cols < VOCABULARY, other=0.0).to(tl.float32)[None, :]
     z, slope = capped(raw, scale, softcap)
-    summed = tl.sum(tl.where((cols < VOCABULARY)[None, :], z, 0.0), 1)
+    summed = tl.sum(z, 1)  # z is 0 beyond the vocabulary
     z = tl.where((cols < VOCABULARY)[None, :] & (cols[None, :] != label[:, None]), z, -float("inf"))
-    e = tl.exp2(z * 1.4426950408889634 - (shift * 1.4426950408889634)[:, None])
+    bits = z * 1.4426950408889634 - (shift * 1.4426950408889634)[:, None]
+    e = tl.exp2(bits)
     if out is not None:
         out.store([first_row, first_col], (e * slope).to(tl.bfloat16))
-    return tl.sum(e, 1), tl.max(z, 1), tl.sum(times_exp(z - shift[:, None], e), 1), summed
+    return tl.sum(e, 1), tl.max(z, 1), tl.sum(times_exp(bits, e), 1) * 0.6931471805599453, summed
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "enabled"])
