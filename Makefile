@@ -22,7 +22,7 @@ demo: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) examples/finetune.py $(ARGS)
 
 test: $(ENVIRONMENT)
-	$(PYTHON) -m pytest -n auto --maxprocesses 12 $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
 sweep: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" PYTHONPATH=tests $(PYTHON) -m support.sweep $(ARGS)

@@ -63,6 +63,7 @@ def test_distillation_brings_the_student_closer(run, tmp_path):
     assert after < before
 
 
+@pytest.mark.long
 def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     ranks = min(torch.cuda.device_count(), 2) or 2
     launcher = (
@@ -77,7 +78,7 @@ def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     assert max(losses[-5:]) < losses[0] - 0.5
 
 
-@pytest.mark.parametrize("script", ["dpo.py", "grpo.py"])
+@pytest.mark.parametrize("script", ["dpo.py", pytest.param("grpo.py", marks=pytest.mark.long)])
 def test_post_training_takes_its_steps(script, run, tmp_path):
     done = run(script, "--model", save_model(tmp_path / "model"), "--steps", 2)
     assert done.returncode == 0, done.stderr

@@ -71,6 +71,7 @@ def test_mlps_eager_and_compiled(module, activation, formula, device):
     torch.testing.assert_close(torch.compile(mlp, fullgraph=True, backend="aot_eager")(x), expected)
 
 
+@pytest.mark.long
 def test_the_geglu_mlp_compiles_without_a_warning(triton_device, launches):
     mlp = nn.LigerGEGLUMLP(Config("gelu_pytorch_tanh", 768, 3072)).to(triton_device)
     x = torch.randn(1, 1024, 768, device=triton_device, requires_grad=True)

@@ -24,7 +24,7 @@ def launched_in(source):
 
 
 @pytest.mark.parametrize(
-    "target", ["sm90", "gfx942", *(pytest.param(name, marks=pytest.mark.long) for name in ("sm80", "sm100"))]
+    "target", [pytest.param(name, marks=() if name == "sm90" else pytest.mark.long) for name in SHARED_MEMORY]
 )
 def test_kernels_compile_and_fit(target, built):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

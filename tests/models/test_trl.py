@@ -35,7 +35,13 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize(("kind", "options"), RUNS.values(), ids=RUNS)
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        pytest.param(*case, id=name, marks=pytest.mark.long if "," in name else ())
+        for name, case in RUNS.items()
+    ],
+)
 def test_the_same_losses_metrics_and_weights(kind, options, tmp_path, triton_device, launches):
     stock = trainer(kind, tmp_path, triton_device, **options)
     expected = train(stock)

@@ -1,11 +1,12 @@
 """Each op as its users write it in eager PyTorch. In float64 this is the truth."""
 
+import collections
 import math
 
 import torch
 import torch.nn.functional as F
 
-from liger.functional import TokenStats
+TokenStats = collections.namedtuple("TokenStats", "logp lse entropy mean_logit is_top1")
 
 
 def up(x):

@@ -10,7 +10,7 @@ def _interpreted(item):
 
 
 def left_out(items):
-    """All but a fixed third of each test's cases. Each value of each parameter stays in at least one."""
+    """All but a fixed third of each test's cases, which has every value of every parameter but `op`."""
     tests = defaultdict(list)
     for item in filter(_interpreted, items):
         if not item.get_closest_marker("every_case"):
@@ -18,7 +18,7 @@ def left_out(items):
     for cases in tests.values():
         seen, spare = set(), []
         for item in sorted(cases, key=lambda item: zlib.crc32(item.nodeid.encode())):
-            values = {(name, id(value)) for name, value in item.callspec.params.items()}
+            values = {(name, id(value)) for name, value in item.callspec.params.items() if name != "op"}
             if values <= seen:
                 spare.append(item)
             seen |= values

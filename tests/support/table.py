@@ -105,9 +105,9 @@ def to(inputs, device, dtype):
 def floats_of(function):
     """`function`, without a `TokenStats`' flag and the fields that were not asked for."""
 
-    def call(**inputs):
-        result = function(**inputs)
-        return tuple(filter(is_float, result)) if isinstance(result, functional.TokenStats) else result
+    def call(*args, **inputs):
+        result = function(*args, **inputs)
+        return tuple(filter(is_float, result)) if hasattr(result, "is_top1") else result
 
     return call
 
