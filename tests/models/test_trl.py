@@ -98,6 +98,21 @@ def test_every_output_of_the_seam(inputs, weight_dtype, launches):
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
 
 
+def test_distillation_in_bf16_from_a_teacher_that_is_close(inputs, launches):
+    """TRL does not round the logits, and that rounding would be as large as the two sides' difference."""
+    x, weight = inputs["x"].bfloat16(), 2 * inputs["weight"].bfloat16()
+    teacher = (x * (1 + 0.02 * torch.randn_like(x)), weight, None)
+
+    def divergence(x, weight):
+        return distillation_trainer.ChunkedDivergenceFunction.apply(x, weight, None, *teacher, 1.0)[0]
+
+    stock = run(divergence, {"x": x, "weight": weight})
+    liger.apply_to_trl()
+    for name, ours in run(divergence, {"x": x, "weight": weight}).items():
+        assert (ours - stock[name]).norm() < 0.01 * stock[name].norm(), name
+    assert launches["linear_divergence._distil"]
+
+
 def test_support_ids_go_back_to_trl_with_a_warning(inputs):
     support = torch.stack((inputs["target"], (inputs["target"] + 1) % 300), 1)
     liger.apply_to_trl()

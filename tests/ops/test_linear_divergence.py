@@ -103,14 +103,39 @@ def test_a_teacher_in_another_dtype(device):
 
 @every_beta
 @every_dtype
-def test_the_logits_stay_within_the_budget(beta, dtype, device, monkeypatch):
+@pytest.mark.parametrize("fp32_logits", [False, True])
+def test_the_logits_stay_within_the_budget(beta, fp32_logits, dtype, device, monkeypatch):
     from liger.ops import linear_divergence as op
 
     monkeypatch.setattr(op, "_op", op._run)  # a dispatch mode does not see inside a registered op
     inputs = make(device, dtype, tokens=40, vocabulary=500)
     with LiveLogits(inputs) as logits:
-        run(partial(linear_jsd, beta=beta, softcap=5.0, teacher_softcap=5.0, scratch_bytes=60_000), inputs)
+        options = {"softcap": 5.0, "teacher_softcap": 5.0, "fp32_logits": fp32_logits}
+        run(partial(linear_jsd, beta=beta, scratch_bytes=60_000, **options), inputs)
     assert 30_000 < logits.peak <= 60_000
+
+
+@every_beta
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fp32_logits_see_a_teacher_that_is_close(beta, dtype, device):
+    """The two sides' logits differ by about as much as 16 bits round them."""
+    inputs = {name: t for name, t in make(device, dtype, vocabulary=5003).items() if "bias" not in name}
+    eps = torch.finfo(dtype).eps
+    inputs.update(
+        teacher_x=inputs["x"] * (1 + 2 * eps * torch.randn_like(inputs["x"])), teacher_weight=inputs["weight"]
+    )
+    truth = run(partial(formulas.linear_jsd, beta=beta), in_float64(inputs))["dweight"] * 1024
+
+    def error(**options):
+        scaled = run(
+            partial(linear_jsd, beta=beta, **options),
+            inputs,
+            upstream=lambda _: [torch.tensor(1024.0, device=device)],
+        )
+        return (scaled["dweight"] - truth).norm() / truth.norm()
+
+    assert error(fp32_logits=True, scratch_bytes=1 << 20) < 2.5 * eps
+    assert error() > 0.05
 
 
 def test_flash_linear_attentions_interface(device):

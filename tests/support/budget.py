@@ -39,7 +39,7 @@ class LiveLogits(TorchDispatchMode):
         if self.interpreted and function == torch.ops.aten.new_empty.default and len(args[1]) == 2:
             gc.collect()  # the interpreter leaves a kernel's arguments in reference cycles
         result = function(*args, **(kwargs or {}))
-        for t in tree_leaves(result):
+        for t in () if function.is_view else tree_leaves(result):
             if isinstance(t, torch.Tensor) and t.dim() == 2 and t.shape[1] >= self.vocabulary:
                 storage = t.untyped_storage()
                 if storage.data_ptr() not in {*self.live, *self.given}:

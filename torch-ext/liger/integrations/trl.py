@@ -10,12 +10,13 @@ import importlib
 import inspect
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.dispatch import autocast_dtype
+from ..ops.head.arguments import cast_to
 from ..ops.linear_divergence import linear_jsd
 from ..ops.token_stats import evaluate, token_stats
 
@@ -28,11 +29,9 @@ class _NotOurs(Exception):
 
 
 def _as_hidden(hidden: Tensor, *parameters: Any) -> list[Any]:
-    """TRL multiplies in autocast's dtype, or else in that of the hidden states."""
     if any(hasattr(p, "ds_id") for p in parameters):
         raise _NotOurs("a head that ZeRO-3 has partitioned")
-    dtype = autocast_dtype(hidden) or hidden.dtype
-    return [None if p is None else p.to(dtype) for p in parameters]
+    return cast_to(hidden, *parameters)
 
 
 def _log_probs(
@@ -54,24 +53,16 @@ def _log_probs(
         if name not in ("log_probs", *_STATS):
             raise _NotOurs(f"the output {name!r}")
     weight, bias = _as_hidden(hidden, weight, bias)
-    head: dict[str, Any] = {"bias": bias, "logit_scale": logit_scale, "softcap": final_logit_softcapping}
+    head = partial(
+        evaluate, hidden, weight, targets,
+        score_ids=score_ids, bias=bias, logit_scale=logit_scale, softcap=final_logit_softcapping,
+    )  # fmt: skip
     wanted = [_STATS[name] for name in outputs if name in _STATS]
-    stats, scores = evaluate(
-        hidden,
-        weight,
-        targets,
-        wanted,
-        differentiable=True,
-        score_ids=score_ids,
-        temperature=temperature,
-        **head,
-    )
+    stats, scores = head(wanted, differentiable=True, temperature=temperature)
     squares = None
     if stats.lse is not None:
         with torch.no_grad():  # Σ exp(z)² is Σ exp(z) at half the temperature
-            sharper: Any = token_stats(
-                hidden, weight, targets, stats="lse", temperature=temperature / 2, **head
-            )
+            sharper: Any = head(["lse"], temperature=temperature / 2)[0]
             squares = sharper.lse - 2 * stats.lse
     mean = None if stats.mean_logit is None else stats.mean_logit.detach()
     return stats.logp, stats.entropy, squares, mean, stats.is_top1, scores
@@ -107,7 +98,7 @@ def _divergence(
     return linear_jsd(
         student_hidden, weight, teacher_hidden.detach(), frozen[0], beta=beta, reduction="none",
         teacher_bias=frozen[1], teacher_logit_scale=teacher_logit_scale,
-        teacher_softcap=teacher_final_logit_softcapping, **student,
+        teacher_softcap=teacher_final_logit_softcapping, fp32_logits=True, **student,
     ), entropy  # fmt: skip
 
 
@@ -152,7 +143,7 @@ def _stock(module: str, name: str, ours: Callable[..., Any]) -> Any:
 
 
 def apply_to_trl() -> None:
-    """Make TRL's trainers in this process use our head, whether they exist yet or not.
+    """Make the trainers on TRL's fused head use ours, in this process, whether they exist yet or not.
 
     The rest of a model is reached by `apply`. A call that our head does not serve goes to TRL's, with
     a warning. A TRL without these seams raises a `RuntimeError`, and is left unchanged.

@@ -40,6 +40,7 @@ class Settings(NamedTuple):
     temperature: float
     soft_weight: float = 1.0
     hard_weight: float | None = None  # of a cross entropy on the labels, if one is wanted
+    fp32_logits: bool = False
 
 
 def _run(
@@ -61,8 +62,12 @@ def _run(
     measure, s = Measure(*rest[4:7]), Settings(*rest[7:])
     kernel, on_logits = backend("linear_divergence", weight), backend("cross_entropy", weight)
     heads = [weight] if teacher_weight is None else [weight, teacher_weight]
-    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES, scratch_bytes)
-    teacher_scratch = None if teacher_weight is None else chunks.logits_buffer(teacher_weight, size)
+    # The student's gradient is formed in its buffer of logits, and the GEMMs need it in the head's dtype.
+    dtypes = [wide_dtype(w.dtype) if s.fp32_logits else w.dtype for w in heads]
+    apart = dtypes[0] != weight.dtype
+    more = sum(dtype.itemsize - w.itemsize for dtype, w in zip(dtypes, heads)) + apart * weight.itemsize
+    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, scratch_bytes)
+    buffers = [chunks.logits_buffer(w, size, dtype=dtype) for dtype, w in zip(dtypes, heads)]
 
     counted = counted_rows(labels, s.ignore_index, x)
     factors = row_factors(counted, len(weight), s.reduction, wide_dtype(x.dtype))
@@ -77,18 +82,19 @@ def _run(
         tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> None:
-        torch.mm(chunk, weight.T, out=scratch)
+        logits = chunks.project(chunk, weight, buffers[0][: len(chunk)])
         if hard is not None:
-            on_logits.statistics(scratch, finish, chunks.rows_of(weighted, rows), Options())
+            on_logits.statistics(logits, finish, chunks.rows_of(weighted, rows), Options())
         taught = teacher_x[rows]
-        if teacher_weight is not None and teacher_scratch is not None:
-            taught = torch.mm(taught, teacher_weight.T, out=teacher_scratch[: len(chunk)])
-        sides = Side(scratch, finish), Side(taught, teacher_finish)
+        if teacher_weight is not None:
+            taught = chunks.project(taught, teacher_weight, buffers[1][: len(chunk)])
+        sides = Side(logits, finish), Side(taught, teacher_finish)
         kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs))
+        if apart and any(needs):
+            scratch.copy_(logits)
 
-    grads = chunks.run(
-        (x, weight, bias), needs, counted, step, chunks.logits_buffer(weight, size), accumulate_wide
-    )
+    scratch = chunks.logits_buffer(weight, size, any(needs)) if apart else buffers[0]
+    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, accumulate_wide)
     soft_losses = torch.where(counted, tokens.losses * factors, 0)
     hard_losses = torch.zeros_like(factors) if hard is None else cross_entropy.collect(hard)[0] * factors
     return s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses, soft_losses, hard_losses, *grads
@@ -105,7 +111,8 @@ _op = define(
     " Tensor? labels, Tensor? upstream, bool[] needs, int scratch_bytes, bool accumulate_wide,"
     " float logit_scale, float? softcap, float teacher_logit_scale, float? teacher_softcap,"
     " str kind, float beta, float eps,"
-    " int ignore_index, str reduction, float temperature, float soft_weight, float? hard_weight)"
+    " int ignore_index, str reduction, float temperature, float soft_weight, float? hard_weight,"
+    " bool fp32_logits)"
     " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
     _run,
     _fake,
@@ -177,20 +184,22 @@ def linear_jsd(
     ignore_index: int = -100,
     scratch_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
+    fp32_logits: bool = False,
 ) -> Tensor:
     """`jsd` between the softmaxes of two heads' logits, without ever holding those logits.
 
     Each side's logits get its bias, scale and softcap, and are then divided by `temperature`; the
     loss is not multiplied by its square. The teacher is frozen, and may have another hidden size
     and dtype. "none" gives one loss for each token. `scratch_bytes` bounds both sides' logits
-    together, at 1,280 MiB by default.
+    together, at 1,280 MiB by default. `fp32_logits` spares 16-bit heads the rounding of their logits,
+    which hides the difference from a teacher that is close.
     """
     checks.floating("teacher_weight", teacher_weight)
     student = Head(x, weight, bias, logit_scale, softcap)
     teacher = Head(teacher_x, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
     measure, s = (
         Measure.jsd(checks.number("beta", beta, 0, 1)),
-        Settings(ignore_index, reduction, temperature),
+        Settings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits)),
     )
     name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
     return evaluate(name, student, teacher, labels, measure, s, scratch_bytes, accum_dtype)[0]
@@ -215,6 +224,7 @@ def linear_kl_div(
     ignore_index: int = -100,
     scratch_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
+    fp32_logits: bool = False,
 ) -> Tensor:
     """KL(teacher ‖ student) through two heads, or with `reverse` KL(student ‖ teacher).
 
@@ -226,6 +236,7 @@ def linear_kl_div(
         bias=bias, logit_scale=logit_scale, softcap=softcap,
         teacher_bias=teacher_bias, teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
         ignore_index=ignore_index, scratch_bytes=scratch_bytes, accum_dtype=accum_dtype,
+        fp32_logits=fp32_logits,
     )  # fmt: skip
 
 

@@ -40,6 +40,13 @@ def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = 
     return x, weight, bias
 
 
+def cast_to(x: Any, *parameters: Any) -> list[Any]:
+    """A head's parameters in autocast's dtype, or else in that of x, as TRL multiplies them."""
+    checks.floating("x", x)
+    dtype = autocast_dtype(x) or x.dtype
+    return [p.to(dtype) if isinstance(p, Tensor) and p.is_floating_point() else p for p in parameters]
+
+
 def flat(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 

@@ -37,10 +37,12 @@ def _padded(vocabulary: int) -> int:
     return -(-vocabulary // 64) * 64
 
 
-def logits_buffer(weight: Tensor, tokens: int, needed: bool = True) -> Tensor:
+def logits_buffer(
+    weight: Tensor, tokens: int, needed: bool = True, dtype: torch.dtype | None = None
+) -> Tensor:
     """Room for a chunk's logits. If none are `needed`, it only tells the chunk's size."""
     vocabulary = weight.shape[0] if needed else 0
-    return weight.new_empty((tokens, _padded(vocabulary)))[:, :vocabulary]
+    return weight.new_empty((tokens, _padded(vocabulary)), dtype=dtype)[:, :vocabulary]
 
 
 def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scratch_bytes: int) -> int:
@@ -58,15 +60,29 @@ def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scr
     return next(fitting // tile * tile for tile in (2048, 128, 1) if fitting >= tile)
 
 
+def _has_wide_products(a: Tensor) -> bool:
+    return a.is_cuda and torch.version.hip is None  # no other device has `out_dtype`
+
+
 def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """out = a @ b, or out += a @ b. `out` may be wider than the operands."""
     if out.dtype == a.dtype:
         return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
-    if a.is_cuda and torch.version.hip is None:  # no other device has `out_dtype`
+    if _has_wide_products(a):
         if add:
             return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
         return torch.mm(a, b, out_dtype=out.dtype, out=out)
     return out.add_(a @ b) if add else out.copy_(a @ b)
+
+
+def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    """out = x @ weight.T, which is not rounded to the operands' dtype if `out` is wider."""
+    if out.dtype == x.dtype or _has_wide_products(x):
+        return _multiply(x, weight.T, out)
+    x = x.to(out.dtype)
+    for rows, columns in zip(weight.split(4096), out.split(4096, 1)):
+        torch.mm(x, rows.to(out.dtype).T, out=columns)
+    return out
 
 
 def run(
