@@ -7,7 +7,7 @@ import torch
 
 from liger import nn
 from support import objectives
-from support.compare import assert_identical, run
+from support.compare import assert_identical, in_float64, run
 from support.objectives import GRPO_TYPES, inputs_for, through_module
 from support.table import to
 
@@ -80,6 +80,21 @@ def test_on_policy_the_ratio_is_exactly_1(dtype, device):
     assert (results["output 1"], results["output 2"]) == (0, 0)  # no KL, and nothing clipped
     assert_identical(run(grpo, {**inputs, **known, "old_per_token_logps": None}), results)
     assert results["dweight"].any()
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "cispo", "sapo", "vespo"])
+@pytest.mark.parametrize("advantage", [0.0, 1.0])
+def test_a_ratio_beyond_fp32(loss_type, advantage):
+    inputs, grpo = make("grpo", dtype=torch.float32), through_module("grpo", loss_type=loss_type)
+    inputs["old_per_token_logps"][0, 0], inputs["advantages"][0] = -110, advantage
+    torch.testing.assert_close(run(grpo, inputs), run(grpo, in_float64(inputs)), check_dtype=False)
+
+
+@both_losses
+def test_a_head_in_another_dtype_is_cast_to_that_of_the_hidden_states(name, device):
+    module, narrow = through_module(name), make(name, device, torch.bfloat16)
+    wide = {key: t.float() if key.endswith(("weight", "bias")) else t for key, t in narrow.items()}
+    torch.testing.assert_close(run(module, wide), run(module, narrow), rtol=0, atol=0, check_dtype=False)
 
 
 def test_without_a_kl_term_no_reference_is_needed():

@@ -171,19 +171,21 @@ def test_a_statistic_that_is_not_asked_for_launches_nothing(dtype, triton_device
 
 @both_routes
 @pytest.mark.parametrize("gradients", [True, False], ids=["trained", "without gradients"])
-def test_the_logits_stay_within_the_budget(gradients, dtype, device, monkeypatch):
+@pytest.mark.parametrize("one_chunk", [False, True])
+def test_the_logits_stay_within_the_budget(gradients, one_chunk, dtype, device, monkeypatch):
     monkeypatch.setattr(
         op, "_forward", op._run_forward
     )  # a dispatch mode does not see inside a registered op
     monkeypatch.setattr(op, "_backward", op._run_backward)
     inputs = make(device, dtype, tokens=30, vocabulary=500)
-    function = floats_of(partial(token_stats, scratch_bytes=25_000, softcap=5.0))
+    limit = budget(inputs, 30) if one_chunk else 25_000
+    function = floats_of(partial(token_stats, scratch_bytes=limit, softcap=5.0))
     with LiveLogits(inputs) as logits:
         run(function, inputs, () if gradients else inputs)
     if not gradients and op.epilogue_for(inputs["weight"], op.Options()):
         assert logits.peak == 0
     else:
-        assert 8_000 < logits.peak <= 25_000
+        assert limit / 4 < logits.peak <= limit
 
 
 @pytest.mark.gpu

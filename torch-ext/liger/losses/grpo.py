@@ -86,7 +86,8 @@ def _surrogate(b: Batch, o: Grpo) -> tuple[Tensor, Tensor]:
     log_ratio, a = b.logp - b.old_logp, b.advantages
     if o.importance_sampling_level == "sequence":
         log_ratio = sequence_means(log_ratio, b.mask)
-    ratio, never = log_ratio.exp(), torch.zeros_like(a, dtype=torch.bool)
+    # An infinite ratio would turn the zero gradient of a clipped token into NaN.
+    ratio, never = log_ratio.clamp(max=80).exp(), torch.zeros_like(a, dtype=torch.bool)
     if o.loss_type == "cispo":
         return ratio.detach().clamp(max=o.epsilon_high) * a * b.logp, (ratio > o.epsilon_high) & (a > 0)
     if o.loss_type == "sapo":

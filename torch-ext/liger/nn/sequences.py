@@ -24,6 +24,7 @@ def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
 
 
 def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> arguments.Operands:
+    weight, bias = arguments.cast_to(x, weight, bias)
     operands = arguments.linear_operands(x, weight, bias)
     if x.dim() != 3:
         raise ValueError(f"x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
@@ -74,6 +75,8 @@ class SequenceLoss(nn.Module):
         """
         if x is None or weight is None:
             raise ValueError(f"use_ref_model is True, expected ref_input and ref_weight, or {instead}")
+        checks.floating("ref_x", x)
+        weight, bias = arguments.cast_to(x, weight, bias)
         operands = arguments.linear_operands(x, weight, bias, "ref_")
         checks.shape("ref_x", x, (*target.shape, x.shape[-1]), "the leading dimensions of x")
         return to_device_of(target, self._head(operands, target)[0].logp)

@@ -110,7 +110,7 @@ def _run_forward(
     if score_ids is not None:
         scores = torch.where(counted[:, None] & (score_ids >= 0), scores - total.log()[:, None], 0)
         scores.masked_fill_(_stray(score_ids, counted, len(weight)), math.nan)
-    logp = torch.where(counted, -tokens.terms[:, 0] * tokens.weights[:, 0], 0)
+    logp = torch.where(counted, -tokens.terms[:, 0].clamp(min=0) * tokens.weights[:, 0], 0)
     kept = (scratch, factors) if prepare == "dlogits" else (dx, None)
     return logp, *floats, counted & (top1 == 1) if wanted[3] else None, scores, *kept
 
@@ -221,14 +221,17 @@ class _TokenStats(torch.autograd.Function):
 def _what_to_prepare(
     operands: arguments.Operands, needs: tuple[bool, ...], others: bool, s: _Settings
 ) -> str:
-    """A frozen head's dX takes one GEMM now, or two later. Logits that fit the budget are kept."""
+    """A frozen head's dX takes one GEMM now, or two later. Logits that fit the budget are kept.
+
+    Not if `others` may get gradients: backward would then compute the logits again, beside the kept ones.
+    """
     x, weight, _ = operands
     compiling = torch.compiler.is_compiling()
     if not any(needs) or not can_be_early(operands) or (compiling and others):
         return ""
     if not any(needs[1:]):
         return "dx"
-    return "dlogits" if not compiling and _chunk(x, weight, s) == len(x) else ""
+    return "dlogits" if not (compiling or others) and _chunk(x, weight, s) == len(x) else ""
 
 
 def evaluate(
