@@ -70,7 +70,10 @@ def own_forward(module: nn.Module) -> Any:
 def foreign_forward(module: nn.Module) -> bool:
     """Whether the module has a `forward` of its own that is neither ours nor another Hub kernel's."""
     function = own_forward(module)
-    if function is None:
+    # By identity first: torch 2.11's compiler misreads a method's `__module__`.
+    if function is None or (
+        holds(module, "forward") and function is vars(module)[_RECORD]["forward"][1].__func__
+    ):
         return False
     loader = sys.modules.get("kernels")
     packages = [
