@@ -88,8 +88,8 @@ def exercise(liger):
     x, weight, bias = leaf(16, 256), leaf(50257, 256), leaf(50257)
     both_ways(ops.linear_cross_entropy(x, weight, target, softcap=30.0))
     both_ways(ops.linear_cross_entropy(x, weight, target, bias=bias, logit_scale=0.5, reduction="none"))
-    both_ways(*ops.token_stats(x, weight, target, bias=bias, softcap=30.0)[:4])
-    both_ways(ops.token_stats(x, weight.detach(), target, stats=("entropy", "is_top1")).logp)
+    both_ways(*ops.token_stats(x, weight, target, softcap=30.0)[:4])
+    both_ways(ops.token_stats(x, weight.detach(), target, bias=bias, temperature=0.7).logp)
     everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
         torch.ones(50257),
         label_smoothing=0.1,
