@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 import liger
 from support import formulas
-from support.models import assert_same_step, batch, count_launches, pair, step
+from support.models import assert_same_step, batch, count_launches, pair, small, step
 
 MODES = {
     "training": Mode.TRAINING,
@@ -187,3 +187,10 @@ def test_other_mathematics_under_our_name_keeps_its_own_forward(make, inputs, co
     with pytest.warns(UserWarning, match="liger leaves .* as it is: it computes"):
         torch.testing.assert_close(ours(*args), stock(*args))
     assert not launches
+
+
+def test_a_forward_that_is_dropped_is_named():
+    model = small("llama")
+    model.model.norm.forward = torch.relu
+    with pytest.warns(UserWarning, match="drops the forward that a LlamaRMSNorm was given"):
+        liger.kernelize(model)

@@ -9,6 +9,7 @@ from torch import nn
 
 import liger
 from liger.recognition import norm, rope
+from support.models import assert_same_step, pair, small, step
 
 
 class Norm(nn.Module):
@@ -167,3 +168,42 @@ def test_a_call_without_k_is_left_to_the_function():
 
 def test_a_rotation_of_the_last_features_is_left():
     assert "do not have" in rope.recognise(rotary_function("deepseek_v4.apply_rotary_pos_emb"))
+
+
+def test_an_activation_with_a_forward_of_its_own_is_still_called(reference_device):
+    stock, model = pair("llama", num_hidden_layers=1)
+    for m in (stock, model):
+        m.model.layers[0].mlp.act_fn.forward = torch.relu
+    assert [entry.reason for entry in liger.apply(model).left] == [
+        "the forward of its act_fn has been replaced"
+    ]
+    assert_same_step(step(model), step(stock))
+
+
+def test_a_dropout_that_is_switched_on_later_is_not_skipped(reference_device):
+    stock, model = pair("seed_oss", residual_dropout=0.0, attention_dropout=0.0)
+    assert liger.apply(model).left == ()
+    steps = []
+    for m in (model, stock):
+        m.model.layers[0].mlp.residual_dropout = 0.5
+        torch.manual_seed(0)
+        steps.append(step(m))
+    assert_same_step(*steps)
+
+
+def test_probes_stay_on_the_cpu_when_new_tensors_are_sent_elsewhere(monkeypatch):
+    """As DeepSpeed's `zero.Init` does, by replacing torch's functions."""
+    from liger.integrations import rotary
+
+    def elsewhere(factory):
+        def make(*args, **kwargs):
+            tensor = factory(*args, **{"device": "meta", **kwargs})
+            return tensor.bfloat16() if tensor.is_floating_point() else tensor
+
+        return make
+
+    model = small("llama")
+    monkeypatch.setattr(rotary, "_stand_in", rotary._stand_in.__wrapped__)  # past its cache
+    for name in ("randn", "tensor", "arange", "empty", "zeros", "ones", "full", "eye"):
+        monkeypatch.setattr(torch, name, elsewhere(getattr(torch, name)))
+    assert liger.apply(model).left == ()

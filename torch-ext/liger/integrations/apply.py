@@ -63,6 +63,9 @@ def _visit(
     elif known_glu.is_candidate(module):
         found = _recognised(module, known_glu.recognise, seen)
         op = "swiglu" if isinstance(found, str) or found.activation == "silu" else "geglu"
+        for name, _ in () if isinstance(found, str) else found.skipped:
+            if swaps.foreign_forward(getattr(module, name)):
+                found = f"the forward of its {name} has been replaced"
         layer = layers.LigerTiledSwiGLUMLP if on["tiled_mlp"] else layers.LigerSwiGLUMLP
         yield op, _swap(module, on[op], found, layer.forward)
     elif head.is_candidate(module):

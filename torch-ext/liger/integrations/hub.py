@@ -13,6 +13,7 @@ from .. import layers
 from ..recognition import causal_loss, gated_norm, glu, norm, rope
 from ..recognition.verdict import verdict
 from .apply import check_model
+from .swaps import foreign_forward
 
 _DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
 
@@ -115,6 +116,11 @@ def kernelize(model: nn.Module) -> nn.Module:
         raise ValueError(f"model has no layer named {', '.join(chosen)}. liger.apply(model) needs no names.")
     for layer in named:  # now, so that a warning comes here and no compiled region differs by it
         forward = getattr(chosen.get(layer.kernel_layer_name), "forward", None)
+        if forward is not None and foreign_forward(layer):
+            name = type(layer).__name__
+            warnings.warn(
+                f"liger.kernelize drops the forward that a {name} was given; apply keeps it", stacklevel=2
+            )
         if forward in _CONFIRMED_BY:
             verdict(layer, _CONFIRMED_BY[forward])
 

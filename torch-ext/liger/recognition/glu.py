@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -28,13 +29,14 @@ class Recipe(NamedTuple):
     activation: str
     factors: tuple[str | None, str | None]  # the attributes that multiply the gate and the result
     skipped: tuple[tuple[str, type], ...]  # the children that our forward does not call
+    numbers: tuple[tuple[str, float], ...] = ()  # others that it or those children held, as a dropout's rate
 
     def holds_for(self, module: nn.Module) -> bool:
-        """False once a skipped child has got a hook, or was exchanged for another kind."""
+        """False once a skipped child has got a hook or is of another kind, or a number has changed."""
         return all(
             type(getattr(module, name)) is cls and not probe.has_hooks(getattr(module, name))
             for name, cls in self.skipped
-        )
+        ) and all(operator.attrgetter(path)(module) == value for path, value in self.numbers)
 
     def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = promoting_glu) -> Tensor:
         """The recognised module, on our op."""
@@ -90,5 +92,12 @@ def _probe(module: nn.Module, names: tuple[str, ...], generator: torch.Generator
     ):
         recipe = Recipe(names, activation, (factors[0], factors[1]), skipped)
         if probe.agree(expected, probe.behaviour([recipe.run(twin, x, reference.glu)], [x])):
-            return recipe
+            owners = {"": module, **{f"{name}.": getattr(module, name) for name, _ in skipped}}
+            held = {
+                prefix + name: value
+                for prefix, owner in owners.items()
+                for name, value in vars(owner).items()
+                if type(value) is float or (type(value) is int and value == 0)
+            }
+            return recipe._replace(numbers=tuple(item for item in held.items() if item[0] not in factors))
     return "it computes something other than SwiGLU or GeGLU"

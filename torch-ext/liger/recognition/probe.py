@@ -94,17 +94,21 @@ def inputs(module: nn.Module) -> int:
 
 
 def noise(generator: torch.Generator, *shape: int) -> Tensor:
-    return torch.randn(shape, generator=generator, dtype=torch.float32)
+    """DeepSpeed's `zero.Init` changes the device and the dtype of new tensors, in every thread."""
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").float()
 
 
 def rows_of_every_size(generator: torch.Generator, width: int) -> Tensor:
     """(2, 3, width). The small rows show where eps goes, and the large ones show a clamp."""
-    return noise(generator, 2, 3, width) * torch.tensor([1e-3, 0.05, 1, 2, 30, 3e3]).view(2, 3, 1).float()
+    sizes = torch.tensor([1e-3, 0.05, 1, 2, 30, 3e3], device="cpu").float()
+    return noise(generator, 2, 3, width) * sizes.view(2, 3, 1)
 
 
 def behaviour(outputs: Sequence[Tensor], leaves: Sequence[Tensor]) -> list[Tensor]:
     """`outputs`, followed by the leaves' gradients for a fixed, irregular incoming one."""
-    upstream = [torch.arange(y.numel()).view(y.shape).float().sin().to(y.dtype) for y in outputs]
+    upstream = [
+        torch.arange(y.numel(), device="cpu").view(y.shape).float().sin().to(y.dtype) for y in outputs
+    ]
     return [*outputs, *torch.autograd.grad(outputs, leaves, upstream)]
 
 
