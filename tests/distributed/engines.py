@@ -92,6 +92,30 @@ def test_fsdp2(order, units, fast_mesh):
         torch.testing.assert_close(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
 
 
+ENGINES = {
+    "ddp": lambda model, mesh: DistributedDataParallel(model),
+    "static ddp": lambda model, mesh: DistributedDataParallel(model, static_graph=True),
+    "fsdp2": lambda model, mesh: fully_shard(model, mesh=mesh),
+    "fsdp1": lambda model, mesh: FullyShardedDataParallel(model, device_id=model.device),
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_loss_from_the_logits_is_right_or_refused(engine, fast_mesh):
+    """The batch keeps its labels, as in many a `compute_loss`, but the model's own loss is not used."""
+
+    def gradients(model):
+        model(**own_batch(fast_mesh), use_cache=False).logits.square().mean().backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    stock, model = wrapped_pair(fast_mesh, "before", lambda model: ENGINES[engine](model, fast_mesh))
+    if engine == "ddp":
+        assert_same_step(gradients(model), gradients(stock))
+    else:
+        with pytest.raises(RuntimeError, match=r"not computed in the forward pass, and (FSDP|DDP)"):
+            gradients(model)
+
+
 def test_fsdp2_in_mixed_precision_keeps_the_loss_in_fp32(fast_mesh):
     def wrap(model):
         policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, output_dtype=torch.bfloat16)

@@ -60,7 +60,7 @@ def test_a_norm_on_a_sharded_sequence_exchanges_nothing_and_keeps_it_sharded(mes
         y = functional.rms_norm(x.requires_grad_(), weight.requires_grad_())
         dx, dweight = torch.autograd.grad(y, (x, weight), y)
     assert (y.placements, dx.placements, traffic.shapes[1:]) == ((Shard(1),), (Shard(1),), [])
-    assert traffic.shapes == ([] if dweight.placements[0].is_partial() else [(48,)])
+    assert traffic.shapes == ([] if dweight.placements[0].is_partial() or mesh.size() == 1 else [(48,)])
 
 
 def test_partial_sums_are_added_up_before_a_norm_or_a_gate(mesh, device):

@@ -60,6 +60,19 @@ def test_anything_else_gets_real_logits(touch, both):
     assert_identical(touch(both[0]), touch(both[1]))
 
 
+def test_changes_in_place_reach_every_name(both):
+    for logits in both:
+        alias = logits.float()
+        alias /= 2
+        alias *= 3
+    assert both[0].scale_and_softcap() == (1.5, None)
+    for logits in both:
+        alias = logits
+        alias += 1
+        logits *= torch.arange(5)
+    assert_identical(both[0][...], both[1])
+
+
 def test_what_the_head_cannot_express_is_not_fused(both):
     lazy, real = both
     assert lazy.tanh().tanh().scale_and_softcap() is None

@@ -202,15 +202,49 @@ class Quantised(torch.Tensor):
             return function(*args, **(kwargs or {}))
 
 
-def test_a_quantised_layer_is_never_bypassed(reference_device):
-    stock, model = pair("llama")
+@pytest.mark.parametrize("how", ["eager", "compiled", "device_map"])
+@pytest.mark.filterwarnings("ignore:liger cannot fuse .* its head's weight is a Quantised")
+def test_a_quantised_layer_is_never_bypassed(how, reference_device):
+    from accelerate import dispatch_model
+
+    stock, model = pair("llama", num_hidden_layers=1)
     liger.apply(model)
+    if how == "device_map":
+        dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
     for linear in (layer for m in (stock, model) for layer in (m.lm_head, m.model.layers[0].mlp.up_proj)):
         weight = linear.weight.detach().as_subclass(Quantised)
         del linear.weight
         linear.weight = weight
-    with pytest.warns(UserWarning, match="liger cannot fuse"):
+    call = torch.compile(model, backend="eager") if how == "compiled" else None
+    assert_same_step(step(model, call=call), step(stock))
+    assert [entry.reason for entry in liger.apply(model).left] == [
+        "its head's weight is a Quantised, not a plain tensor"
+    ]
+
+
+def test_a_hook_around_the_head_is_never_bypassed(reference_device):
+    quiet = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    stock, model = pair("roberta", is_decoder=True, **quiet)
+    liger.apply(model)
+    for m in (stock, model):
+        m.lm_head.register_full_backward_pre_hook(lambda module, grads: (2 * grads[0],))
+        m.roberta.encoder.requires_grad_(False)  # a key's bias has a gradient of pure noise
+    with pytest.warns(UserWarning, match="lm_head, which holds its head, has a hook"):
         assert_same_step(step(model), step(stock))
+
+
+def test_a_saved_head_is_fused_under_device_map(reference_device, built_logits):
+    from accelerate import dispatch_model
+
+    def adapted(model):
+        torch.manual_seed(0)
+        dispatch_model(model, {"model": "cpu", "lm_head": "cpu"}, force_hooks=True)
+        return get_peft_model(model, LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))
+
+    stock, model = map(adapted, pair("llama"))
+    assert liger.apply(model).left == ()
+    assert_same_step(step(model), step(stock))
+    assert not built_logits
 
 
 def test_it_holds_after_a_change_of_dtype(triton_device, launches):

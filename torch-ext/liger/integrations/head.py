@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,11 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.causal_loss import LigerForCausalLMLoss
+from ..ops.sharding import is_dtensor
+from ..recognition.probe import has_hooks
 from . import swaps
 from .evaluation_logits import with_tensor_logits
-from .head_wrappers import head_of, way_to_call
+from .head_wrappers import head_of, is_plain, watching_engine, way_to_call
 from .lazy_logits import LazyLogits, real
-from .projection import Projection
+from .projection import WAY_OUT, Projection
 
 _OPTIONS, _PASS = "_liger_loss", "_liger_pass"
 
@@ -31,6 +34,7 @@ class _Options(NamedTuple):
     fused: bool
     cross_entropy: bool
     scratch_bytes: int | None
+    around: tuple[str, ...]  # the modules between the model and its head
 
 
 class _Pass:
@@ -62,8 +66,17 @@ def is_candidate(module: Any) -> bool:
     return _calls_loss_function(module) or not any(map(is_candidate, module.children()))
 
 
-def _prepare(head: nn.Module) -> type[Projection] | str:
+def _around_head(model: Any) -> tuple[str, ...]:
+    head = model.get_output_embeddings()
+    path = next((name for name, module in model.named_modules() if module is head), "").split(".")
+    return tuple(".".join(path[:length]) for length in range(1, len(path)))
+
+
+def _prepare(model: nn.Module, head: nn.Module, around: tuple[str, ...]) -> type[Projection] | str:
     """Make `head` able to return lazy logits. Returns how it does, or why it cannot."""
+    for name in around:
+        if has_hooks(operator.attrgetter(name)(model)):
+            return f"{name}, which holds its head, has a hook"
     way = way_to_call(head)
     if not isinstance(way, str) and not hasattr(head, _PASS):
         vars(head)[_PASS] = _Pass()
@@ -76,10 +89,14 @@ def forward(head: Any, input: Tensor) -> Any:
     """Stands in for the head's `forward`, under that name because pickle stores methods by name."""
     state = getattr(head, _PASS, None)
     pending = getattr(state and state.projection, "pending", None)
+    # Only now is it known what the weight is: an engine swaps in the real one during the pass.
+    plain = is_plain(head.weight) and not is_dtensor(head.weight)
     if pending is not None:
+        if not plain:
+            raise RuntimeError(
+                f"The head's hooks brought a {type(head.weight).__name__} as its weight. {WAY_OUT}"
+            )
         return Projection(input, head).apply(pending)
-    # Only now is it known what the weight is: FSDP swaps in the gathered one during the pass.
-    plain = torch.compiler.is_compiling() or type(head.weight) in (nn.Parameter, Tensor)
     if state is not None and state.armed and plain:
         return state.put_off(Projection(input, head))
     return nn.functional.linear(input, head.weight, head.bias)
@@ -137,6 +154,7 @@ def _run_armed(head: nn.Module, way: type[Projection], run: Callable[[], Any]) -
             del vars(head)["_call_impl"]
     if projection is not None:
         projection.seal()
+        projection.engine = watching_engine(head)
     return output, projection is not None and projection.fused
 
 
@@ -152,7 +170,7 @@ def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
 
         # The head is looked up anew: it may have been resized, wrapped or hooked since `apply`.
         head, compiling = head_of(self), torch.compiler.is_compiling()
-        way = _prepare(head)
+        way = _prepare(self, head, options.around)
         training = self.training or torch.is_grad_enabled()
         if not isinstance(way, str) and getattr(head, _PASS).under_way:  # in a model around this one
             return stock(self, *args, **kwargs)
@@ -183,7 +201,7 @@ def _fuse(model: Any) -> str | None:
     in_effect = inspect.unwrap(swaps.own_forward(model)) is ours
     if not in_effect and swaps.foreign_forward(model):
         return "its forward has been replaced; call liger.apply before a trainer wraps the model"
-    way = _prepare(head_of(model))
+    way = _prepare(model, head_of(model), _around_head(model))
     if isinstance(way, str):
         return way
     if not in_effect:
@@ -203,7 +221,9 @@ def swap(
         return ("its loss_function is not the stock causal one",) * 2
     swaps.put(model, "_loss_function", loss_function)
     reason = _fuse(model) if fused else None
-    vars(model)[_OPTIONS] = _Options(fused and reason is None, cross_entropy, scratch_bytes)
+    vars(model)[_OPTIONS] = _Options(
+        fused and reason is None, cross_entropy, scratch_bytes, _around_head(model)
+    )
     return reason, None
 
 

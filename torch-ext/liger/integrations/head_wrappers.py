@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
-from ..ops.sharding import splits_vocabulary
+from ..ops.sharding import is_dtensor, splits_vocabulary
 from . import swaps
 from .projection import Gathered, Placed, Projection, Split
 
@@ -28,7 +29,7 @@ def _engine(wrapper: Any) -> type[Projection] | None:
 
 def _wrappers(head: Any) -> list[Any]:
     hooks = (head._forward_pre_hooks, head._forward_hooks, head._backward_pre_hooks, head._backward_hooks)
-    placing = [head._hf_hook] if hasattr(head, "_hf_hook") else []
+    placing = [head._hf_hook] if "_hf_hook" in vars(head) else []
     return [*(hook for kind in hooks for hook in kind.values()), *placing]
 
 
@@ -41,10 +42,25 @@ def head_of(model: Any) -> nn.Module:
     return head.modules_to_save[active[0]] if active and not head.disable_adapters else head.original_module
 
 
+def is_plain(weight: Any) -> bool:
+    """A subclass, such as a quantised weight, has its own way of being multiplied."""
+    return type(weight._local_tensor if is_dtensor(weight) else weight) in (nn.Parameter, Tensor, FakeTensor)
+
+
+def watching_engine(head: nn.Module) -> str | None:
+    """The engine, if any, that starts its backward from hooks on the tensors in the model's output."""
+    if hasattr(head, "_is_fsdp_managed_module"):
+        return "FSDP"
+    ddp = nn.parallel.DistributedDataParallel._active_ddp_module
+    return "DDP with a static graph" if ddp is not None and ddp.static_graph else None
+
+
 def way_to_call(head: Any) -> type[Projection] | str:
     """How a call of `head` can be put off, or why it must really be made."""
     if type(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
+    if hasattr(head, "weight") and not is_plain(head.weight):  # FSDP1 takes it away between passes
+        return f"its head's weight is a {type(head.weight).__name__}, not a plain tensor"
     if getattr(head, "_is_replica", False):
         return "nn.DataParallel gathers the logits; DistributedDataParallel does not"
     kinds = {_engine(wrapper) for wrapper in _wrappers(head)}

@@ -75,6 +75,19 @@ class LazyLogits:
     def __truediv__(self, other: Any) -> Any:
         return self._then("div", other)
 
+    def _in_place(self, name: str, other: Any) -> LazyLogits:
+        if self.tensor is None and isinstance(other, (int, float)) and other != 0:
+            self.steps = (*self.steps, Step(name, (other,)))
+        else:
+            getattr(self.compute(), f"{name}_")(real(other))
+        return self
+
+    def __imul__(self, other: Any) -> LazyLogits:
+        return self._in_place("mul", other)
+
+    def __itruediv__(self, other: Any) -> LazyLogits:
+        return self._in_place("div", other)
+
     def contiguous(self) -> LazyLogits:
         return self
 
@@ -125,7 +138,7 @@ class LazyLogits:
         return function(*args, **kwargs)
 
     def float(self) -> Any:  # last, because it shadows the builtin in this class's annotations
-        return self._then("float")
+        return self if self.dtype == torch.float32 else self._then("float")
 
 
 def real(value: Any) -> Any:
@@ -141,7 +154,7 @@ def _forwarded(name: str) -> Callable[..., Any]:
 
 # Python looks operators up on the class, where `__getattr__` is not asked.
 for _name in (
-    "add radd sub rsub rtruediv floordiv mod pow rpow matmul rmatmul neg pos abs "
+    "add radd iadd sub rsub isub rtruediv floordiv mod pow rpow matmul rmatmul neg pos abs "
     "lt le gt ge eq ne getitem setitem len iter bool array"
 ).split():
     setattr(LazyLogits, f"__{_name}__", _forwarded(f"__{_name}__"))

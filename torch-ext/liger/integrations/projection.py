@@ -29,6 +29,7 @@ class Projection:
         self.dtype = self.autocast or hidden.dtype
         self.grad_enabled = torch.is_grad_enabled()
         self.fused = False
+        self.engine: str | None = None  # one whose backward starts only from tensors in the model's output
         self.sample: Tensor | None = None
 
     def apply(self, function: Loss) -> Tensor:
@@ -65,7 +66,16 @@ class Projection:
 
     def compute(self) -> Tensor:
         self._check_unchanged()
+        logits = self._logits()
+        if self.engine is not None and logits.requires_grad:
+            logits.register_hook(self._refuse_gradient)
+        return logits
+
+    def _logits(self) -> Tensor:
         return self.apply(F.linear)
+
+    def _refuse_gradient(self, _: Tensor) -> None:
+        raise RuntimeError(_TOO_LATE.format(f"{self.engine} would miss a gradient that passes them"))
 
 
 class Placed(Projection):
@@ -79,7 +89,7 @@ class Placed(Projection):
         self.head = head
         self.pending: Loss | None = None
 
-    def _call(self) -> Tensor:
+    def _logits(self) -> Tensor:
         with torch.autocast(self.hidden.device.type, self.autocast, self.autocast is not None):
             return nn.Module._call_impl(self.head, self.hidden)
 
@@ -92,16 +102,12 @@ class Placed(Projection):
 
         self.pending = pending
         try:
-            outside = self._call()
+            outside = self._logits()
         finally:
             self.pending = None
         # The gradient has to pass through the hooks' result, which FSDP may have rounded.
         exact = inside[0]
         return outside if outside.dtype == exact.dtype else outside + (exact - outside).detach()
-
-    def compute(self) -> Tensor:
-        self._check_unchanged()
-        return self._call()
 
 
 class Gathered(Placed):
