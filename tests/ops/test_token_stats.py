@@ -144,6 +144,20 @@ def test_the_scores_of_other_classes(dtype, device):
     assert_right(ours, formula, inputs, factors={"dweight": 2.5})
 
 
+@pytest.mark.parametrize(
+    "stats", [["entropy"], ["mean_logit", "is_top1"], ["lse", "mean_logit"]], ids="+".join
+)
+@pytest.mark.parametrize("differentiable", [True, False])
+def test_the_compiler_keeps_each_gradient_among_absent_statistics(stats, differentiable, reference_device):
+    inputs, ids = make(reference_device, torch.float32), torch.randint(300, (9, 3))
+
+    def ours(**inputs):
+        found, scores = op.evaluate(**inputs, stats=stats, differentiable=differentiable, score_ids=ids)
+        return [y for y in (*found[:4], scores) if y is not None]
+
+    assert_identical(run(torch.compile(ours, backend="aot_eager", fullgraph=True), inputs), run(ours, inputs))
+
+
 @both_routes
 @pytest.mark.parametrize(
     ("frozen", "chunk", "stats", "passes"),

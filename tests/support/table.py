@@ -188,7 +188,7 @@ OBJECTIVES = {
     "orpo": objective("orpo"),
     "kto": objective("kto", use_ref_model=True),
     "grpo": objective("grpo"),
-    "score_centering": objective("score_centering", correction=nn.ISCorrection(high=2.0, outside="clamp")),
+    "score_centering": objective("score_centering", correction=nn.ISCorrection(0.9, 1.1, "clamp")),
 }
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)

@@ -192,9 +192,6 @@ class _TokenStats(torch.autograd.Function):
         ctx.plan = plan
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(
-            *[y for y in outputs[4 if plan.differentiable else 1 : 5] if y is not None]
-        )
         return tuple(outputs)
 
     @staticmethod
@@ -275,7 +272,9 @@ def evaluate(
     others = differentiable and any(wanted[:3])
     prepare = "" if score_ids is not None else _what_to_prepare(operands, needs, others, s)
     plan = _Plan(wanted, differentiable, prepare, needs, s)
-    outputs = _TokenStats.apply(plan, *distinct(*operands, target, score_ids))
+    outputs = list(_TokenStats.apply(plan, *distinct(*operands, target, score_ids)))
+    if not differentiable:  # after a None, the compiler's `mark_non_differentiable` marks the wrong output
+        outputs[1:4] = [None if y is None else y.detach() for y in outputs[1:4]]
     *found, scores = (None if y is None else y.reshape((*leading, *y.shape[1:])) for y in outputs)
     return TokenStats(*found), scores  # type: ignore[arg-type]
 
