@@ -94,6 +94,16 @@ def test_logits_read_after_the_loss_are_stocks_and_take_a_gradient(device):
     assert_same_step(step(model), step(stock))
 
 
+@pytest.mark.parametrize("return_dict", [True, False])
+def test_logits_that_the_pass_computed_come_out_as_a_tensor(return_dict, reference_device):
+    """FSDP and DDP would not see them inside the stand-in."""
+    model = small("llama")
+    liger.apply(model)
+    ours = model.loss_function
+    model.loss_function = lambda logits, **rest: ours(logits, **rest) + logits.square().mean()
+    assert type(model(**batch("cpu"), return_dict=return_dict)[1]) is torch.Tensor
+
+
 def test_logits_keep_the_autocast_dtype_of_their_forward_pass(reference_device):
     stock, model = pair("llama")
     liger.apply(model)

@@ -41,7 +41,7 @@ class EvaluationLogits(Tensor):
             with torch._C.DisableTorchFunctionSubclass():
                 return function(*args, **(kwargs or {}))
         if function is Tensor.float:  # accelerate calls it on every output
-            return _as_tensor(args[0].lazy.float())
+            return as_tensor(args[0].lazy.float())
         return cls.__torch_dispatch__(function, types, args, kwargs)
 
     @classmethod
@@ -53,16 +53,7 @@ class EvaluationLogits(Tensor):
         return self.lazy.compute().__reduce_ex__(protocol)
 
 
-def _as_tensor(value: Any) -> Any:
-    if not isinstance(value, LazyLogits):
-        return value
-    return EvaluationLogits(value) if value.tensor is None else value.tensor
-
-
-def with_tensor_logits(output: Any) -> Any:
-    """A model's output, which is a tuple or a `ModelOutput`, with a `Tensor` for its lazy logits."""
-    if isinstance(output, tuple):
-        return tuple(map(_as_tensor, output))
-    for name, value in list(output.items()):
-        output[name] = _as_tensor(value)
-    return output
+def as_tensor(logits: LazyLogits | Tensor) -> Tensor:
+    if isinstance(logits, Tensor):
+        return logits
+    return EvaluationLogits(logits) if logits.tensor is None else logits.tensor

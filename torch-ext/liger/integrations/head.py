@@ -20,7 +20,7 @@ from ..nn.causal_loss import LigerForCausalLMLoss
 from ..ops.sharding import is_dtensor
 from ..recognition.probe import has_hooks
 from . import swaps
-from .evaluation_logits import with_tensor_logits
+from .evaluation_logits import as_tensor
 from .head_wrappers import head_of, is_plain, watching_engine, way_to_call
 from .lazy_logits import LazyLogits, real
 from .projection import WAY_OUT, Projection
@@ -158,6 +158,23 @@ def _run_armed(head: nn.Module, way: type[Projection], run: Callable[[], Any]) -
     return output, projection is not None and projection.fused
 
 
+def _with_tensors(output: Any, training: bool) -> Any:
+    """A tuple or a `ModelOutput`, with a `Tensor` for its lazy logits in evaluation, or if they exist.
+
+    An engine hooks its backward to the tensors that it finds there.
+    """
+
+    def due(value: Any) -> bool:
+        return isinstance(value, LazyLogits) and (not training or value.tensor is not None)
+
+    if isinstance(output, tuple):
+        return tuple(as_tensor(value) if due(value) else value for value in output)
+    for name, value in list(output.items()):
+        if due(value):
+            output[name] = as_tensor(value)
+    return output
+
+
 @functools.cache
 def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
     position = list(inspect.signature(stock).parameters).index("labels") - 1
@@ -182,9 +199,8 @@ def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
             output, fused = stock(self, *args, **kwargs), False
         else:
             output, fused = _run_armed(head, way, lambda: stock(self, *args, **kwargs))
-        if not training:
-            return with_tensor_logits(output)
-        if not fused and not compiling:
+        output = _with_tensors(output, training)
+        if training and not fused and not compiling:
             reason = way if isinstance(way, str) else "its forward or its loss needs the logits"
             warnings.warn(f"liger cannot fuse the loss of {type(self).__name__}: {reason}", stacklevel=2)
         return output
