@@ -42,6 +42,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
     if GPU or config.getoption("long") or not (ROOT / "packaging").is_dir():
         return
     out = {*sampling.left_out(items), *(item for item in items if item.get_closest_marker("long"))}

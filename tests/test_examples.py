@@ -55,6 +55,7 @@ def test_the_demo_names_a_text_that_it_cannot_read(run, tmp_path):
     assert "text.txt is not UTF-8" in done.stderr
 
 
+@pytest.mark.long
 def test_distillation_brings_the_student_closer(run, tmp_path):
     teacher, student = save_model(tmp_path / "teacher", hidden_size=48), save_model(tmp_path / "student")
     done = run("distil.py", "--teacher", teacher, "--student", student, "--length", 16)
@@ -78,7 +79,8 @@ def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     assert max(losses[-5:]) < losses[0] - 0.5
 
 
-@pytest.mark.parametrize("script", ["dpo.py", pytest.param("grpo.py", marks=pytest.mark.long)])
+@pytest.mark.parametrize("script", ["dpo.py", "grpo.py"])
+@pytest.mark.long
 def test_post_training_takes_its_steps(script, run, tmp_path):
     done = run(script, "--model", save_model(tmp_path / "model"), "--steps", 2)
     assert done.returncode == 0, done.stderr

@@ -26,6 +26,7 @@ def launched_in(source):
 @pytest.mark.parametrize(
     "target", [pytest.param(name, marks=() if name == "sm90" else pytest.mark.long) for name in SHARED_MEMORY]
 )
+@pytest.mark.first
 def test_kernels_compile_and_fit(target, built):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).parent / "support" / "offline.py"

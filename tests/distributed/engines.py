@@ -145,6 +145,7 @@ def test_tiles_of_different_lengths_under_fsdp2(unit, fast_mesh, monkeypatch):
     assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
 
 
+@pytest.mark.long
 def test_fsdp2_under_compile(fast_mesh):
     stock, model = wrapped_pair(
         fast_mesh, "before", sharder(fast_mesh, "the head alone"), num_hidden_layers=1

@@ -27,6 +27,7 @@ def torchrun(ranks, *arguments, **environment):
         pytest.param(GPUS, {}, id="one or two GPUs", marks=pytest.mark.gpu),
     ],
 )
+@pytest.mark.first
 def test_the_ops_and_the_engines(ranks, environment):
     files = (HERE / "ops.py", HERE / "engines.py")
     output = torchrun(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *files, **environment)

@@ -43,6 +43,7 @@ def test_an_objective_is_one_graph_for_every_length(op, triton_device, launches)
 
 
 @every_op_and_objective
+@pytest.mark.sampled
 def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
     ours = op.ours
     compiled = torch.compile(lambda **inputs: ours(**inputs), backend="aot_eager", fullgraph=True)
@@ -50,6 +51,7 @@ def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
 
 
 @every_op
+@pytest.mark.sampled
 def test_one_tensor_as_two_arguments_compiles(op, reference_device):
     """A policy and its reference share one frozen head, for example."""
     inputs = op.inputs(reference_device, torch.float32, width=24)

@@ -167,7 +167,7 @@ def test_gradient_checkpointing(reentrant, device):
     assert_same_step(step(model), step(stock))
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", [pytest.param("llama", marks=pytest.mark.long), "gemma2"])
 def test_one_graph_under_compile(family, triton_device, launches):
     from torch._dynamo.testing import CompileCounterWithBackend
 

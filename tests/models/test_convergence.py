@@ -51,6 +51,7 @@ def test_in_fp32_on_the_cpu(name, reference_device):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.long
 def test_in_bf16(name, monkeypatch, triton_device, launches):
     """On the GPU if there is one. At most twice as far from the fp32 run as the stock model in bf16 is."""
     monkeypatch.setattr("liger.ops.dispatch._INTERPRET", False)

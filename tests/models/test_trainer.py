@@ -82,7 +82,7 @@ def test_training_in_fp32(options, tmp_path, triton_device, launches, built_logi
     assert (launches["cross_entropy._statistics"], launches["glu._glu"] >= 8, built_logits) == (4, True, [])
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.long)])
 def test_training_in_mixed_precision(precision, tmp_path, triton_device, launches, built_logits):
     """The weights end no further from the fp32 run's than 1.5 times the stock model's do."""
 

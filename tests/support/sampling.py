@@ -1,18 +1,19 @@
-"""The part of a large parametrised test that runs in Triton's interpreter, which is slow."""
+"""The part of a slow test's cases that runs without a GPU."""
 
 import zlib
 from collections import defaultdict
 
 
-def _interpreted(item):
+def _is_slow(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("device") == "triton" or (params and "triton_device" in item.fixturenames)
+    interpreted = params.get("device") == "triton" or "triton_device" in item.fixturenames
+    return params and (interpreted or item.get_closest_marker("sampled"))
 
 
 def left_out(items):
-    """All but a fixed third of each test's cases, which has every value of every parameter but `op`."""
+    """All but a fixed quarter of each test's cases, which has every value of every parameter but `op`."""
     tests = defaultdict(list)
-    for item in filter(_interpreted, items):
+    for item in filter(_is_slow, items):
         if not item.get_closest_marker("every_case"):
             tests[item.function].append(item)
     for cases in tests.values():
@@ -22,4 +23,4 @@ def left_out(items):
             if values <= seen:
                 spare.append(item)
             seen |= values
-        yield from spare[: len(cases) * 2 // 3]
+        yield from spare[: len(cases) * 3 // 4]
