@@ -11,7 +11,7 @@ from ..losses.completions import global_token_mean, token_mean
 from ..losses.grpo import Batch, Grpo, grpo
 from ..losses.score_centering import ISCorrection, Sample, score_centering
 from ..ops import checks
-from ..ops.labels import as_count, to_device_of
+from ..ops.labels import as_count, classes_per_token
 from .sequences import SequenceLoss, given, head_operands, token_ids
 
 # Only the mask ignores a token. An id of -100 that it lets through is out of range, like any other.
@@ -160,12 +160,10 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
         c = _Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         logq = c.per_token("sampler_token_logps", sampler_token_logps)
-        checks.integral("sampler_topk_ids", sampler_topk_ids)
-        shape = (*c.mask.shape, *sampler_topk_ids.shape[-1:])
-        checks.shape("sampler_topk_ids", sampler_topk_ids, shape, "some classes for each token")
-        ids, counted = to_device_of(_input, sampler_topk_ids), (c.mask != 0).to(c.mask.dtype)[..., None]
+        ids = classes_per_token("sampler_topk_ids", sampler_topk_ids, _input)
+        counted = (c.mask != 0).to(c.mask.dtype)[..., None]
         present = (ids >= 0) & (counted != 0)
-        top_logq = torch.where(present, given("sampler_topk_logps", sampler_topk_logps, c.mask, shape), 0)
+        top_logq = torch.where(present, given("sampler_topk_logps", sampler_topk_logps, c.mask, ids.shape), 0)
 
         stats, top_logp = self._head(operands, c.target, True, ids)
         columns: list[Any] = [stats.logp, stats.entropy, advantages, logq]

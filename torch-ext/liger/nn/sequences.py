@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..ops import checks
 from ..ops.head import arguments
-from ..ops.labels import to_device_of
+from ..ops.labels import flat_labels, to_device_of
 from ..ops.token_stats import TokenStats, evaluate
 from ..reference import wide_dtype
 
@@ -32,9 +32,7 @@ def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> arguments.O
 
 
 def token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
-    checks.integral(name, ids)
-    checks.shape(name, ids, x.shape[:2], "the leading dimensions of x")
-    return to_device_of(x, ids).long()
+    return flat_labels(name, ids, "x", x).reshape(x.shape[:-1])
 
 
 class SequenceLoss(nn.Module):

@@ -24,6 +24,13 @@ def flat_labels(name: str, labels: Any, x_name: str, x: Tensor) -> Tensor:
     return to_device_of(x, labels).long().reshape(-1)
 
 
+def classes_per_token(name: str, ids: Any, x: Tensor) -> Tensor:
+    """Some class indices for each row of `x`, (..., k), in int64 and on its device."""
+    checks.integral(name, ids)
+    checks.shape(name, ids, (*x.shape[:-1], *ids.shape[-1:]), "some classes for each token")
+    return to_device_of(x, ids).long()
+
+
 def row_factors(counted: Tensor, width: int, reduction: str, dtype: torch.dtype) -> Tensor:
     """What a divergence's reduction multiplies each row's sum by: 0 for an ignored row."""
     factors = counted.to(dtype)

@@ -22,7 +22,7 @@ from . import checks, cross_entropy
 from .dispatch import backend, define, distinct, first_derivative_only, tracks
 from .head import arguments, chunks, statistics
 from .head.statistics import Upstream
-from .labels import flat_labels, to_device_of
+from .labels import classes_per_token, flat_labels
 from .linear_cross_entropy import epilogue_for
 from .loss import can_be_early
 
@@ -263,9 +263,7 @@ def evaluate(
     x, weight, bias = arguments.linear_operands(x, weight, bias)
     target, leading = flat_labels("target", target, "x", x), x.shape[:-1]
     if score_ids is not None:
-        checks.integral("score_ids", score_ids)
-        checks.shape("score_ids", score_ids, (*leading, *score_ids.shape[-1:]), "some classes for each token")
-        score_ids = arguments.flat(to_device_of(x, score_ids).long())
+        score_ids = arguments.flat(classes_per_token("score_ids", score_ids, x))
 
     operands = (arguments.flat(x), weight, bias)
     wanted, needs = tuple(name in stats for name in TokenStats._fields[1:]), tuple(map(tracks, operands))
