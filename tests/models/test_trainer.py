@@ -11,7 +11,7 @@ from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import liger
 from liger.integrations.projection import Projection
-from support.models import assert_same_step, batch, count_launches, pair, small, step
+from support.models import TRAINING, assert_same_step, batch, count_launches, pair, small, step
 
 
 def examples(count=8):
@@ -25,15 +25,9 @@ def examples(count=8):
 
 def trainer(model, folder, data=None, parts=None, **options):
     defaults = {
-        "per_device_train_batch_size": 2,
+        **TRAINING,
         "gradient_accumulation_steps": 2,
         "num_train_epochs": 1,
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
         "use_cpu": model.device.type == "cpu",
         "per_device_eval_batch_size": 4,
     }

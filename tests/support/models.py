@@ -21,6 +21,17 @@ SIZES = {
     "initializer_range": 0.2,
 }
 
+#: What every trainer in the tests is given: plain steps, each logged, and nothing written.
+TRAINING = {
+    "per_device_train_batch_size": 2,
+    "optim": "sgd",
+    "learning_rate": 0.1,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": [],
+    "disable_tqdm": True,
+}
+
 
 def small(model_type, device="cpu", dtype=torch.float32, **changes):
     """In training mode. The norms' weights are random: at their initial values a wrong offset passes."""

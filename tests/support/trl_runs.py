@@ -4,7 +4,7 @@ import trl
 from datasets import Dataset
 from transformers import set_seed
 
-from support.models import small, tokenizer
+from support.models import TRAINING, small, tokenizer
 
 WORDS = ["a", "head", "of", "no", "size", "is", "all", "ok"]
 PROMPTS = [{"prompt": f"{word}:"} for word in WORDS]
@@ -30,14 +30,8 @@ def trainer(kind, folder, device, model_type="llama", prepare=None, parts=None, 
     if prepare is not None:
         prepare(model)
     defaults = {
+        **TRAINING,
         "max_steps": 2,
-        "per_device_train_batch_size": 2,
-        "optim": "sgd",
-        "learning_rate": 0.1,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
         "use_cpu": device.type == "cpu",
         "bf16": False,
         "pad_to_multiple_of": None,
