@@ -205,6 +205,8 @@ def test_transformers_tensor_parallelism(tied, fast_mesh, tmp_path):
         ).train()
         for _ in range(2)
     )
+    if fast_mesh.size() == 1:  # transformers then places nothing
+        stock, model = stock.to(fast_mesh.device_type), model.to(fast_mesh.device_type)
     assert liger.apply(model).left == ()
     assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
     assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type))
