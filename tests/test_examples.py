@@ -73,7 +73,7 @@ def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
     options = ("--model", save_model(tmp_path), "--steps", 20, "--learning-rate", 1e-2)
     done = run("tensor_parallel.py", *options, launcher=launcher)
     assert done.returncode == 0, done.stderr
-    assert "11 swapped, 0 left" in done.stdout
+    assert "13 swapped, 0 left" in done.stdout
     assert "liger cannot fuse" not in done.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
     assert max(losses[-5:]) < losses[0] - 0.5

@@ -20,7 +20,7 @@ SHARED_MEMORY = {
 
 
 def launched_in(source):
-    return set(re.findall(r"launch(?:_often)?\(\s*(_\w+),", source.read_text(encoding="utf-8")))
+    return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+),", source.read_text(encoding="utf-8")))
 
 
 @pytest.mark.parametrize(

@@ -58,12 +58,16 @@ def test_an_incoming_gradient_may_be_shared(op, device):
 
 
 @every_op_and_objective
-def test_an_output_may_be_changed_in_place(op, device):
+def test_an_output_may_be_changed_in_place_unless_backward_needs_it(op, device):
     def doubled(**inputs):
         return [y.mul_(2) for y in tree_leaves(op.ours(**inputs))]
 
     inputs = op.inputs(device)
-    assert_identical(run(doubled, inputs), {name: 2 * t for name, t in run(op.ours, inputs).items()})
+    if op.keeps_output:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            run(doubled, inputs)
+    else:
+        assert_identical(run(doubled, inputs), {name: 2 * t for name, t in run(op.ours, inputs).items()})
 
 
 @every_op_and_objective
@@ -96,9 +100,11 @@ def test_each_input_frozen_in_turn(op, device):
     for name in names:
         op.check(inputs, frozen=[name])
         op.check(inputs, frozen=[other for other in names if other != name])
-        if name not in ("cos", "sin"):  # theirs come from plain PyTorch
+        # The tables' gradients come from plain PyTorch, and two weights' from one buffer.
+        if name not in ("cos", "sin", "q_weight", "k_weight"):
+            addends = ["x", "residual"] if name in ("x", "residual") else []  # they share theirs
             with Returned() as fewer:
-                run(op.ours, inputs, frozen=[name, "cos", "sin"])
+                run(op.ours, inputs, frozen=[name, "cos", "sin", *addends])
             size = inputs[name].numel()
             assert sum(s.numel() == size for s in fewer.shapes) < sum(
                 s.numel() == size for s in everything.shapes

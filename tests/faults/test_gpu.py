@@ -1,6 +1,7 @@
 """Every op on streams, in CUDA graphs, and past the limits of 32-bit offsets and of the grid."""
 
 import fcntl
+import inspect
 
 import pytest
 import torch
@@ -91,11 +92,11 @@ def alone(tmp_path_factory):
 @pytest.mark.usefixtures("alone")
 def test_past_2_to_the_31_elements_and_65535_sequences(op):
     """Many copies of one sequence: the last one's results must be those of that sequence alone."""
-    if op.function not in ("rms_norm", "layer_norm", "swiglu", "geglu", "rope", "token_stats"):
+    if "reduction" in inspect.signature(op.bare).parameters:
         op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
     small = to(op.make((1, 4), 2048), "cuda", torch.bfloat16)
     copies = 2**31 // next(iter(small.values())).numel() + 3
-    shared = ("weight", "bias", "teacher_weight", "teacher_bias")
+    shared = [name for name, t in op.make((3, 5), 2048).items() if len(t) == len(small[name]) != 3]
     huge = {
         name: t if name in shared else t.repeat(copies, *[1] * (t.dim() - 1)) for name, t in small.items()
     }

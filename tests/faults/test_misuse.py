@@ -5,7 +5,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial
 
 from support.compare import is_float
-from support.table import OPS, every_op
+from support.table import OPS, every_public_op
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +21,7 @@ SPOILED = {
 }
 
 
-@every_op
+@every_public_op
 @pytest.mark.parametrize(("spoil", "error", "words"), SPOILED.values(), ids=SPOILED)
 def test_each_tensor_is_checked(op, spoil, error, words, triton_device):
     inputs = op.inputs(triton_device)
@@ -31,7 +31,7 @@ def test_each_tensor_is_checked(op, spoil, error, words, triton_device):
             op.ours(**{**inputs, name: spoil(inputs[name])})
 
 
-@every_op
+@every_public_op
 def test_shapes_that_disagree(op, triton_device):
     inputs = op.inputs(triton_device)
     for name, t in inputs.items():
@@ -41,13 +41,13 @@ def test_shapes_that_disagree(op, triton_device):
             op.ours(**{**inputs, name: t[..., :-2]})
 
 
-@every_op
+@every_public_op
 def test_an_unknown_option(op, triton_device):
     with pytest.raises(TypeError, match="in_place"):
         op.ours(**op.inputs(triton_device), in_place=True)
 
 
-@every_op
+@every_public_op
 def test_a_sharded_tensor_is_refused_by_its_placement(op, mesh):
     inputs = op.inputs("cpu")
     for name, t in inputs.items():

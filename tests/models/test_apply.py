@@ -17,10 +17,10 @@ NORMS_PER_LAYER = {
     "llama": 2,
     "mistral": 2,
     "qwen2": 2,
-    "qwen3": 4,
+    "qwen3": 2,  # those of q and k are in the rotation
     "gemma": 2,
     "gemma2": 4,
-    "gemma3_text": 6,
+    "gemma3_text": 4,
 }
 EVERYTHING = (5, 2, 2, 1)  # for a Llama of two layers
 
@@ -57,6 +57,7 @@ def test_in_bf16_the_error_is_no_larger_than_stocks(family, autocast, device):
         ("rms_norm", (0, 2, 2, 1)),
         ("rope", (5, 0, 2, 1)),
         ("swiglu", (5, 2, 0, 1)),
+        ("fusions", EVERYTHING),
         ("geglu", EVERYTHING),
         ("layer_norm", EVERYTHING),
         ("cross_entropy", EVERYTHING),
@@ -314,9 +315,10 @@ def test_an_error_in_forward_leaves_the_head_disarmed(reference_device):
 
 def test_the_report_says_what_was_swapped_and_why_not(reference_device):
     assert str(liger.apply(small("bitnet"), rope=False)).splitlines() == [
-        "liger on plain PyTorch (cpu): 11 swapped, 4 left",
+        "liger on plain PyTorch (cpu): 13 swapped, 4 left",
         "  swapped fused_linear_cross_entropy    1 x BitNetForCausalLM",
         "  swapped cross_entropy                 1 x BitNetForCausalLM",
+        "  swapped fusions                       2 x BitNetDecoderLayer",
         "  swapped rms_norm                      9 x BitNetRMSNorm",
         "  left    rope                          2 x BitNetAttention: switched off",
         "  left    swiglu                        2 x BitNetMLP: "
@@ -351,7 +353,7 @@ spec.loader.exec_module(liger)
 from support.models import *
 stock, model = pair("llama")
 assert not hasattr(model.model.norm, "kernel_layer_name")
-assert len(liger.apply(model).swapped) == 11
+assert len(liger.apply(model).swapped) == 13
 assert_same_step(step(model), step(stock))
 """
     subprocess.run([sys.executable, "-c", script, built], cwd=Path(__file__).parent.parent, check=True)

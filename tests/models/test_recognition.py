@@ -203,7 +203,7 @@ def test_probes_stay_on_the_cpu_when_new_tensors_are_sent_elsewhere(monkeypatch)
         return make
 
     model = small("llama")
-    monkeypatch.setattr(rotary, "_stand_in", rotary._stand_in.__wrapped__)  # past its cache
+    monkeypatch.setattr(rotary, "stand_in", rotary.stand_in.__wrapped__)  # past its cache
     for name in ("randn", "tensor", "arange", "empty", "zeros", "ones", "full", "eye"):
         monkeypatch.setattr(torch, name, elsewhere(getattr(torch, name)))
     assert liger.apply(model).left == ()

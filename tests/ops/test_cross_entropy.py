@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from liger.functional import cross_entropy, linear_cross_entropy
+from liger.ops.head import chunks
 from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
@@ -260,3 +261,45 @@ def test_a_chunk_of_more_than_2_to_the_31_logits():
         whole, chunked = run(partial(head, scratch_bytes=5 << 30), inputs), run(head, inputs)
         torch.testing.assert_close(whole["output 0"], chunked["output 0"])
         torch.testing.assert_close(whole["dx"], chunked["dx"], rtol=2e-2, atol=2e-2)
+
+
+MASKS = {
+    "none": lambda i: i < 0,
+    "all": lambda i: i >= 0,
+    "most": lambda i: i % 5 > 1,
+    "a prompt": lambda i: i < 150,
+    "all but one": lambda i: i != 200,
+}
+
+
+@both_routes
+@pytest.mark.parametrize("ignored", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize(
+    "options", [{}, {"reduction": "none", "accum_dtype": torch.float32}], ids=["mean", "none"]
+)
+def test_skipping_the_ignored_tokens(ignored, options, dtype, device):
+    inputs = make(device, dtype, tokens=290)
+    mask = ignored(torch.arange(290, device=device))
+    inputs["target"] = inputs["target"].abs().masked_fill(mask, -100)
+    inputs["token_weight"] = torch.rand(290, device=device)
+    ours = partial(linear_cross_entropy, skip_ignored=True, scratch_bytes=budget(inputs, 256), **options)
+    spoiled = {**inputs, "x": inputs["x"].masked_fill(mask[:, None], math.nan)}
+    torch.use_deterministic_algorithms(True, warn_only=True)  # what is skipped then holds NaN
+    try:
+        results = run(ours, spoiled)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    if mask.all():
+        assert not any(t.any() for t in results.values())
+    else:
+        assert_identical(
+            results, assert_right(ours, partial(formulas.linear_cross_entropy, **options), inputs)
+        )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"), [(4096, 2048), (4100, 2176), (4400, 2048), (2200, 2200), (32800, 2176)]
+)
+def test_a_few_last_tokens_get_no_chunk_of_their_own(tokens, expected):
+    weight = torch.empty(151936, 8, dtype=torch.bfloat16, device="meta")
+    assert chunks.tokens_per_chunk(tokens, [weight], 0, chunks.DEFAULT_SCRATCH_BYTES) == expected

@@ -3,9 +3,9 @@ from functools import partial
 import pytest
 import torch
 
-from liger.functional import layer_norm, rms_norm
+from liger.functional import add_rms_norm, layer_norm, rms_norm
 from support import formulas
-from support.compare import assert_right
+from support.compare import assert_identical, assert_right
 from support.table import every_dtype, layer_norm_inputs, norm_inputs, to
 
 
@@ -92,3 +92,18 @@ def test_a_large_mean_costs_layer_norm_no_digit_in_fp32(width, device):
 def test_layer_norm_of_a_constant_row_is_zero(width, dtype, device):
     x = torch.tensor([[1.0], [100.0]]).expand(2, width).to(device, dtype).contiguous()
     assert not layer_norm(x, eps=1e-12).any()
+
+
+@pytest.mark.parametrize(
+    "dtypes", [("bfloat16", "float32"), ("float32", "bfloat16"), ("bfloat16", "bfloat16")], ids="-".join
+)
+@pytest.mark.parametrize("used", [0, 1], ids=["the norm", "the sum"])
+def test_add_rms_norm_promotes_and_takes_one_gradient_alone(dtypes, used, device):
+    x, residual = (torch.randn(5, 80).to(device, getattr(torch, dtype)) for dtype in dtypes)
+    ours, formula = (
+        lambda f=f, **inputs: f(**inputs, offset=1.0, casting_mode="gemma")[used]
+        for f in (add_rms_norm, formulas.add_rms_norm)
+    )
+    inputs = {"x": x, "residual": residual, "weight": torch.randn(80).to(x)}
+    assert_right(ours, formula, inputs, frozen=["weight"] * used)
+    assert_identical(add_rms_norm(x, residual), (rms_norm(x + residual), x + residual))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger.functional import rope
-from support import formulas
+from support import formulas, fused
 from support.compare import assert_identical, assert_right
 from support.table import every_dtype, to
 
@@ -64,3 +64,25 @@ def test_one_launch_each_way_and_no_change_of_layout(triton_device, launches):
     gradients = torch.autograd.grad(outputs, (q, k), [torch.ones(y.shape, device=y.device) for y in outputs])
     assert [t.stride() for t in (*outputs, *gradients)] == [q.stride(), k.stride()] * 2
     assert launches == {"rope._rope": 2}
+
+
+@pytest.mark.parametrize("interleaved", [False, True], ids=["halves", "interleaved"])
+@pytest.mark.parametrize(("casting_mode", "offset"), [("llama", 0.0), ("gemma", 1.0), ("none", 0.0)])
+@pytest.mark.parametrize(
+    ("features", "table"), [(80, 80), (128, 64), (96, 24)], ids=["full", "half_width", "partial"]
+)
+@pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32], ids=str)
+def test_fused_with_the_norms(interleaved, casting_mode, offset, features, table, weights, device):
+    q, k = (torch.randn(2, 3, heads, features).transpose(1, 2) for heads in (20, 5))
+    tables = {f"fixed_{name}": torch.randn(1, 3, table) for name in ("cos", "sin")}
+    inputs = to({"q": q, "k": k, **tables}, device, torch.bfloat16)
+    inputs.update({f"{x}_weight": torch.randn(features).to(device, weights) for x in "qk"})
+    options = {
+        "casting_mode": casting_mode,
+        "offset": offset,
+        "interleaved": interleaved,
+        "half_width": table == 64,
+    }
+    ours = assert_right(partial(fused.norm_rope, **options), partial(formulas.norm_rope, **options), inputs)
+    if casting_mode != "none" and weights == torch.bfloat16:
+        assert (ours["output 0"] != formulas.norm_rope(**inputs, **options)[0]).float().mean() < 0.005

@@ -129,7 +129,7 @@ def test_the_switch_of_apply(engine, monkeypatch, mesh, triton_device, launches)
     }
     assert_same_step(step(model, call=wrap.get(engine, lambda: model)()), step(stock))
     # Two tiles run forward, again, and backward. The layer's checkpoint replays up to the last tile.
-    passes = 2 if engine == "compile" and torch.__version__ < "2.12" else 3  # that compiler keeps the product
+    passes = 2 if engine == "compile" else 3  # the compiler sees that backward writes the product anyway
     assert launches["glu._glu"] == 2 * passes + (engine == "checkpointing")
 
 

@@ -11,6 +11,7 @@ def is_float(value):
 def takes_gradient(name, value):
     data = (
         "class_weight",
+        "fixed_",
         "teacher_",
         "ref_",
         "old_",

@@ -23,6 +23,18 @@ def rms_norm(x, weight=None, eps=1e-6, *, offset=0.0, casting_mode="llama"):
     return (offset + weight) * h.to(x.dtype)
 
 
+def add_rms_norm(x, residual, *args, **options):
+    summed = x + residual
+    return rms_norm(summed, *args, **options), summed
+
+
+def norm_rope(
+    q, k, fixed_cos, fixed_sin, q_weight, k_weight, *, interleaved=False, half_width=False, **options
+):
+    q, k = rms_norm(q, q_weight, **options), rms_norm(k, k_weight, **options)
+    return rope(q, k, fixed_cos, fixed_sin, unsqueeze_dim=-3, interleaved=interleaved, half_width=half_width)
+
+
 def swiglu(gate, up):
     return F.silu(gate) * up
 
@@ -80,7 +92,9 @@ def cross_entropy(
     return losses if reduction == "none" else losses.sum()
 
 
-def linear_cross_entropy(x, weight, target, *, bias=None, scratch_bytes=None, accum_dtype=None, **options):
+def linear_cross_entropy(
+    x, weight, target, *, bias=None, scratch_bytes=None, accum_dtype=None, skip_ignored=None, **options
+):
     return cross_entropy(F.linear(x, weight, bias), target, **options)
 
 

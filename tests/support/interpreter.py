@@ -42,6 +42,14 @@ def mend():
         narrow = torch.from_numpy(np.array(widened(source).data, dtype=np.float32)).bfloat16()
         return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def add_through(self, kind, descriptor, value, indices):
+        """It has no reduction through a descriptor. Ours are sums."""
+        old = self.create_descriptor_load(descriptor, indices, *[None] * (loads_take - 3))
+        total = TensorHandle(widened(old).data.astype(np.float32) + widened(value).data, tl.float32)
+        self.create_descriptor_store(descriptor, cast_impl(self, total, value.dtype), indices)
+
+    loads_take = InterpreterBuilder.create_descriptor_load.__code__.co_argcount
+    InterpreterBuilder.create_descriptor_reduce = add_through
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     _patch_once_a_launch()

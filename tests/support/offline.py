@@ -78,6 +78,11 @@ def exercise(liger):
         both_ways(*ops.rope(q, k, *torch.zeros(2, 1, 8, 128, dtype=dtype)))
         x, weight, target = leaf(16, 256, dtype=dtype), leaf(50257, 256, dtype=dtype), torch.arange(16)
         both_ways(ops.linear_cross_entropy(x, weight, target))
+        both_ways(ops.linear_cross_entropy(x, weight, target, skip_ignored=True, scratch_bytes=1 << 20))
+        both_ways(*ops.add_rms_norm(*leaf(2, 64, 4096, dtype=dtype), leaf(4096, dtype=dtype)))
+        norms = [liger.ops.norm.Norm(leaf(128, dtype=dtype), None, 1e-6, 0.0, False, "llama")] * 2
+        tables = torch.zeros(2, 1, 8, 128, dtype=dtype)
+        both_ways(*liger.ops.norm_rope.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
     for width in (128, 576, 8192, 65537):
         both_ways(ops.rms_norm(leaf(64, width), leaf(width), offset=1.0, casting_mode="gemma"))
     both_ways(ops.rms_norm(leaf(8, 8192, dtype=torch.float32)))
@@ -89,6 +94,7 @@ def exercise(liger):
     both_ways(ops.linear_cross_entropy(x, weight, target, softcap=30.0))
     both_ways(ops.linear_cross_entropy(x, weight, target, bias=bias, logit_scale=0.5, reduction="none"))
     both_ways(*ops.token_stats(x, weight, target, softcap=30.0)[:4])
+    both_ways(*ops.token_stats(x.half(), weight.half(), target)[:4])
     both_ways(ops.token_stats(x, weight.detach(), target, bias=bias, temperature=0.7).logp)
     everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
         torch.ones(50257),

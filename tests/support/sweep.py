@@ -21,7 +21,12 @@ from support import families
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
-COLUMNS = {"Norms": ("rms_norm", "layer_norm"), "Rotary": ("rope",), "MLPs": ("swiglu", "geglu")}
+COLUMNS = {
+    "Norms": ("rms_norm", "layer_norm"),
+    "Rotary": ("rope",),
+    "MLPs": ("swiglu", "geglu"),
+    "Fusions": ("fusions",),
+}
 
 
 class Finding(NamedTuple):

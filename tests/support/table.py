@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from liger import functional, nn
-from support import formulas, objectives
+from support import formulas, fused, objectives
 from support.compare import assert_right, is_float
 
 DTYPES = [pytest.param(getattr(torch, name), id=name) for name in ("float32", "bfloat16", "float16")]
@@ -20,6 +20,10 @@ def norm_inputs(leading, width):
 
 def layer_norm_inputs(leading, width):
     return {**norm_inputs(leading, width), "bias": torch.randn(width)}
+
+
+def add_norm_inputs(leading, width):
+    return {**norm_inputs(leading, width), "residual": torch.randn(*leading, width)}
 
 
 def glu_inputs(leading, width):
@@ -36,6 +40,13 @@ def rope_inputs(leading, width):
         "cos": torch.randn(*batch, length, width).cos(),
         "sin": torch.randn(*batch, length, width).sin(),
     }
+
+
+def norm_rope_inputs(leading, width):
+    """Four dimensions, which the fused kernel takes, unless there are more."""
+    inputs = rope_inputs((1, 1, *leading)[-max(2, len(leading)) :], width)
+    tables = {f"fixed_{name}": inputs.pop(name) for name in ("cos", "sin")}
+    return {**inputs, **tables, **{f"{x}_weight": torch.randn(inputs[x].shape[-1]) for x in "qk"}}
 
 
 def labels_for(leading, vocabulary):
@@ -113,14 +124,19 @@ def floats_of(function):
 
 
 class Op(NamedTuple):
-    function: str  # its name in `liger.functional` and in `formulas`
+    function: str  # its name in `liger.functional` or in `fused`, and in `formulas`
     options: dict
     make: Callable
     kernels: set  # launched in forward and backward, in every dtype
+    keeps_output: bool = False  # for its backward
+
+    @property
+    def bare(self):
+        return getattr(functional if self.function in functional.__all__ else fused, self.function)
 
     @property
     def ours(self):
-        return floats_of(partial(getattr(functional, self.function), **self.options))
+        return floats_of(partial(self.bare, **self.options))
 
     @property
     def formula(self):
@@ -152,6 +168,7 @@ def objective(name, **options):
 
 NORM = {"norm._forward", "norm._backward", "rows._sum_rows"}
 ON_LOGITS = {"cross_entropy._statistics", "cross_entropy._gradient"}
+RAGGED = {"ragged._multiply", "ragged._outer"}
 DIVERGENCE, DISTIL = {"divergence._divergence"}, {"linear_divergence._distil"}
 DISTIL_OPTIONS = {"beta": 0.3, "temperature": 2.0, "softcap": 5.0, "teacher_logit_scale": 0.7}
 HEAD_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "logit_scale": 0.7}
@@ -159,17 +176,20 @@ HEAD_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "logit_s
 OPS = {
     "rms_norm": Op("rms_norm", {"eps": 0.1}, norm_inputs, NORM),
     "layer_norm": Op("layer_norm", {"eps": 0.1}, layer_norm_inputs, NORM),
+    "add_rms_norm": Op("add_rms_norm", {"eps": 0.1}, add_norm_inputs, NORM, keeps_output=True),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),
     "geglu_exact": Op("geglu", {"approximate": "none"}, glu_inputs, {"glu._glu"}),
     "rope": Op("rope", {"unsqueeze_dim": -3}, rope_inputs, {"rope._rope"}),
     "rope_interleaved": Op("rope", {"unsqueeze_dim": -3, "interleaved": True}, rope_inputs, {"rope._rope"}),
+    "norm_rope": Op("norm_rope", {"eps": 0.1}, norm_rope_inputs, {"rope._rope", "norm_rope._backward"}),
     "head": Op("linear_cross_entropy", {}, head_inputs, {"scale._scale_rows"}),
     "head_per_token": Op("linear_cross_entropy", {"reduction": "none"}, head_inputs, {"scale._scale_rows"}),
+    "head_skipping": Op("linear_cross_entropy", {"skip_ignored": True}, head_inputs, RAGGED),
     "head_smoothed": Op("linear_cross_entropy", HEAD_OPTIONS, head_inputs, ON_LOGITS),
     "token_logp": Op("token_stats", {"stats": ()}, head_inputs, {"scale._scale_rows"}),
     "token_stats": Op(
-        "token_stats", {"temperature": 0.7, "softcap": 5.0}, head_inputs, {"token_stats._add_up", *ON_LOGITS}
+        "token_stats", {"temperature": 0.7, "softcap": 5.0}, head_inputs, {"scale._scale_rows"}
     ),
     "cross_entropy": Op("cross_entropy", {}, logits_inputs, ON_LOGITS),
     "cross_entropy_smoothed": Op(
@@ -192,6 +212,8 @@ OBJECTIVES = {
 }
 
 every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
+PUBLIC = {name: op for name, op in OPS.items() if op.function in functional.__all__}
+every_public_op = pytest.mark.parametrize("op", PUBLIC.values(), ids=PUBLIC)
 every_op_and_objective = pytest.mark.parametrize(
     "op", [*OPS.values(), *OBJECTIVES.values()], ids=[*OPS, *OBJECTIVES]
 )

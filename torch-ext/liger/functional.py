@@ -1,5 +1,6 @@
 """The ops as functions. Each is differentiable, compilable, and leaves its inputs unchanged."""
 
+from .ops.add_norm import add_rms_norm
 from .ops.cross_entropy import cross_entropy
 from .ops.divergence import jsd, kl_div, tvd
 from .ops.glu import geglu, swiglu
@@ -11,6 +12,7 @@ from .ops.token_stats import TokenStats, token_stats
 
 __all__ = [
     "TokenStats",
+    "add_rms_norm",
     "cross_entropy",
     "fused_kl_div_loss",
     "geglu",

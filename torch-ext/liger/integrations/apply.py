@@ -16,7 +16,7 @@ from ..recognition import glu as known_glu
 from ..recognition import norm as known_norm
 from ..recognition.probe import fingerprint
 from ..recognition.verdict import VERDICT
-from . import head, rotary, swaps
+from . import attention, head, residuals, rotary, swaps
 from .report import Entry, Report
 
 _OFF = "switched off"
@@ -49,7 +49,7 @@ def _recognised(module: nn.Module, recognise: Callable[[nn.Module], Any], seen: 
 
 
 def _visit(
-    module: nn.Module, on: dict[str, bool], scratch_bytes: int | None, seen: dict[Any, Any]
+    module: nn.Module, on: dict[str, bool], for_head: dict[str, Any], seen: dict[Any, Any]
 ) -> Iterator[tuple[str, str | None]]:
     """Swap what can be swapped in this one module. Yields each op, and why it was left."""
     if known_gated_norm.is_candidate(module):
@@ -67,15 +67,45 @@ def _visit(
             if swaps.foreign_forward(getattr(module, name)):
                 found = f"the forward of its {name} has been replaced"
         layer = layers.LigerTiledSwiGLUMLP if on["tiled_mlp"] else layers.LigerSwiGLUMLP
-        yield op, _swap(module, on[op], found, layer.forward)
+        reason = _swap(module, on[op], found, layer.forward)
+        if reason is None and not on["tiled_mlp"]:
+            residuals.offer(module, found.projections[:-1])
+        yield op, reason
     elif head.is_candidate(module):
         fused, plain = on["fused_linear_cross_entropy"], on["cross_entropy"]
-        reasons = head.swap(module, fused, plain, scratch_bytes)
+        reasons = head.swap(module, fused, plain, for_head)
         yield "fused_linear_cross_entropy", reasons[0] if fused else _OFF
         yield "cross_entropy", reasons[1] if plain else _OFF
     elif rotary.called_functions(type(module)):
-        found = rotary.swapped_forward(type(module))
-        yield "rope", _swap(module, on["rope"], found, found)
+        yield from _visit_attention(module, on)
+    else:
+        yield from _visit_layer(module, on)
+
+
+def _visit_attention(module: nn.Module, on: dict[str, bool]) -> Iterator[tuple[str, str | None]]:
+    fused = attention.fused(type(module))
+    code = fused.code if on["fusions"] and not isinstance(fused, str) else None
+    forward = rotary.swapped_forward(type(module), code)
+    reason = _swap(module, on["rope"], forward, forward)
+    yield "rope", reason
+    if reason is None and isinstance(fused, str):
+        yield "fusions", fused
+    elif reason is None and not isinstance(fused, str):
+        if on["fusions"]:
+            residuals.offer(module, fused.projections)
+        if fused.norms:
+            yield "fusions", None if on["fusions"] else _OFF
+
+
+def _visit_layer(module: nn.Module, on: dict[str, bool]) -> Iterator[tuple[str, str | None]]:
+    norms = {name for name, child in module.named_children() if known_norm.is_candidate(child)}
+    stock = type(module).forward
+    fused = residuals.fused(stock) if norms else None
+    if fused is not None and (isinstance(fused, str) or norms.intersection(fused.norms)):
+        yield (
+            "fusions",
+            _swap(module, on["fusions"], residuals.copy_of(stock), residuals.layer_forward(stock)),
+        )
 
 
 def _backend(model: nn.Module) -> str:
@@ -95,15 +125,18 @@ def apply(
     geglu: bool = True,
     cross_entropy: bool = True,
     fused_linear_cross_entropy: bool = True,
+    fusions: bool = True,
     tiled_mlp: bool = False,
     scratch_bytes: int | None = None,
+    skip_ignored: bool | None = None,
 ) -> Report:
     """Put our ops into `model`, wherever they compute what the model computes.
 
     Only this model changes, and its `state_dict` does not. A second call replaces the first.
     `cross_entropy` serves the loss whenever real logits exist, as in evaluation.
+    `fusions` joins swapped norms with the residual adds, projections and rotations beside them.
     `tiled_mlp` makes the swapped MLPs keep only their input, at the price of recomputing.
-    `scratch_bytes` bounds the logits that the fused head holds at a time.
+    `scratch_bytes` and `skip_ignored` are those of `linear_cross_entropy`, for the fused head.
     """
     check_model(model)
     on = {
@@ -114,19 +147,22 @@ def apply(
         "geglu": geglu,
         "cross_entropy": cross_entropy,
         "fused_linear_cross_entropy": fused_linear_cross_entropy,
+        "fusions": fusions,
         "tiled_mlp": tiled_mlp,
     }
     for switch, value in on.items():
         checks.one_of(switch, value, (True, False))
     if scratch_bytes is not None:
         checks.number("scratch_bytes", scratch_bytes, 1)
+    checks.one_of("skip_ignored", skip_ignored, (None, True, False))
+    for_head = {"scratch_bytes": scratch_bytes, "skip_ignored": skip_ignored}
 
     revert(model)
     seen: dict[Any, Any] = {}
     entries = [
         Entry(op, name, type(module).__name__, reason)
         for name, module in model.named_modules()
-        for op, reason in _visit(module, on, scratch_bytes, seen)
+        for op, reason in _visit(module, on, for_head, seen)
     ]
     swaps.hold(model)
     swapped = tuple(entry for entry in entries if entry.reason is None)
@@ -138,5 +174,5 @@ def revert(model: nn.Module) -> None:
     check_model(model)
     for module in model.modules():
         swaps.undo(module)
-        head.forget(module)
-        vars(module).pop(VERDICT, None)
+        for name in [name for name in vars(module) if name.startswith("_liger_")]:
+            del vars(module)[name]

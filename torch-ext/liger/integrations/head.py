@@ -17,11 +17,10 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.causal_loss import LigerForCausalLMLoss
-from ..ops.sharding import is_dtensor
-from ..recognition.probe import has_hooks
+from ..ops.linear import has_hooks, is_plain
 from . import swaps
 from .evaluation_logits import as_tensor
-from .head_wrappers import head_of, is_plain, watching_engine, way_to_call
+from .head_wrappers import head_of, watching_engine, way_to_call
 from .lazy_logits import LazyLogits, real
 from .projection import WAY_OUT, Projection
 
@@ -33,7 +32,7 @@ class _Options(NamedTuple):
 
     fused: bool
     cross_entropy: bool
-    scratch_bytes: int | None
+    head: dict[str, Any]  # the fused loss's keywords
     around: tuple[str, ...]  # the modules between the model and its head
 
 
@@ -90,7 +89,7 @@ def forward(head: Any, input: Tensor) -> Any:
     state = getattr(head, _PASS, None)
     pending = getattr(state and state.projection, "pending", None)
     # Only now is it known what the weight is: an engine swaps in the real one during the pass.
-    plain = is_plain(head.weight) and not is_dtensor(head.weight)
+    plain = is_plain(head.weight)
     if pending is not None:
         if not plain:
             raise RuntimeError(
@@ -133,7 +132,7 @@ def loss_function(
     def fused(*head: Any) -> Tensor:
         return LigerForCausalLMLoss(
             None, *arguments, *head,
-            logit_scale=finish[0], final_logit_softcapping=finish[1], scratch_bytes=options.scratch_bytes,
+            logit_scale=finish[0], final_logit_softcapping=finish[1], **options.head,
         )  # fmt: skip
 
     logits.projection.fused = True
@@ -226,7 +225,7 @@ def _fuse(model: Any) -> str | None:
 
 
 def swap(
-    model: Any, fused: bool, cross_entropy: bool, scratch_bytes: int | None
+    model: Any, fused: bool, cross_entropy: bool, keywords: dict[str, Any]
 ) -> tuple[str | None, str | None]:
     """Swap the model's loss. Returns why the head is not fused, and why the loss is left, if so."""
     from transformers.loss.loss_utils import ForCausalLMLoss
@@ -237,12 +236,5 @@ def swap(
         return ("its loss_function is not the stock causal one",) * 2
     swaps.put(model, "_loss_function", loss_function)
     reason = _fuse(model) if fused else None
-    vars(model)[_OPTIONS] = _Options(
-        fused and reason is None, cross_entropy, scratch_bytes, _around_head(model)
-    )
+    vars(model)[_OPTIONS] = _Options(fused and reason is None, cross_entropy, keywords, _around_head(model))
     return reason, None
-
-
-def forget(module: nn.Module) -> None:
-    for name in (_OPTIONS, _PASS):
-        vars(module).pop(name, None)

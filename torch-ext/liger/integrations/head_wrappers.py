@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch import Tensor, nn
-from torch._subclasses import FakeTensor
+from torch import nn
 
+from ..ops.linear import is_plain
 from ..ops.sharding import is_dtensor, splits_vocabulary
 from . import swaps
 from .projection import Gathered, Placed, Projection, Split
@@ -42,11 +42,6 @@ def head_of(model: Any) -> nn.Module:
     return head.modules_to_save[active[0]] if active and not head.disable_adapters else head.original_module
 
 
-def is_plain(weight: Any) -> bool:
-    """A subclass, such as a quantised weight, has its own way of being multiplied."""
-    return type(weight._local_tensor if is_dtensor(weight) else weight) in (nn.Parameter, Tensor, FakeTensor)
-
-
 def watching_engine(head: nn.Module) -> str | None:
     """The engine, if any, that starts its backward from hooks on the tensors in the model's output."""
     if hasattr(head, "_is_fsdp_managed_module"):
@@ -59,7 +54,8 @@ def way_to_call(head: Any) -> type[Projection] | str:
     """How a call of `head` can be put off, or why it must really be made."""
     if type(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
-    if hasattr(head, "weight") and not is_plain(head.weight):  # FSDP1 takes it away between passes
+    weight: Any = getattr(head, "weight", None)  # FSDP1 takes it away between passes
+    if weight is not None and not is_plain(weight._local_tensor if is_dtensor(weight) else weight):
         return f"its head's weight is a {type(head.weight).__name__}, not a plain tensor"
     if getattr(head, "_is_replica", False):
         return "nn.DataParallel gathers the logits; DistributedDataParallel does not"

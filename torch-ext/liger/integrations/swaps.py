@@ -10,10 +10,15 @@ import copy
 import sys
 import warnings
 from collections.abc import Callable
-from types import MethodType
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 from torch import nn
+
+from .. import layers
+from ..ops.linear import can_skip
+from ..ops.norm import Norm
+from ..recognition.verdict import VERDICT
 
 _RECORD = "_liger_swaps"
 
@@ -28,6 +33,16 @@ class _Record(dict):
         # pickle stores a bound method by its name, so what comes back is the class's own.
         warnings.warn("liger's swaps are not pickled: call liger.apply on the loaded model", stacklevel=1)
         return _Record, ()
+
+
+class Note(SimpleNamespace):
+    """What a swap keeps on its module. It may hold functions that have no name to be pickled by."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
+        return self
+
+    def __reduce__(self) -> Any:
+        return Note, (), {"stock": None, "forward": None, "names": ()}
 
 
 def _slot(module: nn.Module, name: str) -> str:
@@ -81,6 +96,16 @@ def foreign_forward(module: nn.Module) -> bool:
         *(kernel.module.__name__ for kernel in (loader.get_loaded_kernels() if loader else ())),
     ]
     return str(getattr(function, "__module__", "")).split(".")[0] not in {p.split(".")[0] for p in packages}
+
+
+def fusable_norm(module: Any) -> Norm | None:
+    """What a module computes, if it is a norm on our op whose call nothing would miss."""
+    if not isinstance(module, nn.Module) or not can_skip(module):
+        return None
+    if getattr(vars(module).get("forward"), "__func__", None) is not layers.LigerRMSNorm.forward:
+        return None
+    recipe: Any = getattr(module, VERDICT, "")
+    return None if isinstance(recipe, str) else recipe.of(module)
 
 
 def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:

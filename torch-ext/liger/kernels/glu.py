@@ -1,6 +1,7 @@
-"""y = act(gate) * up, where act(x) = x * Φ(x) and Φ is what tells SiLU and the GELUs apart.
+"""y = act(gate) * up, where act(x) = x * Φ(x) and Φ is what tells the activations apart.
 
-Forward reads two tensors and writes one. Backward reads three and writes two.
+Forward reads two tensors and writes one. Backward reads three and writes two, and y again if a
+projection's gradient needs it.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference.glu import halves
 from .launch import as_rows, cdiv, launch_often, power_of_two, warps
 from .rows import rounded
 
@@ -45,6 +47,7 @@ def _glu(
     gate_stride: tl.tensor,
     up_stride: tl.tensor,
     dy_stride: tl.tensor,
+    gradient_stride: tl.tensor,
     width: tl.tensor,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -54,23 +57,24 @@ def _glu(
     row = (tl.program_id(0) // blocks).to(tl.int64)
     cols = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = cols < width
-    out = row * width + cols
     g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
     u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)
     if dy is not None:
         d = tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
     phi, slope = _phi(g, ACTIVATION)
     if y is not None:
-        tl.store(y + out, rounded(g * phi, gate) * u, mask)
+        tl.store(y + row * width + cols, rounded(g * phi, gate) * u, mask)
     if dgate is not None:
-        tl.store(dgate + out, d * u * (phi + g * slope), mask)
+        tl.store(dgate + row * gradient_stride + cols, d * u * (phi + g * slope), mask)
     if dup is not None:
-        tl.store(dup + out, d * g * phi, mask)
+        tl.store(dup + row * gradient_stride + cols, d * g * phi, mask)
 
 
-def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str) -> None:
+def _launch(
+    inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str, packed: bool
+) -> None:
     elements = inputs[0].numel()
-    if all(t.is_contiguous() for t in inputs):  # one long row wastes no lane at a row's end
+    if not packed and all(t.is_contiguous() for t in inputs):  # one long row wastes no lane at a row's end
         width, rows = elements, [(t, 0) for t in inputs]
         block = _BLOCK
     else:
@@ -78,29 +82,25 @@ def _launch(inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], acti
         block = min(_BLOCK, power_of_two(width))
     tensors, strides = zip(*[*rows, (None, 0)][:3])
     launch_often(
-        _glu,
-        (elements // width * cdiv(width, block),),
-        *tensors,
-        *outputs,
-        *strides,
-        width,
-        activation,
-        block,
+        _glu, (elements // width * cdiv(width, block),),
+        *tensors, *outputs, *strides, 2 * width if packed else width, width, activation, block,
         num_warps=warps(block, _PER_THREAD),
-    )
+    )  # fmt: skip
 
 
-def forward(gate: Tensor, up: Tensor, activation: str, y: Tensor) -> None:
-    _launch((gate, up), (y, None, None), activation)
+def forward(gate: Tensor, up: Tensor | None, activation: str, y: Tensor) -> None:
+    _launch(halves(gate, up), (y, None, None), activation, up is None)
 
 
 def backward(
     gate: Tensor,
-    up: Tensor,
+    up: Tensor | None,
     dy: Tensor,
     activation: str,
     needs: list[bool],
     dgate: Tensor | None,
     dup: Tensor | None,
+    y: Tensor | None,
 ) -> None:
-    _launch((gate, up, dy), (None, dgate, dup), activation)
+    gradients = halves(dgate, dup) if up is None else (dgate, dup)
+    _launch((*halves(gate, up), dy), (y, *gradients), activation, up is None)

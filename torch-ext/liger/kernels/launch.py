@@ -38,6 +38,7 @@ def launch(
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
+_VALUES = frozenset((type(None), bool, int, float, str, tuple))
 
 
 def launch_often(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
@@ -47,15 +48,16 @@ def launch_often(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options:
     that depends on a tensor's dtype and alignment and on the other values alone, so it is
     remembered by those. The first argument is a tensor, and no tuple may hold one.
     """
-    device = arguments[0].device
-    facts = [(a.dtype, a.data_ptr() % 16) if isinstance(a, Tensor) else a for a in arguments]
-    key = (id(kernel), device, *facts, *options.values())
+    index = arguments[0].get_device()
+    plain = [a if type(a) in _VALUES else a.data_ptr() for a in arguments]
+    facts = [a if a is value else (a.dtype, value % 16) for a, value in zip(arguments, plain)]
+    key = (id(kernel), index, *facts, *options.values())
     compiled = _compiled.get(key)
     if compiled is not None:
-        compiled[(*grid, 1, 1)](*arguments)
+        compiled[(*grid, 1, 1)](*plain, stream=torch._C._cuda_getCurrentRawStream(index))
         return
     compiled = launch(kernel, grid, *arguments, **options)
-    if hardware(device).nvidia:
+    if hardware(arguments[0].device).nvidia:
         if len(_compiled) >= 4096:  # every new length adds a few
             _compiled.clear()
         _compiled[key] = compiled

@@ -7,11 +7,14 @@ first. A row's normalisation is returned as a factor for the caller to fold into
 Where another logit exceeds the label's by more than `_HEADROOM`, the exponentials would leave
 the range of bf16. Such a row gets its true maximum as its shift, and a second launch of the GEMM,
 which otherwise exits at once, does the chunk again. The host never waits for that decision.
+
+Where each row's statistics are known from an earlier pass, the epilogue stores the finished gradient.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +29,7 @@ from .cross_entropy import finish_row
 from .elementary import exp
 from .launch import cdiv, hardware, launch, power_of_two
 from .logits import capped, times_exp
+from .ragged import halves, place
 
 # e⁵⁰ is 2⁷², which leaves the row's factor, 1 / (sum * tokens), far above 2⁻¹²⁶.
 _HEADROOM = 50.0
@@ -38,12 +42,13 @@ class _Tiling(NamedTuple):
     warps: int = 8
     stages: int = 3
     group: int = 16
+    programs_per_processor: int = 1
 
 
 _TILING = _Tiling()
 
 
-@triton.jit(do_not_specialize_on_alignment=["labels"])
+@triton.jit(do_not_specialize_on_alignment=["labels", "used"])
 def _label_logits(
     x: tl.tensor,
     w: tl.tensor,
@@ -51,6 +56,7 @@ def _label_logits(
     labels: tl.tensor,
     picked: tl.tensor,
     shifts: tl.tensor,
+    used: tl.tensor,
     launches: tl.tensor,
     w_stride: tl.tensor,
     scale: tl.tensor,
@@ -58,7 +64,7 @@ def _label_logits(
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """picked = x · w[label] + bias[label], and the first shifts. Switches the second launch off."""
+    """picked = x · w[label] + bias[label], and the first shifts. Gives each launch of the GEMM its rows."""
     token = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + token)
     column = tl.maximum(label, 0)
@@ -74,8 +80,45 @@ def _label_logits(
     z, _ = capped(raw, scale, softcap)
     tl.store(shifts + token, tl.where(label < 0, float("inf"), z))  # an ignored row becomes zeros
     if token == 0:
-        tl.store(launches, 1)
+        tl.store(launches, tl.num_programs(0) if used is None else tl.load(used))
         tl.store(launches + 1, 0)
+
+
+@triton.jit
+def _finished(
+    raw: tl.tensor,
+    cols: tl.tensor,
+    bias: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    if bias is not None:
+        raw += tl.load(bias + cols, cols < VOCABULARY, other=0.0).to(tl.float32)[None, :]
+    return capped(raw, scale, softcap)
+
+
+@triton.jit
+def _store_gradient(
+    raw: tl.tensor,
+    out: tl.tensor,
+    bias: tl.tensor,
+    label: tl.tensor,
+    slopes: tl.tensor,
+    first_row: tl.tensor,
+    first_col: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    VOCABULARY: tl.constexpr,
+) -> None:
+    """What `cross_entropy._gradient` stores, with a tilt, for a tile."""
+    shift, soft, hard, flat, tilt = slopes
+    cols = first_col + tl.arange(0, raw.shape[1])
+    z, slope = _finished(raw, cols, bias, scale, softcap, VOCABULARY)
+    d = z - shift
+    e = exp(d)
+    dz = tl.where(cols[None, :] == label[:, None], hard, soft * e) + tilt * times_exp(d, e) - flat
+    out.store([first_row, first_col], (dz * slope).to(tl.bfloat16))
 
 
 @triton.jit
@@ -97,9 +140,7 @@ def _store_exponentials(
     a sum that is not stored.
     """
     cols = first_col + tl.arange(0, raw.shape[1])
-    if bias is not None:
-        raw += tl.load(bias + cols, cols < VOCABULARY, other=0.0).to(tl.float32)[None, :]
-    z, slope = capped(raw, scale, softcap)
+    z, slope = _finished(raw, cols, bias, scale, softcap, VOCABULARY)
     summed = tl.sum(z, 1)  # z is 0 beyond the vocabulary
     z = tl.where((cols < VOCABULARY)[None, :] & (cols[None, :] != label[:, None]), z, -float("inf"))
     bits = z * 1.4426950408889634 - (shift * 1.4426950408889634)[:, None]
@@ -109,19 +150,20 @@ def _store_exponentials(
     return tl.sum(e, 1), tl.max(z, 1), tl.sum(times_exp(bits, e), 1) * 0.6931471805599453, summed
 
 
-@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "enabled"])
+@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "used", "slopes"])
 def _exponentials(
     x: tl.tensor,
     w: tl.tensor,
     out: tl.tensor,
     bias: tl.tensor,
     labels: tl.tensor,
+    slopes: tl.tensor,
     shifts: tl.tensor,
     sums: tl.tensor,
     peaks: tl.tensor,
     tilted: tl.tensor,
     summed: tl.tensor,
-    enabled: tl.tensor,
+    used: tl.tensor,
     n_rows: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -132,47 +174,56 @@ def _exponentials(
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """A persistent GEMM. Tiles go down GROUP row blocks first: x stays in L2, w streams once."""
+    """A persistent GEMM over the first `used` rows. x stays in L2, and w streams once."""
     col_tiles: tl.constexpr = (VOCABULARY + N - 1) // N
-    row_tiles = tl.cdiv(n_rows, M)
-    tiles = row_tiles * col_tiles * tl.load(enabled)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
-        top = tile // (GROUP * col_tiles) * GROUP
-        height = tl.minimum(row_tiles - top, GROUP)
-        within = tile % (GROUP * col_tiles)
-        first_row = (top + within % height) * M
-        col_tile = within // height
-        first_col = col_tile * N
+    row_tiles = tl.cdiv(n_rows if used is None else tl.load(used), M)
+    for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=True):
+        row_tile, col_tile = place(tile, row_tiles, col_tiles, GROUP)
+        first_row, first_col = row_tile * M, col_tile * N
 
         raw = tl.zeros((M, N), tl.float32)
         for k in range(0, HIDDEN, K):
             raw = tl.dot(x.load([first_row, k]), w.load([first_col, k]).T, raw)
 
         rows = first_row + tl.arange(0, M)
-        label = tl.load(labels + rows, rows < n_rows, other=-1).to(tl.int32)
-        shift = tl.load(shifts + rows, rows < n_rows, other=0.0)
-        # In two halves: the whole tile's softcap would not fit the registers.
-        left, right = tl.split(tl.permute(tl.reshape(raw, (M, 2, N // 2)), (0, 2, 1)))
-        left_sum, left_peak, left_tilted, left_summed = _store_exponentials(
-            left, out, bias, label, shift, first_row, first_col, scale, softcap, VOCABULARY
-        )
-        right_sum, right_peak, right_tilted, right_summed = _store_exponentials(
-            right, out, bias, label, shift, first_row, first_col + N // 2, scale, softcap, VOCABULARY
-        )
-        slots = rows.to(tl.int64) * col_tiles + col_tile
-        tl.store(sums + slots, left_sum + right_sum, rows < n_rows)
-        tl.store(peaks + slots, tl.maximum(left_peak, right_peak), rows < n_rows)
-        if tilted is not None:
-            tl.store(tilted + slots, left_tilted + right_tilted, rows < n_rows)
-        if summed is not None:
-            tl.store(summed + slots, left_summed + right_summed, rows < n_rows)
+        inside = rows < n_rows
+        label = tl.load(labels + rows, inside, other=-1).to(tl.int32)
+        left, right = halves(raw)  # the whole tile's softcap would not fit the registers
+        if slopes is not None:
+            own = slopes + 5 * rows.to(tl.int64)
+            five = (
+                tl.load(own, inside)[:, None],
+                tl.load(own + 1, inside)[:, None],
+                tl.load(own + 2, inside)[:, None],
+                tl.load(own + 3, inside)[:, None],
+                tl.load(own + 4, inside)[:, None],
+            )
+            _store_gradient(left, out, bias, label, five, first_row, first_col, scale, softcap, VOCABULARY)
+            _store_gradient(
+                right, out, bias, label, five, first_row, first_col + N // 2, scale, softcap, VOCABULARY
+            )
+        else:
+            shift = tl.load(shifts + rows, inside, other=0.0)
+            left_sum, left_peak, left_tilted, left_summed = _store_exponentials(
+                left, out, bias, label, shift, first_row, first_col, scale, softcap, VOCABULARY
+            )
+            right_sum, right_peak, right_tilted, right_summed = _store_exponentials(
+                right, out, bias, label, shift, first_row, first_col + N // 2, scale, softcap, VOCABULARY
+            )
+            slots = rows.to(tl.int64) * col_tiles + col_tile
+            tl.store(sums + slots, left_sum + right_sum, inside)
+            tl.store(peaks + slots, tl.maximum(left_peak, right_peak), inside)
+            if tilted is not None:
+                tl.store(tilted + slots, left_tilted + right_tilted, inside)
+            if summed is not None:
+                tl.store(summed + slots, left_summed + right_summed, inside)
 
 
 @triton.jit
 def _raise_shifts(
     peaks: tl.tensor,
     shifts: tl.tensor,
-    again: tl.tensor,
+    launches: tl.tensor,
     HEADROOM: tl.constexpr,
     TILES: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -183,7 +234,7 @@ def _raise_shifts(
     peak = tl.max(tl.load(peaks + token * TILES + tiles, tiles < TILES, other=-float("inf")))
     if peak - shift > HEADROOM:
         tl.store(shifts + token, peak)
-        tl.store(again, 1)
+        tl.store(launches + 1, tl.load(launches))
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "weights", "terms"])
@@ -263,6 +314,29 @@ def supports(weight: Tensor, o: Options) -> bool:
     )
 
 
+def _gemm(x: Tensor, weight: Tensor, finish: Finish, out: Tensor | None) -> Any:
+    """A function that launches the GEMM, given its arguments from `labels` to `used`."""
+    t, (n_rows, hidden), vocabulary = _TILING, x.shape, weight.shape[0]
+    descriptors = (
+        TensorDescriptor.from_tensor(x, [t.m, t.k]),
+        TensorDescriptor.from_tensor(weight, [t.n, t.k]),
+        None if out is None else TensorDescriptor.from_tensor(out, [t.m, t.n // 2]),
+    )
+    most = hardware(x.device).processors * t.programs_per_processor
+    return lambda *arguments: launch(
+        _exponentials, (min(most, cdiv(n_rows, t.m) * cdiv(vocabulary, t.n)),),
+        *descriptors, finish.bias, *arguments, n_rows, *finish[1:],
+        vocabulary, hidden, t.m, t.n, t.k, t.group, num_warps=t.warps, num_stages=t.stages,
+    )  # fmt: skip
+
+
+def from_slopes(
+    x: Tensor, weight: Tensor, finish: Finish, labels: Tensor, slopes: Tensor, out: Tensor
+) -> None:
+    """Fill `out` with the gradient. `slopes` holds each token's four, and then its tilt."""
+    _gemm(x, weight, finish, out)(labels, slopes, *[None] * 6)
+
+
 def from_hidden(
     x: Tensor,
     weight: Tensor,
@@ -271,42 +345,34 @@ def from_hidden(
     o: Options,
     out: Tensor | None,
     moments: Moments | None = None,
+    used: Tensor | None = None,
 ) -> Tensor:
-    """Fill `tokens.terms` and `moments`. Return `factors`: factors[:, None] * out is the gradient."""
-    t = _TILING
+    """Fill `tokens.terms` and `moments`. Return `factors`: factors[:, None] * out is the gradient.
+
+    All tokens after the first `used` are ignored ones, and the GEMM leaves out their tiles.
+    """
     bias, scale, softcap = finish
     n_rows, hidden = x.shape
-    vocabulary = weight.shape[0]
-    tiles = cdiv(vocabulary, t.n)
+    tiles = cdiv(weight.shape[0], _TILING.n)
     picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
     sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
     tilted = torch.empty_like(sums) if moments and moments.entropy else None
     summed = torch.empty_like(sums) if moments and moments.mean else None
     launches = x.new_empty(2, dtype=torch.int32)
-    again = launches[1:]
-    descriptors = (
-        TensorDescriptor.from_tensor(x, [t.m, t.k]),
-        TensorDescriptor.from_tensor(weight, [t.n, t.k]),
-        None if out is None else TensorDescriptor.from_tensor(out, [t.m, t.n // 2]),
+    exponentials = partial(
+        _gemm(x, weight, finish, out), tokens.labels, None, shifts, sums, peaks, tilted, summed
     )
-    programs = min(hardware(x.device).processors, cdiv(n_rows, t.m) * tiles)
-
-    def exponentials(enabled: Tensor) -> None:
-        launch(
-            _exponentials, (programs,),
-            *descriptors, bias, tokens.labels, shifts, sums, peaks, tilted, summed, enabled, n_rows,
-            scale, softcap, vocabulary, hidden, t.m, t.n, t.k, t.group,
-            num_warps=t.warps, num_stages=t.stages,
-        )  # fmt: skip
 
     launch(
         _label_logits, (n_rows,),
-        x, weight, bias, tokens.labels, picked, shifts, launches, weight.stride(0),
+        x, weight, bias, tokens.labels, picked, shifts, used, launches, weight.stride(0),
         scale, softcap, hidden, min(power_of_two(hidden), 2048),
     )  # fmt: skip
     exponentials(launches)
-    launch(_raise_shifts, (n_rows,), peaks, shifts, again, _HEADROOM, tiles, power_of_two(tiles), num_warps=1)
-    exponentials(again)
+    launch(
+        _raise_shifts, (n_rows,), peaks, shifts, launches, _HEADROOM, tiles, power_of_two(tiles), num_warps=1
+    )
+    exponentials(launches[1:])
     launch(
         _finish, (n_rows,),
         out, sums, picked, shifts, tokens.labels, tokens.weights, tokens.terms, factors,

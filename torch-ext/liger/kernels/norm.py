@@ -5,6 +5,9 @@ LayerNorm sets CENTER. Without it the mean is taken as 0, which is RMSNorm.
 Forward reads x and writes y. Backward reads x and dy and writes dx; it finds the statistics again
 from x, which it holds anyway. A program takes ROWS whole rows, so short rows still fill its warps.
 Rows wider than a block are cut into blocks, and a pass of `_row_means` supplies their statistics.
+
+With a residual, x is a sum that forward writes too, and backward adds that sum's other gradient to dx.
+Backward can also write y again, so that nothing has to keep it.
 """
 
 from __future__ import annotations
@@ -31,6 +34,16 @@ def _gain(w: tl.tensor, cols: tl.tensor, offset: tl.tensor, WIDTH: tl.constexpr)
     else:
         gain = offset + tl.load(w + cols, cols < WIDTH, other=0.0).to(tl.float32)
     return gain[None, :]
+
+
+@triton.jit
+def times_gain(
+    normed: tl.tensor, gain: tl.tensor, x: tl.tensor, w: tl.tensor, ROUND_FIRST: tl.constexpr
+) -> tl.tensor:
+    if ROUND_FIRST:
+        normed = rounded(normed, x)
+        gain = rounded(gain, w)
+    return normed * gain
 
 
 @triton.jit
@@ -111,14 +124,34 @@ def _centred(
     return xs
 
 
+@triton.jit
+def _affine(
+    normed: tl.tensor,
+    gain: tl.tensor,
+    x: tl.tensor,
+    w: tl.tensor,
+    b: tl.tensor,
+    cols: tl.tensor,
+    ROUND_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    ys = times_gain(normed, gain, x, w, ROUND_FIRST)
+    if b is not None:
+        ys += tl.load(b + cols, cols < WIDTH).to(tl.float32)[None, :]
+    return ys
+
+
 @triton.jit(do_not_specialize=["n_rows"])
 def _forward(
-    x: tl.tensor,
+    addend: tl.tensor,
+    residual: tl.tensor,
     w: tl.tensor,
     b: tl.tensor,
     means: tl.tensor,
     y: tl.tensor,
+    summed: tl.tensor,
     x_stride: tl.tensor,
+    residual_stride: tl.tensor,
     n_rows: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
@@ -133,35 +166,39 @@ def _forward(
     if means is not None:
         cols += tl.program_id(1) * BLOCK
     mask = (rows < n_rows)[:, None] & (cols < WIDTH)[None, :]
-    xs = load_tile(x, x_stride, rows, cols, mask)
+    x = addend if residual is None else summed
+    xs = load_tile(addend, x_stride, rows, cols, mask)
     gain = _gain(w, cols, offset, WIDTH)
+    out = rows[:, None] * WIDTH + cols[None, :]
+    if residual is not None:
+        xs = rounded(xs + load_tile(residual, residual_stride, rows, cols, mask), summed)
+        tl.store(summed + out, xs, mask)
     if CENTER:
         xs = _centred(x, xs, means, rows, mask, WIDTH)
     normed = xs * tl.rsqrt(_mean(xs * xs, means, rows, 2, WIDTH) + eps)
-    if ROUND_FIRST:
-        normed = rounded(normed, x)
-        gain = rounded(gain, w)
-    ys = normed * gain
-    if b is not None:
-        ys += tl.load(b + cols, cols < WIDTH).to(tl.float32)[None, :]
-    tl.store(y + rows[:, None] * WIDTH + cols[None, :], ys, mask)
+    tl.store(y + out, _affine(normed, gain, x, w, b, cols, ROUND_FIRST, WIDTH), mask)
 
 
 @triton.jit(do_not_specialize=["n_rows"])
 def _backward(
     x: tl.tensor,
     w: tl.tensor,
+    b: tl.tensor,
     dy: tl.tensor,
+    dsummed: tl.tensor,
     means: tl.tensor,
     dx: tl.tensor,
     dw_partial: tl.tensor,
     db_partial: tl.tensor,
+    y: tl.tensor,
     x_stride: tl.tensor,
     dy_stride: tl.tensor,
+    dsummed_stride: tl.tensor,
     n_rows: tl.tensor,
     eps: tl.tensor,
     offset: tl.tensor,
     CENTER: tl.constexpr,
+    ROUND_FIRST: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -183,6 +220,9 @@ def _backward(
         mask = (rows < n_rows)[:, None] & (cols < WIDTH)[None, :]
         xs = load_tile(x, x_stride, rows, cols, mask)
         dys = load_tile(dy, dy_stride, rows, cols, mask)
+        if dsummed is not None:
+            passing = load_tile(dsummed, dsummed_stride, rows, cols, mask)
+        out = rows[:, None] * WIDTH + cols[None, :]
         g = dys * gain
         if CENTER:
             xs = _centred(x, xs, means, rows, mask, WIDTH)
@@ -195,7 +235,10 @@ def _backward(
             if CENTER:
                 # A lone feature has no gradient, but a fused multiply-add would leave it a residue.
                 g = (g - _mean(g, means, rows, 4, WIDTH)) * (1.0 if WIDTH > 1 else 0.0)
-            tl.store(dx + rows[:, None] * WIDTH + cols[None, :], rstd * (g - normed * along), mask)
+            dxs = rstd * (g - normed * along)
+            tl.store(dx + out, dxs if dsummed is None else dxs + passing, mask)
+        if y is not None:
+            tl.store(y + out, _affine(normed, gain, x, w, b, cols, ROUND_FIRST, WIDTH), mask)
         dw += dys * normed
         db += dys
     if dw_partial is not None:
@@ -220,15 +263,15 @@ def _forward_tiling(width: int) -> _Tiling:
 
 
 @functools.cache
-def _backward_tiling(width: int, pair_bytes: int, center: bool, nvidia: bool) -> _Tiling:
-    """`pair_bytes` is the size of an element of x plus one of dy."""
+def _backward_tiling(width: int, read_bytes: int, center: bool, nvidia: bool) -> _Tiling:
+    """`read_bytes` is the size of one element of each input together."""
     block = power_of_two(width) if width <= 8192 else _WIDE_BLOCK
     tile = max(block, 2048 if center else 4096)
     # Two tiles in flight hide the reductions' barriers, and are worth a fifth of the bandwidth.
     # They wait in shared memory, of which AMD has too little and many NVIDIA cards 99 KB.
-    stages = 3 if nvidia and 2 * tile * pair_bytes <= 64 << 10 else 1
+    stages = 3 if nvidia and 2 * tile * read_bytes <= 64 << 10 else 1
     # LayerNorm has twice the reductions, and each costs the less the fewer warps share a row.
-    per_thread = 8 if block >= 4096 and not center else 32 if pair_bytes <= 4 else 16
+    per_thread = 8 if block >= 4096 and not center else 32 if read_bytes <= 4 else 16
     return _Tiling(tile // block, block, warps(tile, per_thread), stages, 8192 // tile)
 
 
@@ -245,6 +288,7 @@ def _wide_means(
 
 def forward(
     x: Tensor,
+    residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -253,17 +297,20 @@ def forward(
     round_first: bool,
     dtype: torch.dtype,
     y: Tensor,
+    summed: Tensor | None,
 ) -> None:
     width = x.shape[-1]
     n_rows = x.numel() // width
-    x, stride = as_rows(x)
-    w, b = dense(weight), dense(bias)
     t = _forward_tiling(width)
+    if residual is not None and width > t.block:  # the statistics need a pass over the sum
+        x, residual, summed = torch.add(x, residual, out=summed), None, None
+    x, stride = as_rows(x)
+    residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
     means = _wide_means(x, None, None, (stride, 0), offset, center) if width > t.block else None
     launch_often(
         _forward, (cdiv(n_rows, t.rows), cdiv(width, t.block)),
-        x, w, b, means, y, stride, n_rows, eps, offset, center, round_first, width, t.rows, t.block,
-        num_warps=t.warps,
+        x, residual, dense(weight), dense(bias), means, y, summed, stride, residual_stride, n_rows,
+        eps, offset, center, round_first, width, t.rows, t.block, num_warps=t.warps,
     )  # fmt: skip
 
 
@@ -272,28 +319,34 @@ def backward(
     weight: Tensor | None,
     bias: Tensor | None,
     dy: Tensor,
+    dsummed: Tensor | None,
     eps: float,
     offset: float,
     center: bool,
+    round_first: bool,
     needs: list[bool],
     dx: Tensor | None,
     dw: Tensor | None,
     db: Tensor | None,
+    y: Tensor | None,
 ) -> None:
     width = x.shape[-1]
     n_rows = x.numel() // width
     x, x_stride = as_rows(x)
     dy, dy_stride = as_rows(dy)
+    dsummed, dsummed_stride = (None, 0) if dsummed is None else as_rows(dsummed)
     w, device = dense(weight), hardware(x.device)
-    t = _backward_tiling(width, x.itemsize + dy.itemsize, center, device.nvidia)
+    read_bytes = x.itemsize + dy.itemsize + (0 if dsummed is None else dsummed.itemsize)
+    t = _backward_tiling(width, read_bytes, center, device.nvidia)
     means = _wide_means(x, dy, w, (x_stride, dy_stride), offset, center) if width > t.block else None
     blocks = cdiv(width, t.block)
     programs = min(cdiv(n_rows, t.rows), max(1, device.processors * t.programs_per_processor // blocks))
     dw_partial, db_partial = partials(programs, dw), partials(programs, db)
     launch_often(
         _backward, (programs, blocks),
-        x, w, dy, means, dx, dw_partial, db_partial, x_stride, dy_stride, n_rows, eps, offset,
-        center, width, t.rows, t.block, t.stages, num_warps=t.warps,
+        x, w, dense(bias), dy, dsummed, means, dx, dw_partial, db_partial, y,
+        x_stride, dy_stride, dsummed_stride, n_rows, eps, offset,
+        center, round_first, width, t.rows, t.block, t.stages, num_warps=t.warps,
     )  # fmt: skip
     sum_partials(dw_partial, dw)
     sum_partials(db_partial, db)

@@ -16,7 +16,7 @@ from .linear_divergence import (
     LigerFusedLinearJSDLoss,
     LigerFusedLinearKLDivLoss,
 )
-from .norm import LigerLayerNorm, LigerRMSNorm
+from .norm import LigerFusedAddRMSNorm, LigerLayerNorm, LigerRMSNorm
 from .policy import LigerFusedLinearGRPOLoss, LigerFusedLinearScoreCenteringLoss
 from .preference import (
     LigerFusedLinearCPOLoss,
@@ -32,6 +32,7 @@ __all__ = [
     "FusedKLDivLoss",
     "ISCorrection",
     "LigerCrossEntropyLoss",
+    "LigerFusedAddRMSNorm",
     "LigerFusedLinearCPOLoss",
     "LigerFusedLinearCosineSimilarityLoss",
     "LigerFusedLinearCrossEntropyLoss",

@@ -135,6 +135,7 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
         *,
         logit_scale: float = 1.0,
         scratch_bytes: int | None = None,
+        skip_ignored: bool | None = None,
     ) -> None:
         returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
         super().__init__(
@@ -144,13 +145,15 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
         self.use_token_scaling = use_token_scaling
         self.accum_dtype = accum_dtype
         self.scratch_bytes = scratch_bytes
+        self.skip_ignored = skip_ignored
 
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
         s = self._settings(self.use_token_scaling)
+        how = (self.scratch_bytes, self.accum_dtype, self.skip_ignored)
         result = linear_cross_entropy.evaluate(
-            _input, lin_weight, target, bias, self.ce_weight, None, s, self.scratch_bytes, self.accum_dtype
+            _input, lin_weight, target, bias, self.ce_weight, None, s, *how
         )
         return self._output(result, target)
 

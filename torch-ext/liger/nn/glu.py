@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import checks
-from ..ops.glu import glu
+from ..ops.glu import projected_glu
 from ..ops.tiles import tiled
 
 
@@ -24,7 +24,7 @@ class _GatedMLP(nn.Module):
         self.down_proj = nn.Linear(self.intermediate_size, self.hidden_size, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(glu(self.gate_proj(x), self.up_proj(x), self.activation))
+        return projected_glu(self.gate_proj(x), self.up_proj(x), self.activation, self.down_proj)
 
 
 class LigerSwiGLUMLP(_GatedMLP):

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from ..ops import checks
+from ..ops.add_norm import add_rms_norm
 from ..ops.norm import CASTING_MODES, layer_norm, rms_norm
 
 
@@ -56,6 +59,25 @@ class LigerRMSNorm(nn.Module):
         return (
             f"{width}, eps={self.variance_epsilon}, offset={self.offset}, casting_mode={self.casting_mode!r}"
         )
+
+
+class LigerFusedAddRMSNorm(LigerRMSNorm):
+    """`functional.add_rms_norm` with a weight of its own."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "llama",
+        init_fn: str = "ones",
+        in_place: bool = False,
+    ) -> None:
+        super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place)
+
+    def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        options: dict[str, Any] = {"offset": self.offset, "casting_mode": self.casting_mode}
+        return add_rms_norm(hidden_states, residual, self.weight, self.variance_epsilon, **options)
 
 
 class LigerLayerNorm(nn.Module):

@@ -7,40 +7,43 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks
+from ..reference.glu import halves
+from . import checks, linear
 from .dispatch import distinct, first_derivative_only, gradient_like, kernel_op, tracks
 from .sharding import by_rows, is_dtensor
 
 
-@kernel_op("glu", "forward", "(Tensor gate, Tensor up, str activation) -> Tensor")
-def _forward(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    return gate.new_empty(gate.shape)
+@kernel_op("glu", "forward", "(Tensor gate, Tensor? up, str activation) -> Tensor")
+def _forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
 
 
 @kernel_op(
     "glu",
     "backward",
-    "(Tensor gate, Tensor up, Tensor dy, str activation, bool[] needs) -> (Tensor?, Tensor?)",
+    "(Tensor gate, Tensor? up, Tensor dy, str activation, bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
 )
-def _backward(
-    gate: Tensor, up: Tensor, dy: Tensor, activation: str, needs: list[bool]
-) -> tuple[Tensor | None, Tensor | None]:
-    return gradient_like(gate, needs[0]), gradient_like(up, needs[1])
+def _backward(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, needs: list[bool]) -> Any:
+    """The two gradients, and the product again."""
+    return tuple(map(gradient_like, (gate, up, dy), needs))
 
 
 class _GLU(torch.autograd.Function):
+    """With a weight, the product goes through that projection and is not kept."""
+
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
-        ctx.save_for_backward(gate, up)
+    def forward(ctx: Any, gate: Tensor, up: Any, weight: Any, bias: Any, activation: str) -> Any:
+        ctx.save_for_backward(gate, up, weight)
         ctx.activation = activation
-        return _forward(gate, up, activation)
+        y = _forward(gate, up, activation)
+        return y if weight is None else linear.forward(y, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         first_derivative_only("swiglu" if ctx.activation == "silu" else "geglu")
-        gate, up = ctx.saved_tensors
-        dgate, dup = _backward(gate, up, dy, ctx.activation, ctx.needs_input_grad[:2])
-        return dgate, dup, None
+        (gate, up, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        dgate, dup, y = _backward(gate, up, dy if weight is None else dy @ weight, ctx.activation, needs[:3])
+        return dgate, dup, *linear.parameter_gradients(y, dy, needs[2:4]), None
 
 
 def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -50,8 +53,9 @@ def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     checks.floating("up", up, ("gate", gate))
     checks.same_dtype("up", up, "gate", gate)
     checks.shape("up", up, gate.shape, "the shape of gate")
-    run = _GLU.apply if tracks(gate) or tracks(up) else _forward
-    return run(*distinct(gate, up), activation)
+    if tracks(gate) or tracks(up):
+        return _GLU.apply(*distinct(gate, up), None, None, activation)
+    return _forward(gate, up, activation)
 
 
 def promoting_glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
@@ -60,6 +64,21 @@ def promoting_glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)
     return glu(gate, up, activation)
+
+
+def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: torch.nn.Module) -> Tensor:
+    """`down(promoting_glu(gate, up))`. Without `up`, `gate` holds both, and their gradient is not copied."""
+    if up is None:
+        regular = gate.shape[-1] % 2 == 0
+    else:
+        regular = (up.shape, up.dtype, up.device) == (gate.shape, gate.dtype, gate.device)
+    if not (regular and tracks(gate) and linear.is_plain(gate) and (up is None or linear.is_plain(up))):
+        return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
+    # A checkpoint stops its replay before a last `Linear`, but would have to run all of a `Function`.
+    found = None if linear.saving_is_hooked() else linear.parameters([down], gate.dtype, gate)
+    if found is None or found[0].dtype != gate.dtype:
+        return down(_GLU.apply(*distinct(gate, up), None, None, activation))
+    return _GLU.apply(*distinct(gate, up, *found), activation)
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:

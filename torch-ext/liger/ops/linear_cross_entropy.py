@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..reference.cross_entropy import Options
 from ..reference.logits import Finish
-from . import sharding
+from . import checks, sharding
 from .cross_entropy import (
     SETTINGS_SCHEMA,
     Result,
@@ -42,6 +42,7 @@ def _run(
     needs: list[bool],
     scratch_bytes: int,
     accumulate_wide: bool,
+    skip_ignored: bool,
     *settings: Any,
 ) -> tuple[Any, ...]:
     s = Settings(*settings)
@@ -50,6 +51,9 @@ def _run(
     size = chunks.tokens_per_chunk(
         len(x), [widest], backend("cross_entropy", weight).WORKING_BYTES, scratch_bytes
     )
+    skipping = chunks.Skipping.of(target != s.ignore_index, size) if skip_ignored else None
+    if skipping is not None:
+        target, token_weight = (None if t is None else t[skipping.order] for t in (target, token_weight))  # type: ignore[assignment]
     tokens = prepare_tokens(target, class_weight, len(weight), x.dtype, s)
     weighted = (
         tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
@@ -59,21 +63,26 @@ def _run(
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
         some = chunks.rows_of(weighted, rows)
+        groups = None if skipping is None else skipping.groups(rows)
         if fused is not None:
-            return fused.from_hidden(chunk, weight, finish, some, o, scratch if any(needs) else None)
-        torch.mm(chunk, weight.T, out=scratch)
+            out, used = scratch if any(needs) else None, None if groups is None else groups.used
+            return fused.from_hidden(chunk, weight, finish, some, o, out, used=used)
+        if groups is None:
+            torch.mm(chunk, weight.T, out=scratch)
+        else:
+            backend("ragged", weight).multiply(chunk, weight.T[None], groups, scratch[None])
         labels = statistics(scratch, finish, some, class_weight, s)
         if any(needs):
             gradient(scratch, finish, labels, some.slopes, class_weight, s, scratch)
         return None
 
     scratch = chunks.logits_buffer(weight, size, needed=fused is None or any(needs))
-    grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, scratch, accumulate_wide)
-    return *collect(tokens), *grads
+    grads = chunks.run((x, weight, bias), needs, tokens.labels >= 0, step, scratch, accumulate_wide, skipping)
+    return *(collect(tokens) if skipping is None else map(skipping.restored, collect(tokens))), *grads
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> tuple[Any, ...]:
-    _, _, needs, _, _, *settings = rest
+    _, _, needs, _, _, _, *settings = rest
     return *collected_like(target, x.dtype, Settings(*settings)), *chunks.gradients_like(
         (x, weight, bias), needs
     )
@@ -82,7 +91,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest:
 _op = define(
     "linear_cross_entropy",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, Tensor? token_weight,"
-    f" bool[] needs, int scratch_bytes, bool accumulate_wide, {SETTINGS_SCHEMA})"
+    f" bool[] needs, int scratch_bytes, bool accumulate_wide, bool skip_ignored, {SETTINGS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _run,
     _fake,
@@ -99,6 +108,7 @@ def evaluate(
     s: Settings,
     scratch_bytes: int | None,
     accum_dtype: torch.dtype | None,
+    skip_ignored: bool | None = None,
 ) -> Result:
     """`linear_cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
@@ -111,8 +121,11 @@ def evaluate(
     target, class_weight, token_weight = token_arguments(
         "x", x, weight.shape[0], target, class_weight, token_weight, s
     )
+    checks.one_of("skip_ignored", skip_ignored, (None, True, False))
     operands = (arguments.flat(x), weight, bias)
-    plan = arguments.plan("linear_cross_entropy", _op, (*memory, *s), operands, s.reduction)
+    plan = arguments.plan(
+        "linear_cross_entropy", _op, (*memory, bool(skip_ignored), *s), operands, s.reduction
+    )
     return Result(*differentiate(plan, token_weight, *operands, target, class_weight)).shaped(x.shape[:-1])
 
 
@@ -132,12 +145,16 @@ def linear_cross_entropy(
     softcap: float | None = None,
     scratch_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
+    skip_ignored: bool | None = None,
 ) -> Tensor:
     """`cross_entropy` of `x @ weight.T + bias`, without ever holding those logits.
 
     `x` is (..., hidden), `weight` is (vocabulary, hidden) and `target` is (...). At most
     `scratch_bytes` of logits exist at a time, 640 MiB by default. `accum_dtype=torch.float32`
-    sums the weight's gradient in fp32 even over few chunks.
+    sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`, ignored tokens
+    take no part in the GEMMs.
     """
     s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
-    return evaluate(x, weight, target, bias, class_weight, token_weight, s, scratch_bytes, accum_dtype).loss
+    return evaluate(
+        x, weight, target, bias, class_weight, token_weight, s, scratch_bytes, accum_dtype, skip_ignored
+    ).loss

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,74 +15,86 @@ from .sharding import by_rows, is_dtensor
 CASTING_MODES = ("llama", "gemma", "none")
 
 
+class Norm(NamedTuple):
+    """Either norm, without its input."""
+
+    weight: Any
+    bias: Any
+    eps: float
+    offset: float
+    center: bool
+    casting_mode: str
+    follows_autocast: bool = False  # it gives fp32 where autocast gives that to `F.layer_norm`
+
+    def settings(self, x: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
+        """What the kernel takes after the vectors, for rows like `x` in `dtype`. The last is y's dtype."""
+        checks.has_features("x", x)
+        checks.one_of("casting_mode", self.casting_mode, CASTING_MODES)
+        for name, vector in (("weight", self.weight), ("bias", self.bias)):
+            if vector is not None:
+                checks.floating(name, vector, ("x", x))
+                checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
+        round_first, dtype = rounding(dtype, self.weight, self.casting_mode)
+        if self.follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
+            dtype = torch.float32
+        eps, offset = checks.number("eps", self.eps, 0), checks.number("offset", self.offset)
+        return eps, offset, self.center, round_first, dtype
+
+
+_SETTINGS = "float eps, float offset, bool center, bool round_first"
+
+
 @kernel_op(
     "norm",
     "forward",
-    "(Tensor x, Tensor? weight, Tensor? bias, float eps, float offset, bool center, bool round_first,"
-    " ScalarType dtype) -> Tensor",
+    f"(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_SETTINGS}, ScalarType dtype)"
+    " -> (Tensor, Tensor?)",
 )
-def _forward(x: Tensor, *arguments: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=arguments[-1])
+def forward(x: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
+    """y, and the sum that it is the norm of."""
+    y = x.new_empty(x.shape, dtype=arguments[-1])
+    if residual is None:
+        return y, None
+    return y, x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
 
 
 @kernel_op(
     "norm",
     "backward",
-    "(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, float eps, float offset, bool center,"
-    " bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
+    f"(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, Tensor? dsummed, {_SETTINGS}, bool[] needs)"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
 )
-def _backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    return tuple(map(gradient_like, arguments[:3], arguments[-1]))
+def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """The three gradients, and y again."""
+    return tuple(map(gradient_like, arguments[:4], arguments[-1]))
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
         ctx.save_for_backward(x, weight, bias)
-        ctx.settings = settings[:3]
-        return _forward(x, weight, bias, *settings)
+        ctx.settings = settings[:4]
+        return forward(x, None, weight, bias, *settings)[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         first_derivative_only("layer_norm" if ctx.settings[2] else "rms_norm")
-        gradients = _backward(*ctx.saved_tensors, dy, *ctx.settings, ctx.needs_input_grad[:3])
-        return *gradients, None, None, None, None, None
+        gradients = backward(*ctx.saved_tensors, dy, None, *ctx.settings, [*ctx.needs_input_grad[:3], False])
+        return *gradients, None, None, None, None
 
 
-def norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    offset: float,
-    center: bool,
-    casting_mode: str,
-    follows_autocast: bool = False,
-) -> Tensor:
-    """Either norm. `follows_autocast` gives fp32 where autocast gives it to `F.layer_norm`."""
+def norm(x: Tensor, n: Norm) -> Tensor:
     if is_dtensor(x):
-        options = (eps, offset, center, casting_mode, follows_autocast)
-        return by_rows(
-            lambda x, w, b: norm(x, w, b, *options), {"x": x}, {"weight": weight, "bias": bias}, True
-        )
+        vectors = {"weight": n.weight, "bias": n.bias}
+        return by_rows(lambda x, w, b: norm(x, Norm(w, b, *n[2:])), {"x": x}, vectors, True)
     checks.floating("x", x)
-    checks.has_features("x", x)
-    checks.one_of("casting_mode", casting_mode, CASTING_MODES)
-    for name, vector in (("weight", weight), ("bias", bias)):
-        if vector is not None:
-            checks.floating(name, vector, ("x", x))
-            checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
-    round_first, dtype = rounding(x, weight, casting_mode)
-    if follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
-        dtype = torch.float32
-    settings = (checks.number("eps", eps, 0), checks.number("offset", offset), center, round_first, dtype)
-
-    x, weight, bias = distinct(x, weight, bias)
-    run = _Norm.apply if tracks(x) or tracks(weight) or tracks(bias) else _forward
     if x.dim() > 2 and not x.is_contiguous() and x.transpose(-2, -3).is_contiguous():
         # Attention's heads-first view: norm the rows where they lie, and keep their layout.
-        return run(x.transpose(-2, -3), weight, bias, *settings).transpose(-2, -3)
-    return run(x, weight, bias, *settings)
+        return norm(x.transpose(-2, -3), n).transpose(-2, -3)
+    settings = n.settings(x, x.dtype)
+    if tracks(x) or tracks(n.weight) or tracks(n.bias):
+        return _Norm.apply(*distinct(x, n.weight, n.bias), *settings)
+    return forward(x, None, n.weight, n.bias, *settings)[0]
 
 
 def rms_norm(
@@ -99,11 +111,11 @@ def rms_norm(
     "llama" rounds to the dtype of `x` before the weight, "gemma" after it, and "none" only to
     the promoted dtype of `x` and `weight`. Without a weight, `offset` has no effect.
     """
-    return norm(x, weight, None, eps, offset, False, casting_mode)
+    return norm(x, Norm(weight, None, eps, offset, False, casting_mode))
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`F.layer_norm` over the last dimension, in fp32 throughout, rounded once at the end."""
-    return norm(x, weight, bias, eps, 0.0, True, "gemma", follows_autocast=True)
+    return norm(x, Norm(weight, bias, eps, 0.0, True, "gemma", follows_autocast=True))

@@ -14,6 +14,15 @@ from . import checks
 from .dispatch import distinct, first_derivative_only, kernel_op, tracks
 
 
+def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
+    """Outputs and gradients keep the order that q has in memory.
+
+    In attention that is tokens first, and any other would cost a copy on the way to or from a projection.
+    """
+    order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
+    return None if x is None else torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
+
+
 @kernel_op(
     "rope",
     "rotate",
@@ -31,11 +40,7 @@ def _rotate(
     heads_first: bool,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor | None]:
-    # The outputs and the gradients keep the order that q has in memory. In attention that is
-    # tokens first, and any other order would cost a copy on the way to or from the projections.
-    order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
-    q_out = torch.empty_permuted(q.shape, order, dtype=dtype, device=q.device)
-    return q_out, None if k is None else torch.empty_permuted(k.shape, order, dtype=dtype, device=k.device)
+    return heads_like(q, heads_first, dtype), heads_like(k, heads_first, dtype)
 
 
 def _forward(
@@ -110,10 +115,8 @@ def _share_a_launch(q: Tensor, k: Tensor) -> bool:
     return same_tokens and q.dtype == k.dtype and tracks(q) == tracks(k)
 
 
-def rotate(
-    xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, half_width: bool
-) -> tuple[Tensor, ...]:
-    """`rope` for q and k, or for q alone."""
+def check(xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, half_width: bool) -> int | None:
+    """Returns the heads' dimension from the end; or None for q and k as one launch takes them."""
     q = xs[0]
     checks.floating("q", q)
     for name, tensor in zip(("cos", "sin", "k"), (cos, sin, *xs[1:])):
@@ -129,10 +132,18 @@ def rotate(
         raise ValueError(f"unsqueeze_dim points at {unsqueeze_dim}, expected 0 to {cos.dim() - 1}")
     for name, x in zip("qk", xs):
         _check_fit(name, x, cos, unsqueeze_dim, half_width)
+    heads = unsqueeze_dim - cos.dim() - 1
+    usual = len(xs) == 2 and (q.dim(), cos.dim(), heads) == (4, 3, -3) and _share_a_launch(q, xs[1])
+    return None if usual else heads
 
-    heads, layout = unsqueeze_dim - cos.dim() - 1, (bool(interleaved), bool(half_width))
-    if len(xs) == 2 and (q.dim(), cos.dim(), heads) == (4, 3, -3) and _share_a_launch(q, xs[1]):
-        return _run(q, xs[1], cos, sin, *layout)
+
+def rotate(
+    xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, half_width: bool
+) -> tuple[Tensor, ...]:
+    """`rope` for q and k, or for q alone."""
+    heads, layout = check(xs, cos, sin, unsqueeze_dim, half_width), (bool(interleaved), bool(half_width))
+    if heads is None:
+        return _run(xs[0], xs[1], cos, sin, *layout)
     return tuple(_run_any_layout(x, cos, sin, heads, layout) for x in xs)
 
 

@@ -21,9 +21,7 @@ def _on_mesh_of(name: str, value: Any, other_name: str, other: Any) -> None:
         )
 
 
-def by_rows(
-    function: Callable[..., Tensor], rows: dict[str, Any], vectors: dict[str, Any], whole: bool
-) -> Any:
+def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[str, Any], whole: bool) -> Any:
     """`function(*rows, *vectors)` on each rank's part, for an op that treats its rows apart.
 
     `rows` share one shape, and the first one's placements decide. Partial sums are added up first,
@@ -40,7 +38,7 @@ def by_rows(
         Replicate() if p.is_partial() or (whole and p.is_shard(x.dim() - 1)) else p for p in x.placements
     ]
     summed = [p if p.is_replicate() else Partial() for p in spread]
-    y = function(
+    result = function(
         *(t.redistribute(placements=spread).to_local() for t in rows.values()),
         *(
             None
@@ -50,7 +48,13 @@ def by_rows(
         ),
     )
     strides = torch.empty(x.shape, device="meta").stride()
-    return DTensor.from_local(y.contiguous(), mesh, spread, run_check=False, shape=x.shape, stride=strides)
+
+    def spread_out(y: Tensor) -> Any:
+        return DTensor.from_local(
+            y.contiguous(), mesh, spread, run_check=False, shape=x.shape, stride=strides
+        )
+
+    return tuple(map(spread_out, result)) if isinstance(result, tuple) else spread_out(result)
 
 
 def splits_vocabulary(value: Any, dim: int) -> bool:

@@ -71,7 +71,7 @@ def _run_forward(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, score_ids: Tensor | None,
     wanted: list[bool], prepare: str, *settings: Any,
 ) -> tuple[Any, ...]:  # fmt: skip
-    """The statistics and the scores. Then what `prepare` names: "dx", or "dlogits" and their factors."""
+    """The statistics, the scores, "dx" or "dlogits" and their factors, by `prepare`, and a summary."""
     s = _Settings(*settings)
     finish, size = Finish.of(bias, s.logit_scale, s.softcap), _chunk(x, weight, s)
     fused = epilogue_for(weight, Options()) if score_ids is None else None
@@ -111,8 +111,10 @@ def _run_forward(
         scores = torch.where(counted[:, None] & (score_ids >= 0), scores - total.log()[:, None], 0)
         scores.masked_fill_(_stray(score_ids, counted, len(weight)), math.nan)
     logp = torch.where(counted, -tokens.terms[:, 0].clamp(min=0) * tokens.weights[:, 0], 0)
+    sums = (shift, total, tilted if wanted[1] else torch.zeros_like(total))
+    summary = torch.stack((*sums, -logp), 1) if any(wanted[:3]) else None
     kept = (scratch, factors) if prepare == "dlogits" else (dx, None)
-    return logp, *floats, counted & (top1 == 1) if wanted[3] else None, scores, *kept
+    return logp, *floats, counted & (top1 == 1) if wanted[3] else None, scores, *kept, summary
 
 
 def _fake_forward(
@@ -131,25 +133,31 @@ def _fake_forward(
         floats(score_ids),
         kept[prepare]() if prepare else None,
         floats(target, prepare == "dlogits"),
+        x.new_empty((x.shape[0], 4), dtype=wide_dtype(x.dtype)) if any(wanted[:3]) else None,
     )
 
 
 def _run_backward(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, score_ids: Tensor | None,
-    dlogits: Tensor | None, factors: Tensor | None, upstream: list[Tensor | None],
+    dlogits: Tensor | None, factors: Tensor | None, summary: Tensor | None, upstream: list[Tensor | None],
     needs: list[bool], *settings: Any,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     s, g = _Settings(*settings), Upstream(*upstream)
     finish = Finish.of(bias, s.logit_scale, s.softcap)
     tokens, moments = _start(x, weight, target, s, predict=False)
-    fused = epilogue_for(weight, Options()) if g.logp_alone() else None
+    fused = epilogue_for(weight, Options()) if score_ids is None else None
+    slopes = None
+    if fused is not None and summary is not None and not g.logp_alone():
+        slopes = statistics.slopes_from(summary, tokens.labels >= 0, g, len(weight))
     ids = None if score_ids is None else score_ids.clamp(0, len(weight) - 1)
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
         some, own = chunks.rows_of(tokens, rows), chunks.rows_of(g, rows)
         if factors is not None:
             return -own.logp * factors[rows]
-        if fused is not None:
+        if slopes is not None:
+            return fused.from_slopes(chunk, weight, finish, some.labels, slopes[rows], scratch)
+        if fused is not None and g.logp_alone():
             weighted = some._replace(weights=some.weights * -own.logp[:, None])
             return fused.from_hidden(chunk, weight, finish, weighted, Options(), scratch)
         sums = Moments(moments[rows], g.entropy is not None, False)
@@ -163,16 +171,16 @@ def _run_backward(
 
 _forward = define(
     "token_stats_forward",
-    f"({_TENSORS}, bool[] wanted, str prepare, {_SETTINGS}) -> (Tensor{', Tensor?' * 7})",
+    f"({_TENSORS}, bool[] wanted, str prepare, {_SETTINGS}) -> (Tensor{', Tensor?' * 8})",
     _run_forward,
     _fake_forward,
 )
 _backward = define(
     "token_stats_backward",
-    f"({_TENSORS}, Tensor? dlogits, Tensor? factors, Tensor?[] upstream, bool[] needs, {_SETTINGS})"
-    " -> (Tensor?, Tensor?, Tensor?)",
+    f"({_TENSORS}, Tensor? dlogits, Tensor? factors, Tensor? summary, Tensor?[] upstream, bool[] needs,"
+    f" {_SETTINGS}) -> (Tensor?, Tensor?, Tensor?)",
     _run_backward,
-    lambda *args: chunks.gradients_like(args[:3], args[8]),
+    lambda *args: chunks.gradients_like(args[:3], args[9]),
 )
 
 
@@ -187,8 +195,8 @@ class _Plan(NamedTuple):
 class _TokenStats(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: _Plan, *tensors: Tensor | None) -> Any:
-        *outputs, kept, factors = _forward(*tensors, list(plan.wanted), plan.prepare, *plan.settings)
-        ctx.save_for_backward(*tensors, kept, factors)
+        *outputs, kept, factors, summary = _forward(*tensors, list(plan.wanted), plan.prepare, *plan.settings)
+        ctx.save_for_backward(*tensors, kept, factors, summary)
         ctx.plan = plan
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
@@ -197,7 +205,7 @@ class _TokenStats(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> Any:
         first_derivative_only("token_stats")
-        plan, (*tensors, kept, factors) = ctx.plan, ctx.saved_tensors
+        plan, (*tensors, kept, factors, summary) = ctx.plan, ctx.saved_tensors
         counted, ids = tensors[3] != plan.settings.ignore_index, tensors[4]
         live = [counted, *(counted if plan.differentiable and want else None for want in plan.wanted[:3])]
         live.append(None if ids is None else counted[:, None] & (ids >= 0))
@@ -211,7 +219,7 @@ class _TokenStats(torch.autograd.Function):
             grads = ((kept * -g.logp[:, None]).to(kept.dtype), None, None)
         else:
             prepared = (kept, factors) if g.logp_alone() else (None, None)
-            grads = _backward(*tensors, *prepared, list(g), list(plan.needs), *plan.settings)
+            grads = _backward(*tensors, *prepared, summary, list(g), list(plan.needs), *plan.settings)
         return None, *grads, None, None
 
 

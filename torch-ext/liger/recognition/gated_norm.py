@@ -17,7 +17,7 @@ from . import norm, probe
 
 
 def _reference_norm(x: Tensor, weight: Tensor | None, eps: float, casting_mode: str) -> Tensor:
-    rounding = reference_norm.rounding(x, weight, casting_mode)
+    rounding = reference_norm.rounding(x.dtype, weight, casting_mode)
     return reference_norm.norm(x, weight, None, eps, 0, False, *rounding)
 
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.glu import promoting_glu
+from ..ops import linear
+from ..ops.glu import projected_glu
 from ..reference import glu as reference
 from . import probe
 
@@ -34,17 +35,18 @@ class Recipe(NamedTuple):
     def holds_for(self, module: nn.Module) -> bool:
         """False once a skipped child has got a hook or is of another kind, or a number has changed."""
         return all(
-            type(getattr(module, name)) is cls and not probe.has_hooks(getattr(module, name))
+            type(getattr(module, name)) is cls and not linear.has_hooks(getattr(module, name))
             for name, cls in self.skipped
         ) and all(operator.attrgetter(path)(module) == value for path, value in self.numbers)
 
-    def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = promoting_glu) -> Tensor:
+    def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = projected_glu) -> Tensor:
         """The recognised module, on our op."""
-        inner = [getattr(module, name)(x) for name in self.projections[:-1]]
-        gate, up = inner if len(inner) == 2 else inner[0].chunk(2, -1)
+        inner = [linear.call(module, name, x) for name in self.projections[:-1]]
+        gate, up = inner if len(inner) == 2 else (inner[0], None)
         if self.factors[0] is not None:
+            gate, up = reference.halves(gate, up)
             gate = gate * getattr(module, self.factors[0])
-        y = getattr(module, self.projections[-1])(glu(gate, up, self.activation))
+        y = glu(gate, up, self.activation, getattr(module, self.projections[-1]))
         return y if self.factors[1] is None else y * getattr(module, self.factors[1])
 
 
@@ -57,6 +59,10 @@ class _Mixer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.weight
+
+
+def _reference(gate: Tensor, up: Tensor | None, activation: str, down: nn.Module) -> Tensor:
+    return down(reference.glu(gate, up, activation))
 
 
 def _projections(module: nn.Module) -> tuple[str, ...]:
@@ -91,7 +97,7 @@ def _probe(module: nn.Module, names: tuple[str, ...], generator: torch.Generator
         itertools.product(numbers, repeat=2), ("silu", "gelu_tanh", "gelu")
     ):
         recipe = Recipe(names, activation, (factors[0], factors[1]), skipped)
-        if probe.agree(expected, probe.behaviour([recipe.run(twin, x, reference.glu)], [x])):
+        if probe.agree(expected, probe.behaviour([recipe.run(twin, x, _reference)], [x])):
             owners = {"": module, **{f"{name}.": getattr(module, name) for name, _ in skipped}}
             held = {
                 prefix + name: value

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..ops.norm import CASTING_MODES, norm
+from ..ops.norm import CASTING_MODES, Norm, norm
 from ..reference import norm as reference
 from . import probe
 
@@ -39,13 +39,16 @@ class Recipe(NamedTuple):
             return self.offset + weight, bias, eps, 0, self.center
         return weight, bias, eps, self.offset, self.center
 
+    def of(self, module: nn.Module) -> Norm:
+        return Norm(*self._arguments(module), self.casting_mode, self.follows_autocast)
+
     def run(self, module: nn.Module, x: Tensor) -> Tensor:
         """The recognised module, on our op."""
-        return norm(x, *self._arguments(module), self.casting_mode, self.follows_autocast)
+        return norm(x, self.of(module))
 
     def reference(self, module: nn.Module, x: Tensor) -> Tensor:
         arguments = self._arguments(module)
-        return reference.norm(x, *arguments, *reference.rounding(x, arguments[0], self.casting_mode))
+        return reference.norm(x, *arguments, *reference.rounding(x.dtype, arguments[0], self.casting_mode))
 
 
 def _vectors(module: nn.Module) -> tuple[Any, Any]:

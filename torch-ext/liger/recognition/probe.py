@@ -74,16 +74,6 @@ def _identity(value: object) -> Any:
     return (type(value), value) if isinstance(value, (int, float, str)) else id(value)
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether anything watches the module's calls. Such a call is never skipped."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
 def shape(parameter: Tensor) -> tuple[int, ...]:
     """ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))

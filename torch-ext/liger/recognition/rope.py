@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..ops.norm import Norm
+from ..ops.norm_rope import norm_rope
 from ..ops.rope import rotate
 from ..reference import rope as reference
 from . import probe
@@ -47,6 +50,13 @@ class Recipe(NamedTuple):
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The recognised function, on our op."""
         return self._on(rotate, {**dict(zip(self.call.names, args)), **kwargs})
+
+    def takes_norms(self) -> bool:
+        return len(self.call.inputs) == 2 and self.pairs != "neighbours to halves" and not self.casts_back
+
+    def run_after(self, norms: Sequence[Norm], *args: Any, **kwargs: Any) -> Any:
+        """The function of the inputs' norms, and then the context that `norm_rope` returns."""
+        return self._on(partial(norm_rope, norms), {**dict(zip(self.call.names, args)), **kwargs})
 
     def _on(self, op: Callable[..., Any], given: dict[str, Any]) -> Any:
         call = self.call

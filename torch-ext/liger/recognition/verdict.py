@@ -20,19 +20,23 @@ def _settle(module: nn.Module, recognise: Callable[[Any], Any]) -> None:
             warnings.warn(f"liger leaves {type(module).__name__} as it is: {found}", stacklevel=2)
 
 
-def _settle_while_tracing(tracer: Any) -> None:
+def _run_while_tracing(tracer: Any) -> None:
     module = tracer.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().value
-    recognise = tracer.get_local("recognise").as_python_constant()
-    _settle(module, recognise)
+    action, argument = (tracer.get_local(name).as_python_constant() for name in ("action", "argument"))
+    action(module, argument)
+
+
+def untraced(action: Callable[[nn.Module, Any], None], module: nn.Module, argument: Any) -> None:
+    """`action(module, argument)`. If the compiler makes this call, it runs it instead of tracing it."""
+    if torch.compiler.is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_run_while_tracing)
+    else:
+        action(module, argument)
 
 
 def verdict(module: nn.Module, recognise: Callable[[Any], Any]) -> Any:
     """`recognise(module)`, found at the first call and then kept on the module."""
-    if torch.compiler.is_dynamo_compiling():
-        # The first call may be the compiler's. `comptime` runs the probe instead of tracing it.
-        from torch._dynamo.comptime import comptime
-
-        comptime(_settle_while_tracing)
-    else:
-        _settle(module, recognise)
+    untraced(_settle, module, recognise)
     return getattr(module, VERDICT)

@@ -10,11 +10,11 @@ from torch import Tensor
 from . import widen
 
 
-def rounding(x: Tensor, weight: Tensor | None, casting_mode: str) -> tuple[bool, torch.dtype]:
+def rounding(x: torch.dtype, weight: Tensor | None, casting_mode: str) -> tuple[bool, torch.dtype]:
     """A casting mode as the kernel takes it: whether to round before the weight, and y's dtype."""
     if weight is None or casting_mode == "gemma":
-        return False, x.dtype
-    return casting_mode == "llama", torch.promote_types(x.dtype, weight.dtype)
+        return False, x
+    return casting_mode == "llama", torch.promote_types(x, weight.dtype)
 
 
 def _normed(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
@@ -42,9 +42,10 @@ def norm(
     return (y if bias is None else y + bias).to(dtype)
 
 
-def forward(*arguments: Any) -> None:
-    """The arguments of `norm`, then its output."""
-    arguments[-1].copy_(norm(*arguments[:-1]))
+def forward(x: Tensor, residual: Tensor | None, *rest: Any) -> None:
+    """The other arguments of `norm`, then its output and the sum that it norms."""
+    *arguments, y, summed = rest
+    y.copy_(norm(x if residual is None else torch.add(x, residual, out=summed), *arguments))
 
 
 def backward(
@@ -52,20 +53,26 @@ def backward(
     weight: Tensor | None,
     bias: Tensor | None,
     dy: Tensor,
+    dsummed: Tensor | None,
     eps: float,
     offset: float,
     center: bool,
+    round_first: bool,
     needs: list[bool],
     dx: Tensor | None,
     dw: Tensor | None,
     db: Tensor | None,
+    y: Tensor | None,
 ) -> None:
+    if y is not None:
+        y.copy_(norm(x, weight, bias, eps, offset, center, round_first, y.dtype))
     normed, rstd = _normed(x, eps, center)
     dy = widen(dy)
     if dx is not None:
         g = dy if weight is None else dy * (offset + widen(weight))
         along = (g * normed).mean(-1, keepdim=True)
-        dx.copy_(rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along))
+        through = rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along)
+        dx.copy_(through if dsummed is None else through + dsummed)
     if dw is not None:
         dw.copy_((dy * normed).sum_to_size(dw.shape))
     if db is not None:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 import torch
 from torch import Tensor
 
 from ...reference import wide_dtype
+from ...reference.ragged import Groups
 from ..dispatch import backend, gradient_like
 from .arguments import Operands
 
@@ -57,7 +58,31 @@ def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scr
     if tokens <= fitting:
         return max(tokens, 1)
     # dX is a GEMM of few tiles with a long inner dimension, so a ragged last wave costs dearly.
-    return next(fitting // tile * tile for tile in (2048, 128, 1) if fitting >= tile)
+    size = next(fitting // tile * tile for tile in (2048, 128, 1) if fitting >= tile)
+    # A last chunk of a few tokens still reads the weight twice and rewrites dW. The others take them.
+    chunks, rest = divmod(tokens, size)
+    wider = -(-tokens // (128 * chunks)) * 128
+    return wider if 0 < rest <= size // 4 and wider <= fitting else size
+
+
+class Skipping(NamedTuple):
+    """The tokens that count come first, and only the device knows how many each chunk has."""
+
+    order: Tensor  # the token in each place
+    used: Tensor  # for each chunk
+    size: int
+
+    @staticmethod
+    def of(counted: Tensor, size: int) -> Skipping:
+        starts = torch.arange(0, len(counted), size, device=counted.device)
+        used = (counted.sum() - starts).clamp(0, size).int()
+        return Skipping(torch.argsort(~counted, stable=True), used, size)
+
+    def groups(self, rows: slice) -> Groups:
+        return Groups(self.used[rows.start // self.size, None])
+
+    def restored(self, values: Tensor | None) -> Tensor | None:
+        return None if values is None else torch.empty_like(values).index_copy_(0, self.order, values)
 
 
 def _has_wide_products(a: Tensor) -> bool:
@@ -85,12 +110,28 @@ def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     return out
 
 
+def _used_dx(dlogits: Tensor, weight: Tensor, factors: Any, groups: Groups) -> Tensor:
+    ragged, shape = backend("ragged", weight), (len(dlogits), weight.shape[1])
+    parts = weight.new_empty((ragged.splits(dlogits, shape[1]), *shape), dtype=wide_dtype(weight.dtype))
+    ragged.multiply(dlogits, weight[None], groups, parts)
+    dx = weight.new_empty(shape)
+    backend("scale", weight).scale_rows(parts[0] if len(parts) == 1 else parts.sum(0), factors, dx)
+    return dx
+
+
 def run(
-    operands: Operands, needs: list[bool], counted: Tensor, step: Step, scratch: Tensor, accumulate_wide: bool
+    operands: Operands,
+    needs: list[bool],
+    counted: Tensor,
+    step: Step,
+    scratch: Tensor,
+    accumulate_wide: bool,
+    skipping: Skipping | None = None,
 ) -> tuple[Tensor | None, ...]:
     """Run `step` over x, (tokens, hidden), in chunks of the rows of `scratch`. Returns the needed gradients.
 
-    A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing.
+    A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing. With `skipping`,
+    `counted` and the steps have the tokens in its order, and a step need not write the unused tiles.
     """
     x, weight, _ = operands
     dx, dweight, dbias = grads = gradients_like(operands, needs)
@@ -105,21 +146,33 @@ def run(
     many = len(starts) > (1 if accumulate_wide else _MOST_ROUNDED_ADDITIONS)
     dw = dweight if dweight is None or not many or x.dtype == wide else torch.empty_like(dweight, dtype=wide)
     db = None if dbias is None else x.new_empty((len(weight), 1), dtype=wide)
+    if db is not None and skipping is not None:
+        scratch.zero_()  # its product reads every row
 
     for start in starts:
         rows = slice(start, min(start + size, len(x)))
         chunk, dlogits = hidden[: rows.stop - start], scratch[: rows.stop - start]
-        scale_rows(x[rows], counted[rows], chunk)
+        own = x[rows] if skipping is None else torch.index_select(x, 0, skipping.order[rows], out=chunk)
+        scale_rows(own, counted[rows], chunk)
         with torch.autocast(x.device.type, enabled=False):
             factors = step(rows, chunk, dlogits)
-            if dx is not None and factors is None:
+            if skipping is not None and factors is None:
+                factors = counted[rows]
+            if dx is not None and skipping is not None:
+                dx.index_copy_(
+                    0, skipping.order[rows], _used_dx(dlogits, weight, factors, skipping.groups(rows))
+                )
+            elif dx is not None and factors is None:
                 _multiply(dlogits, weight, dx[rows])
             elif dx is not None:
                 scale_rows(_multiply(dlogits, weight, torch.empty_like(chunk, dtype=wide)), factors, dx[rows])
             if dw is not None:
                 if factors is not None:
                     scale_rows(chunk, factors, chunk)
-                _multiply(dlogits.T, chunk, dw, add=start > 0)
+                if skipping is None:
+                    _multiply(dlogits.T, chunk, dw, add=start > 0)
+                else:
+                    backend("ragged", x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
             if db is not None:
                 column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
                 _multiply(dlogits.T, column[:, None], db, add=start > 0)

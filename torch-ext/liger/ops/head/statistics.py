@@ -9,7 +9,7 @@ so their weighted sum is cross entropy's gradient under other slopes, plus a mul
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,20 +56,42 @@ def _summed_by_id(ids: Tensor, values: Tensor) -> Tensor:
     return torch.zeros_like(values).scatter_add_(1, slots, values).gather(1, slots)
 
 
-def differentiate(
-    logits: Tensor, finish: Finish, tokens: Tokens, moments: Tensor, ids: Tensor | None, g: Upstream
-) -> None:
-    """Overwrite the logits, which `measure` has seen, with their gradient."""
-    shift, reciprocal, minus_others, zeros = tokens.slopes.unbind(1)
+def slopes_for(
+    shift: Tensor,
+    reciprocal: Tensor,
+    minus_others: Tensor,
+    loss: Tensor,
+    tilted: Tensor,
+    g: Upstream,
+    classes: int,
+) -> tuple[Any, ...]:
+    """Each token's four slopes and its tilt, from 1 / Σ exp(d), p[label] - 1, -logp and Σ d exp(d)."""
+    zeros = torch.zeros_like(shift)
     nll = zeros if g.logp is None else -g.logp
     pull = zeros if g.lse is None else g.lse
     if g.scores is not None:
         pull = pull - g.scores.sum(1)
     if g.entropy is not None:
-        pull = pull + g.entropy * moments[:, 2] * reciprocal
+        pull = pull + g.entropy * tilted * reciprocal
     tilts = None if g.entropy is None else -g.entropy * reciprocal
-    flat = zeros if g.mean_logit is None else g.mean_logit / -logits.shape[1]
-    soft, hard = (nll + pull) * reciprocal, nll * minus_others + pull * (-tokens.terms[:, 0]).exp()
+    flat = zeros if g.mean_logit is None else g.mean_logit / -classes
+    return shift, (nll + pull) * reciprocal, nll * minus_others + pull * (-loss).exp(), flat, tilts
+
+
+def slopes_from(summary: Tensor, counted: Tensor, g: Upstream, classes: int) -> Tensor:
+    """The same as one matrix, from the `summary` that forward kept: shift, Σ exp(d), Σ d exp(d), -logp."""
+    shift, total, tilted, loss = summary.unbind(1)
+    _, soft, hard, flat, tilts = slopes_for(shift, 1 / total, (-loss).expm1(), loss, tilted, g, classes)
+    slopes = torch.stack((soft, hard, flat, torch.zeros_like(shift) if tilts is None else tilts), 1)
+    return torch.cat((shift[:, None], torch.where(counted[:, None], slopes, 0)), 1)
+
+
+def differentiate(
+    logits: Tensor, finish: Finish, tokens: Tokens, moments: Tensor, ids: Tensor | None, g: Upstream
+) -> None:
+    """Overwrite the logits, which `measure` has seen, with their gradient."""
+    known = (*tokens.slopes.unbind(1)[:3], tokens.terms[:, 0], moments[:, 2])
+    shift, soft, hard, flat, tilts = slopes_for(*known, g, logits.shape[1])  # type: ignore[call-arg]
 
     exact = None
     if ids is not None and g.scores is not None:

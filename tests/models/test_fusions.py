@@ -1,0 +1,304 @@
+"""The fusions across modules: what they launch, what they keep, and what must never be missed."""
+
+import copy
+import gc
+import importlib.util
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import liger
+from liger.ops import recompute
+from support.compare import assert_identical
+from support.models import assert_same_step, batch, pair, small, step
+
+
+@pytest.fixture(autouse=True)
+def _recompute_at_any_size(monkeypatch):
+    monkeypatch.setattr(recompute, "_LEAST_BYTES", 0)
+
+
+class Ops(TorchDispatchMode):
+    """Counts the ops whose result has the shape of the hidden states."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if getattr(result, "shape", None) == (2, 6, 32):
+            self.counts[function.__name__.split(".")[0].rstrip("_")] += 1
+        return result
+
+
+def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
+    stock, model = pair("qwen3", triton_device)
+    liger.apply(model, fused_linear_cross_entropy=False, cross_entropy=False)
+    with Ops() as ops:
+        results = step(model)
+    assert_same_step(results, step(stock))
+    assert ops.counts["add"] == 2  # each layer's last one, and none in backward
+    assert launches == {
+        "norm._forward": 5,
+        "norm._backward": 5,
+        "rope._rope": 2 * 3,  # forward, and q and k again
+        "norm_rope._backward": 2,
+        "rows._sum_rows": 5 + 2,
+        "glu._glu": 2 * 2,
+    }
+
+
+def held_bytes(model):
+    """Those of the tensors that forward makes and that outlive it."""
+    made = {}
+
+    class Made(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            for t in () if function.is_view else torch.utils._pytree.tree_leaves(result):
+                if isinstance(t, torch.Tensor):
+                    made[id(t.untyped_storage())] = weakref.ref(t.untyped_storage())
+            return result
+
+    ids = batch("cpu", 16)["input_ids"]
+    with Made():
+        output = model.model(ids, use_cache=False).last_hidden_state
+    gc.collect()
+    assert output.requires_grad
+    return sum(storage().nbytes() for storage in made.values() if storage() is not None)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_what_a_layer_keeps_for_each_token(family, reference_device):
+    """The stream twice; q, k, v and attention's output, with its 4 statistics; gate and up."""
+    sizes = []
+    for layers in (1, 2):
+        model = small(family, num_hidden_layers=layers)
+        liger.apply(model)
+        sizes.append(held_bytes(model))
+    assert sizes[1] - sizes[0] == (2 * 32 + 96 + 4 + 2 * 48) * 4 * 32
+
+
+CHILDREN = [
+    "",
+    "input_layernorm",
+    "self_attn",
+    "self_attn.k_proj",
+    "self_attn.q_norm",
+    "post_attention_layernorm",
+    "mlp",
+    "mlp.gate_proj",
+    "mlp.down_proj",
+]
+
+
+def first(value):
+    return value[0] if isinstance(value, tuple) else value
+
+
+def watch(module, kind, seen):
+    def change_input(module, args, kwargs):
+        seen.append((args[0] if args else kwargs["hidden_states"]).detach().clone())
+        return (
+            ((args[0].sin(), *args[1:]), kwargs)
+            if args
+            else (args, {**kwargs, "hidden_states": kwargs["hidden_states"].sin()})
+        )
+
+    def change_output(module, args, kwargs, output):
+        x = args[0] if args else kwargs["hidden_states"]
+        seen.extend((x.detach().clone(), first(output).detach().clone()))
+        x.register_hook(seen.append)
+        return (output[0].sin(), *output[1:]) if isinstance(output, tuple) else output.sin()
+
+    if kind == "before":
+        module.register_forward_pre_hook(change_input, with_kwargs=True)
+    elif kind == "after":
+        module.register_forward_hook(change_output, with_kwargs=True)
+    else:
+        module.register_full_backward_pre_hook(lambda module, gradients: seen.append(gradients[0]))
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook")
+@pytest.mark.parametrize("kind", ["before", "after", "backward"])
+@pytest.mark.parametrize("child", CHILDREN)
+def test_a_hook_sees_and_changes_what_it_does_in_the_stock_model(child, kind, reference_device):
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    seen = [], []
+    for m, values in zip((model, stock), seen):
+        watch(m.model.layers[1].get_submodule(child), kind, values)
+    assert_same_step(step(model), step(stock))
+    assert seen[1]
+    torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-5)
+
+
+def test_a_hook_for_all_modules_sees_every_norm_and_projection(reference_device):
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    calls = Counter()
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: calls.update([m])):
+        assert_same_step(step(model), step(stock))
+    assert all(calls[m] == 1 for m in model.model.layers.modules() if hasattr(m, "weight"))
+
+
+def test_hidden_states_and_their_gradients(triton_device, launches):
+    stock, model = pair("qwen3", triton_device)
+    liger.apply(model)
+    found = []
+    for m in (model, stock):
+        output = m(**batch(triton_device), output_hidden_states=True)
+        found.append((output.hidden_states, torch.autograd.grad(output.loss, output.hidden_states)))
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert launches["norm_rope._backward"] == 2
+
+
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["down_proj"], "all-linear"], ids=str)
+def test_under_lora(targets, device):
+    stock = get_peft_model(
+        small("qwen3", device), LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+    model = copy.deepcopy(stock)
+    liger.apply(model)
+    assert_same_step(step(model), step(stock))
+
+
+@pytest.mark.parametrize(
+    "frozen", ["norm", "proj", "q_", "k_proj", "embed", "gate_proj", "down_proj", "bias"]
+)
+def test_with_biases_and_frozen_parts(frozen, reference_device):
+    stock, model = pair("llama" if "_proj" in frozen else "qwen3", attention_bias=True, mlp_bias=True)
+    liger.apply(model)
+    for m in (stock, model):
+        for name, parameter in m.named_parameters():
+            parameter.requires_grad_(frozen not in name)
+    assert_same_step(step(model), step(stock))
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_second_backward_with_a_cache_and_without_a_mask(attention, device):
+    stock, model = pair("gemma3_text", device)
+    liger.apply(model)
+    ids, found = batch(device)["input_ids"], []
+    for m in (model, stock):
+        m.set_attn_implementation(attention)
+        loss = m(ids, labels=ids, use_cache=True).loss
+        found += [torch.autograd.grad(loss, list(m.parameters()), retain_graph=True) for _ in range(2)]
+    assert_identical(*found[:2])
+    assert_same_step(*(dict(enumerate(gradients)) for gradients in found[1:3]))
+
+
+def test_forward_has_the_same_bits_with_and_without_gradients(device):
+    model = small("qwen3", device, torch.bfloat16, attention_bias=True)
+    liger.apply(model)
+    ids = batch(device)["input_ids"]
+    with torch.no_grad():
+        expected = model(ids).logits
+    assert_identical(model(ids).logits, expected)
+
+
+def test_a_tensor_that_changes_after_it_was_saved_is_noticed():
+    x = torch.ones(3, requires_grad=True)
+    q, other = 2 * x, 3 * x
+    with recompute.recomputed([q], [lambda: torch.full((3,), 2.0)]):
+        unchanged = q[1:].square()
+        changed, spoiled = q.add_(1).square(), other.square()
+    other.add_(1)
+    assert torch.autograd.grad(unchanged.sum() + changed.sum(), x, retain_graph=True)[0].tolist() == [
+        12,
+        20,
+        20,
+    ]
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoiled.sum().backward()
+
+
+def test_a_checkpoint_does_not_replay_the_last_projection(reference_device):
+    def products(model):
+        model.gradient_checkpointing_enable()
+        with Products() as seen:
+            results = step(model)
+        return results, seen.count
+
+    class Products(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.mm.default and args[0].shape[1] == 48 and args[1].stride(0) == 1:
+                self.count += 1
+            return function(*args, **(kwargs or {}))
+
+    stock, model = pair("llama")
+    liger.apply(model)
+    (ours, count), (expected, _) = products(model), products(stock)
+    assert_same_step(ours, expected)
+    assert count == 2
+
+
+def test_a_layer_whose_class_changes_still_checkpoints(mesh, reference_device):
+    model = small("llama")
+    liger.apply(model)
+    step(model)
+    model.gradient_checkpointing_enable()
+    layer, calls = model.model.layers[0], []
+    torch.distributed.fsdp.fully_shard(layer, mesh=mesh)
+    layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    step(model)
+    assert len(calls) == 2
+
+
+LAYER = """
+import torch
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mlp = torch.nn.RMSNorm(8, 1e-5), torch.nn.Linear(8, 8)
+
+    def forward(self, hidden, residual):
+        hidden = residual + hidden
+        residual = hidden
+        hidden = self.norm(hidden)
+        hidden = self.mlp(hidden)
+        return residual + hidden
+"""
+
+
+@pytest.fixture
+def layer(tmp_path):
+    path = tmp_path / "own.py"
+    path.write_text(LAYER)
+    spec = importlib.util.spec_from_file_location("own", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.Layer(), path
+
+
+@pytest.mark.parametrize("shape", [(3, 8), (8,)], ids=["alike", "broadcast"])
+def test_a_layer_of_the_users_own(shape, layer, triton_device, launches):
+    stock, inputs = (
+        layer[0].to(triton_device),
+        [torch.randn(s, device=triton_device) for s in ((3, 8), shape)],
+    )
+    ours = copy.deepcopy(stock)
+    assert [entry.op for entry in liger.apply(ours).swapped] == ["fusions", "rms_norm"]
+    torch.testing.assert_close(ours(*inputs), stock(*inputs))
+    assert launches == {"norm._forward": 1}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda path: path.write_text(LAYER.replace("return residual +", "return -")),
+        lambda path: path.unlink(),
+    ],
+    ids=["changed", "missing"],
+)
+def test_a_source_that_is_not_what_runs_is_not_used(edit, layer, reference_device):
+    edit(layer[1])
+    (entry,) = liger.apply(layer[0]).left
+    assert (entry.op, entry.reason) == ("fusions", "the source of its forward is missing or has changed")

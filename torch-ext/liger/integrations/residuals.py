@@ -1,0 +1,129 @@
+"""Fuses a layer's norms with its residual stream, in a copy of its class's `forward`.
+
+    hidden = residual + hidden          # need not be there
+    residual = hidden
+    hidden = self.norm(hidden)
+
+These statements become one call of `branch`, which computes the same whatever the child is. The rest of
+the `forward` stays, so it can be any family's. The layer's last add stays too: its result is what
+hooks, checkpoints and FSDP see, and the next layer's weights may not be there yet.
+"""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..ops import linear
+from ..ops.add_norm import add_norm
+from ..recognition.verdict import untraced
+from . import swaps
+from .rewriting import as_global, code_of, definition, parsed, rewrapped
+
+_TAKES, _CURRENT = "_liger_takes", "_liger_current"
+
+
+def offer(module: nn.Module, names: tuple[str, ...]) -> None:
+    """The module's present `forward` takes these projections of its input from the norm before it."""
+    vars(module)[_TAKES] = swaps.Note(forward=swaps.own_forward(module), names=names)
+
+
+def _projections(module: Any) -> tuple[str, ...]:
+    """A hook could change the input, or watch its gradient. transformers' own only records the output."""
+    takes = getattr(module, _TAKES, None)
+    if takes is None or not torch.is_grad_enabled() or swaps.own_forward(module) is not takes.forward:
+        return ()
+    watchers = [*module._forward_hooks.values()]
+    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return ()
+    return takes.names if all(getattr(h, "__name__", "") == "output_capturing_hook" for h in watchers) else ()
+
+
+def branch(norm: Any, x: Any, residual: Any, consumer: Any) -> tuple[Any, Any]:
+    """`norm(residual + x)` and that sum. `consumer` is the child that gets the former."""
+    n = swaps.fusable_norm(norm) if linear.is_plain(x) else None
+    if residual is None:
+        fits = torch.is_grad_enabled()
+    else:
+        fits = (
+            n is not None
+            and linear.is_plain(residual)
+            and (residual.shape, residual.device) == (x.shape, x.device)
+        )
+    if n is None or not fits:
+        summed = x if residual is None else residual + x
+        return norm(summed), summed
+    names = _projections(consumer)
+    y, summed, *projected = add_norm(x, residual, n, [getattr(consumer, name) for name in names])
+    if projected:
+        linear.hand_over(y, consumer, dict(zip(names, projected)))
+    return y, summed
+
+
+class Fused(NamedTuple):
+    code: CodeType
+    norms: tuple[str, ...]
+
+
+@functools.cache
+def _fused(inner: Any) -> Fused | str:
+    method = definition(inner)
+    if isinstance(method, str):
+        return method
+    body, lines, norms = method.body, ["", *map(ast.unparse, method.body), ""], []
+    for i in reversed(range(len(body) - 1)):
+        before, first, second, after = lines[i : i + 4]
+        found = re.fullmatch(r"(\w+) = (\w+)\n\2 = self\.(\w+)\(\2\)", f"{first}\n{second}")
+        if found:
+            r, h, norm = found.groups()
+            adds = before in (f"{h} = {r} + {h}", f"{h} = {h} + {r}")
+            consumer = re.match(rf"[\w, ()]+ = (self\.\w+)\((hidden_states=)?{h}[,)]", after)
+            arguments = f"self.{norm}, {h}, {r if adds else None}, {consumer and consumer[1]}"
+            body[i - adds : i + 2] = [
+                parsed(f"{h}, {r} = {as_global(inner, branch)}({arguments})", body[i + 1])
+            ]
+            norms.append(norm)
+    return Fused(code_of(method, inner), tuple(norms))
+
+
+def fused(forward: Any) -> Fused | str | None:
+    """None for a `forward` that has no residual stream."""
+    inner = inspect.unwrap(forward)
+    if not isinstance(inner, FunctionType) or not any(
+        "residual" in name for name in inner.__code__.co_varnames
+    ):
+        return None
+    return _fused(inner)
+
+
+@functools.cache
+def copy_of(forward: Any) -> Callable[..., Any] | str:
+    found = fused(forward)
+    return rewrapped(forward, found.code) if isinstance(found, Fused) else str(found)
+
+
+def _refresh(layer: nn.Module, _: None) -> None:
+    stock = type(layer).forward
+    held = vars(layer).get(_CURRENT)
+    if held is None or held.stock is not stock:
+        copy = copy_of(stock)
+        vars(layer)[_CURRENT] = swaps.Note(stock=stock, forward=stock if isinstance(copy, str) else copy)
+
+
+@functools.cache
+def layer_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # FSDP changes a layer's class, and only the new class's decorator then checkpoints.
+        untraced(_refresh, self, None)
+        return getattr(self, _CURRENT).forward(self, *args, **kwargs)
+
+    vars(forward)["__signature__"] = inspect.signature(stock)
+    return forward

@@ -1,0 +1,103 @@
+"""A model's projections inside our ops: when that is the same as calling them, and their GEMMs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as every
+
+from .dispatch import autocast_dtype, define
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether anything watches the module's calls. Such a call is never skipped."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def can_skip(module: nn.Module) -> bool:
+    """Whether no hook would miss a call, be it one of the module's or one for all modules."""
+    return not (
+        has_hooks(module)
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
+    )
+
+
+def is_plain(value: Any) -> bool:
+    """A subclass, such as a quantised weight, has its own way of being multiplied."""
+    return type(value) in (nn.Parameter, Tensor, FakeTensor)
+
+
+def saving_is_hooked() -> bool:
+    """Whether a checkpoint or an offloader takes what autograd saves. The compiler decides that itself."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def parameters(modules: Sequence[Any], dtype: torch.dtype, beside: Tensor) -> list[Any] | None:
+    """The weights and biases as they would meet an input of `dtype`, if all modules are bare `Linear`s."""
+    cast, found = autocast_dtype(beside), []
+    for module in modules:
+        if type(module) is not nn.Linear or "forward" in vars(module) or not can_skip(module):
+            return None
+        found += [module.weight, module.bias]
+    for t in found:
+        if t is not None and not (is_plain(t) and t.device == beside.device and (cast or t.dtype == dtype)):
+            return None
+    return found if cast is None else [None if t is None else t.to(cast) for t in found]
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """For a `Function`, whose output could not be changed in place if it were a view."""
+    return F.linear(x, weight, bias).detach()
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def parameter_gradients(x: Any, dy: Any, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
+    return _rows(dy).t().mm(_rows(x)) if needs[0] else None, _rows(dy).sum(0) if needs[1] else None
+
+
+def _input_gradient(dy: Tensor, weight: Tensor, dys: list[Tensor], weights: list[Tensor]) -> Tensor:
+    dx = dy.new_empty((*dy.shape[:-1], weight.shape[1]))
+    rows = torch.mm(_rows(dy), weight, out=_rows(dx))
+    for dy, weight in zip(dys, weights):
+        rows.addmm_(_rows(dy), weight)
+    return dx
+
+
+#: Σ dy @ weight over projections of one input, added up inside the GEMMs. The compiler would copy.
+input_gradient = define(
+    "linear_input_gradient",
+    "(Tensor dy, Tensor weight, Tensor[] dys, Tensor[] weights) -> Tensor",
+    _input_gradient,
+    lambda dy, weight, *_: dy.new_empty((*dy.shape[:-1], weight.shape[1])),
+)
+
+
+def hand_over(x: Tensor, owner: nn.Module, results: dict[str, Tensor]) -> None:
+    """Attach what the projections of `owner` make of `x`, by their names, for `call` to find."""
+    x._liger_ahead = (owner, results)  # type: ignore[attr-defined]
+
+
+def call(owner: nn.Module, name: str, x: Tensor) -> Tensor:
+    """`owner.name(x)`, which the op that made `x` may have computed already."""
+    ahead = getattr(x, "_liger_ahead", None)
+    if ahead is not None and ahead[0] is owner and name in ahead[1]:
+        return ahead[1].pop(name)
+    return getattr(owner, name)(x)

@@ -1,0 +1,98 @@
+"""The norms of queries and keys, fused with their rotation."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import rope
+from .dispatch import distinct, first_derivative_only, kernel_op, tracks
+from .norm import Norm, norm
+from .recompute import recomputed
+from .sharding import is_dtensor
+
+_TABLES = "Tensor cos, Tensor sin"
+_SETTINGS = "bool interleaved, bool half_width, float eps, float offset"
+
+
+@kernel_op(
+    "norm_rope",
+    "forward",
+    f"(Tensor q, Tensor? k, Tensor q_weight, Tensor? k_weight, {_TABLES}, {_SETTINGS}, bool round_first,"
+    " ScalarType dtype) -> (Tensor, Tensor?)",
+)
+def _forward(q: Tensor, k: Tensor | None, *rest: Any) -> Any:
+    """`dtype` is that of the norms' results."""
+    dtype = torch.promote_types(rest[-1], rest[2].dtype)
+    return tuple(rope.heads_like(x, x is not None and x.is_contiguous(), dtype) for x in (q, k))
+
+
+@kernel_op(
+    "norm_rope",
+    "backward",
+    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, {_TABLES}, Tensor dq_out, Tensor dk_out,"
+    f" {_SETTINGS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
+)
+def _backward(q: Tensor, k: Tensor, weight: Tensor, *rest: Any) -> Any:
+    needs = rest[-1]
+    dq, dk = (rope.heads_like(x if needs[0] else None, x.is_contiguous(), q.dtype) for x in (q, k))
+    return dq, dk, weight.new_empty((2, weight.shape[0])) if needs[1] else None
+
+
+class _NormRope(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Tensor) -> Any:
+        ctx.save_for_backward(*tensors)
+        ctx.settings = settings[:4]
+        return _forward(*tensors, *settings)
+
+    @staticmethod
+    def backward(ctx: Any, dq_out: Tensor, dk_out: Tensor) -> Any:
+        first_derivative_only("norm_rope")
+        needs = [ctx.needs_input_grad[1], ctx.needs_input_grad[3] or ctx.needs_input_grad[4]]
+        dq, dk, dweights = _backward(*ctx.saved_tensors, dq_out, dk_out, *ctx.settings, needs)
+        return None, dq, dk, *((None, None) if dweights is None else dweights.unbind()), None, None
+
+
+def _alike(q: Norm, k: Norm) -> bool:
+    rms = all(n.weight is not None and n.bias is None and not n.center for n in (q, k))
+    return rms and q[2:] == k[2:] and q.weight.dtype == k.weight.dtype
+
+
+def _again(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _forward(x, None, weight, None, *rest)[0]
+
+
+def norm_rope(
+    norms: Sequence[Norm],
+    xs: Sequence[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int,
+    interleaved: bool,
+    half_width: bool,
+) -> tuple[Tensor, Tensor, Any]:
+    """`rope.rotate` of the norms of q and k, and a context in which autograd does not keep those results.
+
+    One kernel serves two RMSNorms that are alike, if all features turn by constant tables.
+    """
+    q, k = xs
+    if not (
+        _alike(*norms)
+        and not is_dtensor(q)
+        and rope.check(xs, cos, sin, unsqueeze_dim, half_width) is None
+        and cos.shape[-1] * (2 if half_width else 1) == q.shape[-1]
+        and not (tracks(cos) or tracks(sin))
+    ):
+        q, k = rope.rotate(list(map(norm, xs, norms)), cos, sin, unsqueeze_dim, interleaved, half_width)
+        return q, k, contextlib.nullcontext()
+    (eps, offset, _, *rounding), _ = (n.settings(x, x.dtype) for x, n in zip(xs, norms))
+    settings = (interleaved, half_width, eps, offset, *rounding)
+    ys = _NormRope.apply(settings, *distinct(q, k, norms[0].weight, norms[1].weight, cos, sin))
+    ways = [partial(_again, x, n.weight, cos, sin, *settings) for x, n in zip(xs, norms)]
+    return ys[0], ys[1], recomputed(ys, ways)
