@@ -1,4 +1,4 @@
-"""Runs the benchmarks, prints their tables and writes every figure as JSON."""
+"""Runs the benchmarks, prints their tables, and writes every figure as JSON and as plots."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import head, models, post_training, rows
+from . import experts, head, limits, models, plots, post_training, rows
 from .measure import Later
 
 SUITES = {
     "models": models.run,
+    "limits": limits.run,
     "head": head.run,
     "distillation": head.run_distillation,
     "post-training": post_training.run,
+    "experts": experts.run,
     "rows": rows.run,
 }
 
@@ -48,7 +50,8 @@ def main() -> None:
             profile()
     finally:
         args.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
-    print(f"Wrote {args.out}")
+    plots.draw(figures, args.out.parent)
+    print(f"Wrote {args.out}, and the plots beside it")
 
 
 if __name__ == "__main__":

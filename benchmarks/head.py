@@ -104,6 +104,36 @@ def _measure(
     return {"gemms_ms": times["gemms"], "contenders": figures}
 
 
+def _mostly_ignored(losses: dict[str, Loss], inputs: list[Tensor]) -> float:
+    """The time with the ignored tokens skipped, over that without."""
+    inputs[2].masked_fill_(torch.rand_like(inputs[2], dtype=torch.float32) < 0.6, -100)
+    works = {name: partial(_both_ways, losses[name], inputs) for name in ("ours", "ours skipping")}
+    require("skipping", max(map(error, works["ours skipping"](), works["ours"]())), 1e-2)
+    times = elapsed(works, rounds=3, repeats=3)
+    print(f"  60% ignored, skipped: {times['ours skipping'] / times['ours']:.2f} of the dense time")
+    return times["ours skipping"] / times["ours"]
+
+
+def _ten_times(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
+    """The short call is repeated ten times, so that the card is as hot for the one as for the other."""
+    x, weight, target = inputs
+    long = [x.detach().repeat(10, 1).requires_grad_(), weight, target.repeat(10)]
+    require("ten times the tokens", error(_both_ways(ours, long)[2], _both_ways(ours, inputs)[2]), 1e-2)
+    works = {
+        "short": lambda: [_both_ways(ours, inputs)[0] for _ in range(10)],
+        "long": partial(_both_ways, ours, long),
+    }
+    times = elapsed(works, rounds=2, repeats=2)
+    scratch = peak_bytes(works["long"]) - long[0].nbytes - weight.nbytes
+    figures = {
+        "time": 10 * times["long"] / times["short"],
+        "dw_in_fp32_mib": 2 * weight.nbytes / 2**20,
+        "other_scratch_mib": (scratch - 2 * weight.nbytes) / 2**20,
+    }
+    print(f"Ten times the tokens of {SHAPES[1]}: {figures}")
+    return figures
+
+
 def run(liger: Any, later: Later) -> dict[str, Any]:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
 
@@ -114,9 +144,12 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         losses = {
             "liger-kernel": peer,
             "liger-kernel tuned": partial(peer, chunk_mem_const=peer_chunk_constant(*shape)),
-            "ours": liger.functional.linear_cross_entropy,
+            "ours": partial(liger.functional.linear_cross_entropy, skip_ignored=False),
+            "ours skipping": partial(liger.functional.linear_cross_entropy, skip_ignored=True),
         }
         figures[title] = _measure(title, cross_entropy, losses, partial(make_inputs, shape, False), later)
+        figures[title]["60% ignored"] = _mostly_ignored(losses, make_inputs(shape, False))
+    figures["ten times the tokens"] = _ten_times(losses["ours"], make_inputs(SHAPES[1], False))
     return figures
 
 

@@ -32,7 +32,7 @@ class Case(NamedTuple):
     tie_word_embeddings: bool
 
 
-CONTENDERS = ("eager", "torch.compile", "liger-kernel", "liger-kernel tuned", "ours")
+CONTENDERS = ("eager", "torch.compile", "liger-kernel", "liger-kernel tuned", "ours", "ours compiled")
 CASES = (
     Case("Qwen3-0.6B", (8, 2048), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
     Case("Qwen3-0.6B", (1, 1024), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
@@ -41,7 +41,7 @@ CASES = (
 )
 
 
-def _build(case: Case) -> Any:
+def build(case: Case) -> Any:
     config = transformers.AutoConfig.for_model(**dict(list(case._asdict().items())[2:]))
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -51,19 +51,20 @@ def _build(case: Case) -> Any:
 
 
 @contextlib.contextmanager
-def _contender(name: str, case: Case, liger: Any) -> Iterator[Any]:
+def contender(name: str, case: Case, liger: Any, dynamic: bool = False) -> Iterator[Any]:
     """A new model with the same weights, on the contender's kernels."""
     gc.collect()  # the last contender's model
-    model = _build(case).train()
+    model = build(case).train()
     modeling = vars(sys.modules[type(model).__module__])
     stock = dict(modeling)
-    if name == "ours":
-        liger.apply(model)
-    elif name == "torch.compile":
+    if name.startswith("ours"):
+        liger.apply(model, tiled_mlp=name == "ours tiled")
+    if "compile" in name:
         torch.compiler.reset()
         for layer in model.model.layers:
-            layer.compile(dynamic=False)
-        model.loss_function = torch.compile(model.loss_function, dynamic=False)
+            layer.compile(dynamic=dynamic, fullgraph=True)
+        if name == "torch.compile":  # our loss is one op already
+            model.loss_function = torch.compile(model.loss_function, dynamic=dynamic)
     elif name.startswith("liger-kernel"):
         import liger_kernel.transformers as peer
 
@@ -85,7 +86,7 @@ def _floor(step: Work) -> float:
     )
 
 
-def _step(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
+def step_of(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
     """The loss, and the gradient that has the longest way behind it."""
     loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
     loss.backward()
@@ -94,45 +95,71 @@ def _step(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
     return results
 
 
+def _held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
+    """What the loss keeps alive at the end of forward."""
+    before = torch.cuda.memory_allocated()
+    loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
+    held = torch.cuda.memory_allocated() - before
+    loss.backward()
+    model.zero_grad()
+    return held
+
+
+def _captured(step: Work) -> Work:
+    """The whole step as one CUDA graph. Its results stay in the same tensors."""
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        side.wait_stream(torch.cuda.default_stream())
+        step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        results = step()
+    return lambda: (graph.replay(), results)[1]
+
+
 def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tensor]) -> dict[str, Any]:
     options = {}
     if name == "liger-kernel tuned":
         options["chunk_mem_const"] = peer_chunk_constant(ids.numel(), case.hidden_size, case.vocab_size)
-    with _contender(name, case, liger) as model:
-        step = partial(_step, model, ids, **options)
-        results = step()
+    with contender(name, case, liger) as model:
+        step = partial(step_of, model, ids, **options)
+        timed = _captured(step) if name == "ours captured" else step
+        results = timed()
         if not expected:
             expected += results
         loss_gap, gradient_gap = map(error, results, expected)
         require(f"the loss on {name}", loss_gap, 1e-3)
         require(f"a gradient on {name}", gradient_gap, 2e-1)  # bf16 against bf16, through every layer
-        ms = elapsed({name: step}, rounds=1, repeats=7)[name]
+        ms = elapsed({name: timed}, rounds=1, repeats=7)[name]
         return {
             "ms": ms,
             "tokens_per_s": ids.numel() / ms * 1e3,
             "peak_gib": peak_bytes(step) / 2**30,
+            "held_gib": _held_bytes(model, ids, **options) / 2**30,
             "gradient_gap_to_eager": gradient_gap,
         }
 
 
 def _profile(title: str, case: Case, liger: Any, ids: Tensor, figures: dict[str, Any]) -> None:
-    with _contender("eager", case, liger) as model:
-        figures["floor_ms"] = _floor(partial(_step, model, ids))
+    with contender("eager", case, liger) as model:
+        figures["floor_ms"] = _floor(partial(step_of, model, ids))
         liger.apply(model)
-        kernels = kernel_times(partial(_step, model, ids), 1)
+        kernels = kernel_times(partial(step_of, model, ids), 1)
     figures["ours"].update(busy_ms=sum(kernels.values()), kernels=dict(list(kernels.items())[:24]))
     print(f"{title}: floor {figures['floor_ms']:.0f} ms, our busy time {figures['ours']['busy_ms']:.0f} ms")
 
 
 def run(liger: Any, later: Later) -> dict[str, Any]:
-    print("\nA step in ms (peak GiB above the weights)")
+    print("\nA step in ms (GiB above the weights: at the end of forward, and at the peak)")
     figures = {}
     for case in CASES:
         title = f"{case.name}, {case.batch[0]} x {case.batch[1]}"
         ids = torch.randint(case.vocab_size, case.batch, device="cuda")
         expected: list[Tensor] = []
-        found = figures[title] = {name: _measure(name, case, liger, ids, expected) for name in CONTENDERS}
-        cells = (f"{name} {f['ms']:.0f} ({f['peak_gib']:.1f}) " for name, f in found.items())
+        names = (*CONTENDERS, "ours captured") if case.batch[0] == 1 else CONTENDERS
+        found = figures[title] = {name: _measure(name, case, liger, ids, expected) for name in names}
+        cells = (
+            f"{name} {f['ms']:.1f} ({f['held_gib']:.1f}, {f['peak_gib']:.1f}) " for name, f in found.items()
+        )
         print(f"{title:23}", *cells, flush=True)
         later.append(partial(_profile, title, case, liger, ids, found))
     return figures

@@ -105,6 +105,75 @@ def layer_cases(liger: Any) -> list[Case]:
     ]
 
 
+def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    summed = x + residual
+    return rms_norm(summed, weight), summed
+
+
+def _poly_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    powers = [x.float() ** power for power in (3, 2, 1)]
+    normed = (p * torch.rsqrt(p.square().mean(-1, keepdim=True) + 1e-6) for p in powers)
+    return (bias + sum(w * n for w, n in zip(weight, normed))).to(x.dtype)
+
+
+def _sparsemax(x: Tensor) -> Tensor:
+    z, ranks = x.float(), torch.arange(1, x.shape[-1] + 1, device=x.device)
+    tau = ((z.sort(descending=True).values.cumsum(-1) - 1) / ranks).max(-1, keepdim=True).values
+    return (z - tau).relu().to(x.dtype)
+
+
+def _cross_entropy_tvd(logits: Tensor, target: Tensor, teacher: Tensor) -> tuple[Tensor, Tensor]:
+    log_q = logits.float().log_softmax(-1)
+    return -log_q.gather(1, target[:, None])[:, 0], (log_q.exp() - teacher.float().softmax(-1)).abs().sum(
+        -1
+    ) / 2
+
+
+def smaller_cases(liger: Any) -> list[Case]:
+    """liger-kernel's functions and ours under the same names take the same arguments."""
+    import liger_kernel.transformers as peer
+    from liger_kernel.transformers import functional
+
+    def case(
+        title: str, name: str, eager: Any, *shapes: tuple[int, ...], each: int = 10, **options: Any
+    ) -> Case:
+        both = (
+            partial(getattr(home, f"liger_{name}"), **options) for home in (functional, liger.nn.functional)
+        )
+        size = " x ".join(map(str, shapes[0]))
+        return Case(f"{title} {size}", each * math.prod(shapes[0]), partial(_leaves, *shapes), eager, *both)
+
+    rows, vector, scale = (16384, 4096), (4096,), (8, 1, 4096)
+    return [
+        case("add and RMSNorm", "fused_add_rms_norm", _add_rms_norm, rows, rows, vector, each=16, eps=1e-6),
+        *(
+            case(
+                f"GroupNorm in {groups},", "group_norm",
+                lambda x, w, b, groups=groups: F.group_norm(x, groups, w, b),
+                shape, shape[1:2], shape[1:2], num_channels=shape[1], num_groups=groups, eps=1e-5,
+            )
+            for shape, groups in (((128, 1024, 512), 256), ((32, 512, 64, 64), 32))
+        ),
+        case("PolyNorm", "poly_norm", _poly_norm, rows, (3,), ()),
+        case("DyT", "dyt", lambda x, alpha, w, b: w * torch.tanh(alpha * x) + b, rows, (1,), vector, vector),
+        case(
+            "modulated RMSNorm", "modulated_rms_norm", lambda x, w, a, b: rms_norm(x, w) * (1 + a) + b,
+            (8, 2048, 4096), vector, scale, scale,
+        ),
+        case("squared ReLU", "relu_squared", lambda x: x.relu().square(), (16384, 14336)),
+        case("softmax", "softmax", partial(torch.softmax, dim=-1), rows),
+        case("sparsemax", "sparsemax", _sparsemax, rows),
+        Case(
+            "cross entropy and TVD {} x {}".format(*LOGITS),
+            10 * math.prod(LOGITS),
+            lambda: [*_logits_and_labels(), noise(*LOGITS, scale=4)],
+            _cross_entropy_tvd,
+            lambda logits, target, teacher: peer.LigerFusedCETVDLoss()(logits, teacher, target),
+            lambda logits, target, teacher: liger.functional.cross_entropy_tvd(logits, teacher, target),
+        ),
+    ]  # fmt: skip
+
+
 def loss_cases(liger: Any) -> list[Case]:
     """The fewest bytes are those of a loss that forms its gradient while it reads its inputs."""
     import liger_kernel.transformers as peer
@@ -174,10 +243,12 @@ def _measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
         # Copies, because liger-kernel writes over its inputs and incoming gradients.
         copies = [t.detach().clone().requires_grad_(t.requires_grad) for t in inputs]
         work = partial(both_ways, function, copies, [g.clone() for g in upstream])
-        require(f"{case.name}, {name},", max(map(error, work(), truth)), 2e-2)
+        worst = max(map(error, work(), truth))
+        if name == "ours":
+            require(case.name, worst, 2e-2)
         kernels = kernel_times(work, 10)
         busy = sum(kernels.values())
-        figures[name] = {"ms": busy, "share": case.fewest_bytes / busy / ceiling}
+        figures[name] = {"error": worst, "ms": busy, "share": case.fewest_bytes / busy / ceiling}
     figures["ours"]["kernels"] = kernels
     return figures
 
@@ -187,11 +258,16 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     print(f"\nShare of the copy ceiling, {ceiling / 1e9:.2f} TB/s")
     figures: dict[str, Any] = {"ceiling_tb_per_s": ceiling / 1e9}
     # A loss that forms its gradient in forward has less to do if the incoming gradient is 1.
-    runs = [(case.name, case, 1.0) for case in layer_cases(liger)]
+    runs = [(case.name, case, 1.0) for case in (*layer_cases(liger), *smaller_cases(liger))]
     runs += [
         (f"{case.name}, times {scale}", case, scale) for case in loss_cases(liger) for scale in (0.5, 1.0)
     ]
     for title, case, scale in runs:
         found = figures[title] = _measure(case, ceiling, scale)
-        print(f"{title:40}", *(f"{name} {f['share']:4.0%} " for name, f in found.items()), flush=True)
+        # A peer that sums a parameter's gradient in bf16 can be far off. Its figure says so.
+        cells = (
+            f"{name} {f['share']:4.0%}{'' if f['error'] <= 2e-2 else ' (inexact)'} "
+            for name, f in found.items()
+        )
+        print(f"{title:40}", *cells, flush=True)
     return figures

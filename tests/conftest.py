@@ -65,19 +65,27 @@ def _fresh_state():
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Counts Triton's launches by `module.kernel`."""
+    """Counts Triton's launches by `module.kernel`, and those of the row kernel by formula and direction."""
     from triton.compiler import CompiledKernel
     from triton.runtime.jit import KernelInterface
 
     counts = Counter()
+
+    def name_of_formula(x, residual, dy, *rest):
+        return f"{rest[-4].fn.__name__[1:]}._{'forward' if dy is None else 'backward'}"
 
     def count(cls, function_of):
         stock = cls.__getitem__
 
         def counted(kernel, grid):
             function = function_of(kernel)
-            counts[f"{function.__module__.rpartition('.')[2]}.{function.__name__}"] += 1
-            return stock(kernel, grid)
+            name, run = f"{function.__module__.rpartition('.')[2]}.{function.__name__}", stock(kernel, grid)
+
+            def call(*args, **options):
+                counts[name_of_formula(*args) if name == "rows._rows" else name] += 1
+                return run(*args, **options)
+
+            return call
 
         monkeypatch.setattr(cls, "__getitem__", counted)
 

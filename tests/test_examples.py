@@ -88,3 +88,13 @@ def test_post_training_takes_its_steps(script, run, tmp_path):
     norms = [float(norm) for norm in re.findall(r"'grad_norm': '?([^,']+)", done.stdout)]
     assert len(norms) == 2
     assert max(norms) > 0
+
+
+@pytest.mark.gpu
+def test_a_captured_step_trains(run, tmp_path):
+    options = ("--steps", 40, "--length", 64, "--learning-rate", 1e-2)
+    done = run("cuda_graph.py", "--model", save_model(tmp_path / "model"), *options)
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert len(set(losses)) > 20
+    assert sum(losses[-10:]) / 10 < losses[0] - 0.5

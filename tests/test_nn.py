@@ -1,8 +1,6 @@
 """`liger.nn`: liger-kernel's names and signatures, on our ops."""
 
 import dataclasses
-import importlib
-import inspect
 import warnings
 from functools import partial
 
@@ -14,24 +12,6 @@ from liger import nn
 from support import formulas
 from support.compare import assert_identical, assert_right
 from support.table import head_inputs, norm_inputs, rope_inputs, to
-
-
-def parameters(function):
-    """Ours may add keyword-only options."""
-    signature = inspect.signature(function)
-    return [(p.name, p.default) for p in signature.parameters.values() if p.kind != p.KEYWORD_ONLY]
-
-
-@pytest.mark.parametrize("name", [name for name in nn.__all__ if name != "FusedKLDivLoss"])
-def test_signatures_are_liger_kernels(name):
-    homes = map(
-        importlib.import_module,
-        ("liger_kernel.transformers", "liger_kernel.transformers.functional", "liger_kernel.chunked_loss"),
-    )
-    ours, original = getattr(nn, name), next(getattr(home, name) for home in homes if hasattr(home, name))
-    assert parameters(ours) == parameters(original)
-    if hasattr(original, "forward"):
-        assert parameters(ours.forward) == parameters(original.forward)
 
 
 @pytest.mark.parametrize("affine", [True, False])

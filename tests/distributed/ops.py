@@ -177,6 +177,20 @@ def test_ligers_module_on_local_logits(formula, smoothing, mesh, device):
     assert_right(ours, expected, to(logits_inputs((5, 2), 40), device, torch.float32))
 
 
+@pytest.mark.parametrize("entropy", [False, True])
+def test_ligers_function_on_a_local_part_of_the_head(entropy, mesh, device):
+    def ours(x, weight, target):
+        function = liger.nn.functional.liger_fused_linear_scaled_cross_entropy_tp
+        return function(x, weight.to_local(), target, mesh.get_group(), 0.7, return_entropy=entropy)
+
+    def expected(x, weight, target):
+        stats = formulas.token_stats(x, weight, target, temperature=0.7)
+        return (-stats.logp, stats.entropy)[: 1 + entropy]
+
+    inputs = {n: t for n, t in to(head_inputs((2, 3), 16, 40), device, torch.float32).items() if n != "bias"}
+    assert_right(spread(ours, mesh, weight=Shard(0)), expected, inputs)
+
+
 @pytest.mark.no_launch
 def test_misuse_is_refused_on_every_rank(mesh, device):
     x, weight, bias, target = to(head_inputs((4,), 16, 40), device, torch.float32).values()

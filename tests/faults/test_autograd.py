@@ -100,8 +100,11 @@ def test_each_input_frozen_in_turn(op, device):
     for name in names:
         op.check(inputs, frozen=[name])
         op.check(inputs, frozen=[other for other in names if other != name])
-        # The tables' gradients come from plain PyTorch, and two weights' from one buffer.
-        if name not in ("cos", "sin", "q_weight", "k_weight"):
+        # The tables' gradients come from plain PyTorch, and some small weights' in other shapes.
+        if name not in ("cos", "sin", "q_weight", "k_weight") and (op.function, name) != (
+            "poly_norm",
+            "weight",
+        ):
             addends = ["x", "residual"] if name in ("x", "residual") else []  # they share theirs
             with Returned() as fewer:
                 run(op.ours, inputs, frozen=[name, "cos", "sin", *addends])

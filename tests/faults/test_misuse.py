@@ -31,11 +31,14 @@ def test_each_tensor_is_checked(op, spoil, error, words, triton_device):
             op.ours(**{**inputs, name: spoil(inputs[name])})
 
 
+ANY_WIDTH = ("group_norm", "poly_norm", "relu_squared", "softmax", "sparsemax")
+
+
 @every_public_op
 def test_shapes_that_disagree(op, triton_device):
     inputs = op.inputs(triton_device)
     for name, t in inputs.items():
-        if name == "logits":  # any vocabulary will do
+        if name == "logits" or (name == "x" and op.function in ANY_WIDTH):
             continue
         with pytest.raises(ValueError, match=rf"\b{name}\b"):
             op.ours(**{**inputs, name: t[..., :-2]})
@@ -67,6 +70,13 @@ CASES = [
         TypeError,
         "up has dtype torch.float32 but gate has torch.bfloat16",
     ),
+    ("experts", {"activation": "relu"}, ValueError, "activation is 'relu'"),
+    ("experts", {"layout": "ungated", "lift": 1.0}, ValueError, "layout is 'ungated', which has none"),
+    ("experts", {"up_weight": torch.Tensor.float}, TypeError, "up_weight has dtype torch.float32 but x"),
+    ("group_norm", {"num_groups": 4}, ValueError, r"x has shape .*, expected \(batch, a multiple of 4"),
+    ("softmax", {"dim": 3}, ValueError, "dim is 3, expected a number from -3 to 2"),
+    ("cross_entropy_tvd", {"teacher_logits": torch.Tensor.requires_grad_}, RuntimeError, "teacher is frozen"),
+    ("head", {"skip_ignored": "yes"}, ValueError, "skip_ignored is 'yes'"),
     ("geglu", {"approximate": "erf"}, ValueError, "approximate is 'erf'"),
     ("rope", {"sin": torch.Tensor.float}, TypeError, "sin has dtype torch.float32 but cos"),
     ("rope", {"unsqueeze_dim": 2}, ValueError, "unsqueeze_dim=2 does not broadcast to the shape of q"),

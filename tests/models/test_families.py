@@ -12,12 +12,13 @@ from support.compare import assert_close
 
 HEAD = {"fused_linear_cross_entropy", "cross_entropy"}
 USUAL = {*HEAD, "rms_norm", "rope", "swiglu"}
+UNGATED, MIXTURE = USUAL - {"swiglu"}, {*USUAL, "experts"}
 CENTRED = {*HEAD, "layer_norm", "rope"}
 
 SAMPLE = {
     "text olmo": {*CENTRED, "swiglu"},  # a norm with its eps in its code; tables in fp32
     "text olmo2": USUAL,  # the weight before the cast
-    "text nemotron": CENTRED,  # a zero-centred LayerNorm
+    "text nemotron": {*CENTRED, "relu_squared"},  # a zero-centred LayerNorm
     "text cohere": {*CENTRED, "swiglu"},  # interleaved rotary in fp32; a logit scale
     "text phi": CENTRED,  # a head with a bias
     "text phi3": USUAL,  # a packed MLP; partial rotary
@@ -25,11 +26,12 @@ SAMPLE = {
     "text granite": USUAL,  # logits divided by a constant
     "text lfm2": USUAL,  # w1, w2 and w3
     "text gptj": CENTRED,  # rotary of one tensor, with sin before cos
-    "text nanochat": USUAL - {"swiglu"},  # rotary the other way round; norms without a weight
-    "text gpt_oss": USUAL - {"swiglu"},  # half-width tables; a router's loss
-    "text deepseek_v2": USUAL,  # complex rotary, heads first
-    "text deepseek_v3": USUAL,  # pairs that come in as neighbours and leave as halves
-    "text qwen3_next": USUAL,  # zero-centred norms; a norm before its gate
+    "text nanochat": {*UNGATED, "relu_squared"},  # rotary the other way round; norms without a weight
+    "text gpt_oss": {*UNGATED, "experts"},  # half-width tables; a router's loss
+    "text deepseek_v2": MIXTURE,  # complex rotary, heads first
+    "text deepseek_v3": MIXTURE,  # pairs that come in as neighbours and leave as halves
+    "text qwen3_next": MIXTURE,  # zero-centred norms; a norm before its gate
+    "text inkling2_text": {*HEAD, "rms_norm", "experts"},  # experts with a gate of their own
     "text bamba": USUAL,  # a norm after its gate, in groups
     "text falcon_h1": USUAL,  # factors in the MLP
     "text gemma4_text": {*USUAL, "geglu"} - {"swiglu"},  # rotary with tokens first

@@ -48,7 +48,7 @@ def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
         "norm._backward": 5,
         "rope._rope": 2 * 3,  # forward, and q and k again
         "norm_rope._backward": 2,
-        "rows._sum_rows": 5 + 2,
+        "tiles._sum_rows": 5 + 2,
         "glu._glu": 2 * 2,
     }
 

@@ -156,3 +156,77 @@ def token_stats(
     return TokenStats(
         *(t.masked_fill(~counted, 0) if n in ("logp", *stats) else None for n, t in found.items())
     )
+
+
+def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):
+    if x.shape[1] * x.shape[2:].numel() <= num_groups:  # PyTorch refuses a lone value in a group
+        return (0 * x + 0 * weight.view(-1, *[1] * (x.dim() - 2)) + bias.view(-1, *[1] * (x.dim() - 2))).to(
+            x.dtype
+        )
+    return F.group_norm(x, num_groups, weight, bias, eps)
+
+
+def modulated_rms_norm(x, weight, scale, shift=None, **options):
+    y = rms_norm(x, weight, **options) * (1 + scale)
+    return y if shift is None else y + shift
+
+
+def poly_norm(x, weight, bias=None, eps=1e-6):
+    y = sum(w * rms_norm(up(x) ** power, eps=eps) for power, w in zip((3, 2, 1), weight))
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+def dyt(x, alpha, weight, bias=None):
+    y = weight * torch.tanh(alpha * x)
+    return y if bias is None else y + bias
+
+
+def relu_squared(x):
+    return x.relu() * x.relu()
+
+
+def softmax(x, dim=-1):
+    return x.softmax(dim)
+
+
+def sparsemax(x, dim=-1):
+    """Algorithm 1 of Martins and Astudillo, 2016."""
+    z = up(x).movedim(dim, -1)
+    ordered, ranks = z.sort(descending=True).values, torch.arange(1, z.shape[-1] + 1, device=x.device)
+    size = (1 + ranks * ordered > ordered.cumsum(-1)).sum(-1, keepdim=True).clamp(min=1)
+    tau = (ordered.cumsum(-1).gather(-1, size - 1) - 1) / size
+    return (z - tau).relu().movedim(-1, dim).to(x.dtype)
+
+
+def cross_entropy_tvd(logits, teacher_logits, target, *, ignore_index=-100):
+    distance = (up(logits).softmax(-1) - up(teacher_logits).softmax(-1)).abs().sum(-1) / 2
+    losses = cross_entropy(logits, target, ignore_index=ignore_index, reduction="none")
+    return losses, distance * (target != ignore_index)
+
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "relu_squared": relu_squared,
+}
+
+
+def experts(
+    x, index, weights, up_weight, down_weight, *, up_bias=None, down_bias=None, activation="silu",
+    layout="halves", limit=None, alpha=1.0, lift=0.0,
+):  # fmt: skip
+    """Every expert on every token."""
+    act, total = ACTIVATIONS[activation], 0
+    for e in range(len(up_weight)):
+        h = F.linear(x, up_weight[e], None if up_bias is None else up_bias[e])
+        if layout == "ungated":
+            h = act(h)
+        else:
+            gate, other = (h[..., ::2], h[..., 1::2]) if layout == "interleaved" else h.chunk(2, -1)
+            if limit is not None:
+                gate, other = gate.clamp(max=limit), other.clamp(-limit, limit)
+            h = act(alpha * gate) / alpha * (other + lift)
+        y = F.linear(h, down_weight[e], None if down_bias is None else down_bias[e])
+        total = total + up(y * (weights * (index == e)).sum(-1, keepdim=True))
+    return total.to(x.dtype)

@@ -115,6 +115,22 @@ def exercise(liger):
         x, weight = leaf(16, 64, dtype=dtype), leaf(32000, 64, dtype=dtype)
         heads = (x, weight, x.detach(), weight.detach())
         both_ways(ops.linear_kl_div(*heads), ops.linear_jsd(*heads, temperature=2.0, softcap=30.0))
+    both_ways(*ops.cross_entropy_tvd(a, b.detach(), target))
+    x, vector, number = leaf(4, 16, 4096), leaf(4096), leaf(1)
+    both_ways(
+        ops.group_norm(leaf(8, 32, 512), 8, leaf(32), leaf(32)), ops.group_norm(x, 2, leaf(16), leaf(16))
+    )
+    both_ways(ops.modulated_rms_norm(x, vector, *leaf(2, 4, 1, 4096)), ops.poly_norm(x, leaf(3), number))
+    both_ways(ops.dyt(x, number, vector, vector), ops.relu_squared(x), ops.softmax(x), ops.sparsemax(x))
+    routed = (
+        leaf(16, 256),
+        target.view(16, 1).repeat(1, 2) % 4,
+        leaf(16, 2),
+        leaf(4, 1536, 256),
+        leaf(4, 256, 768),
+    )
+    biases = {"up_bias": leaf(4, 1536), "down_bias": leaf(4, 256)}
+    both_ways(ops.experts(*routed), ops.experts(*routed, **biases, layout="interleaved", limit=7.0))
     both_ways(liger.nn.LigerFusedLinearCosineSimilarityLoss()(*heads, target))
     both_ways(liger.nn.LigerFusedLinearKLDivLoss()(x, weight, a))
 

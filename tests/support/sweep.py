@@ -22,9 +22,10 @@ from support import families
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
 COLUMNS = {
-    "Norms": ("rms_norm", "layer_norm"),
+    "Norms": ("rms_norm", "layer_norm", "group_norm"),
     "Rotary": ("rope",),
-    "MLPs": ("swiglu", "geglu"),
+    "MLPs": ("swiglu", "geglu", "relu_squared"),
+    "Experts": ("experts",),
     "Fusions": ("fusions",),
 }
 
@@ -114,7 +115,7 @@ def table(title, task, findings, skipped):
 
 
 def behind_liger_kernel(liger):
-    """What liger-kernel swaps and we do not, experts aside. Call it last: liger-kernel changes classes."""
+    """What liger-kernel swaps and we do not. Call it last: liger-kernel changes classes."""
     from liger_kernel.transformers import monkey_patch
 
     models = {
@@ -132,9 +133,7 @@ def behind_liger_kernel(liger):
         missed = {
             classes.get(path, path)
             for path, module in model.named_modules()
-            if ("forward" in vars(module) or type(module).__name__ != classes.get(path))
-            and path not in ours
-            and not path.endswith("experts")
+            if ("forward" in vars(module) or type(module).__name__ != classes.get(path)) and path not in ours
         }
         if getattr(inspect.signature(function).parameters.get("rope"), "default", False):
             missed |= {entry.kind for entry in report.left if entry.op == "rope"}
@@ -178,7 +177,7 @@ def main():
     if not wanted:
         introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
         behind = ", ".join(behind_liger_kernel(liger)) or "none"
-        summary = f"Modules that liger-kernel swaps and we do not, experts aside: {behind}.\n"
+        summary = f"Modules that liger-kernel swaps and we do not: {behind}.\n"
         PAGE.write_text("\n".join([introduction + MARK, summary, *tables]), encoding="utf-8")
 
 

@@ -109,6 +109,46 @@ def jsd_inputs(leading, width):
     return {"log_student": student, "log_teacher": teacher, "labels": labels_for(leading, width)}
 
 
+def row_inputs(leading, width):
+    return {"x": torch.randn(*leading, width)}
+
+
+def group_norm_inputs(leading, width):
+    """Six channels, each of that width."""
+    batch, *rest = leading or (1,)
+    return {"x": torch.randn(batch, 6, *rest, width), "weight": torch.randn(6), "bias": torch.randn(6)}
+
+
+def modulated_inputs(leading, width):
+    """A scale and a shift for each sequence."""
+    shape = (*leading[:1], *[1] * (len(leading) - 1), width)
+    return {**norm_inputs(leading, width), "scale": torch.randn(shape), "shift": torch.randn(shape)}
+
+
+def poly_norm_inputs(leading, width):
+    return {**row_inputs(leading, width), "weight": torch.randn(3), "bias": torch.randn(1)}
+
+
+def dyt_inputs(leading, width):
+    return {**layer_norm_inputs(leading, width), "alpha": torch.tensor([0.7])}
+
+
+def two_sided_inputs(leading, width):
+    return {**logits_inputs(leading, width), "teacher_logits": 2 * torch.randn(*leading, width)}
+
+
+def experts_inputs(leading, width, experts=3, inner=8, choices=2):
+    return {
+        **row_inputs(leading, width),
+        "index": torch.rand(*leading, experts).topk(choices).indices,
+        "weights": torch.rand(*leading, choices),
+        "up_weight": torch.randn(experts, 2 * inner, width) / width**0.5,
+        "down_weight": torch.randn(experts, width, inner) / inner**0.5,
+        "up_bias": torch.randn(experts, 2 * inner),
+        "down_bias": torch.randn(experts, width),
+    }
+
+
 def to(inputs, device, dtype):
     return {name: t.to(device, dtype if is_float(t) else None) for name, t in inputs.items()}
 
@@ -166,7 +206,11 @@ def objective(name, **options):
     return Objective(name, options, partial(objectives.inputs_for, name), {"scale._scale_rows"})
 
 
-NORM = {"norm._forward", "norm._backward", "rows._sum_rows"}
+def both(formula):
+    return {f"{formula}._forward", f"{formula}._backward"}
+
+
+NORM = {*both("norm"), "tiles._sum_rows"}
 ON_LOGITS = {"cross_entropy._statistics", "cross_entropy._gradient"}
 RAGGED = {"ragged._multiply", "ragged._outer"}
 DIVERGENCE, DISTIL = {"divergence._divergence"}, {"linear_divergence._distil"}
@@ -177,6 +221,16 @@ OPS = {
     "rms_norm": Op("rms_norm", {"eps": 0.1}, norm_inputs, NORM),
     "layer_norm": Op("layer_norm", {"eps": 0.1}, layer_norm_inputs, NORM),
     "add_rms_norm": Op("add_rms_norm", {"eps": 0.1}, add_norm_inputs, NORM, keeps_output=True),
+    "group_norm": Op("group_norm", {"num_groups": 3, "eps": 0.1}, group_norm_inputs, both("norm")),
+    "modulated_rms_norm": Op("modulated_rms_norm", {"eps": 1.0}, modulated_inputs, NORM),
+    "poly_norm": Op("poly_norm", {"eps": 0.1}, poly_norm_inputs, both("poly_norm")),
+    "dyt": Op("dyt", {}, dyt_inputs, both("dyt")),
+    "relu_squared": Op("relu_squared", {}, row_inputs, both("relu_squared")),
+    "softmax": Op("softmax", {}, row_inputs, both("simplex"), keeps_output=True),
+    "sparsemax": Op(
+        "sparsemax", {}, row_inputs, {*both("simplex"), "formulas._thresholds"}, keeps_output=True
+    ),
+    "experts": Op("experts", {}, experts_inputs, {*RAGGED, "experts._place", "experts._activation"}),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),
     "geglu_exact": Op("geglu", {"approximate": "none"}, glu_inputs, {"glu._glu"}),
@@ -195,6 +249,7 @@ OPS = {
     "cross_entropy_smoothed": Op(
         "cross_entropy", {**HEAD_OPTIONS, "reduction": "none"}, logits_inputs, ON_LOGITS
     ),
+    "cross_entropy_tvd": Op("cross_entropy_tvd", {}, two_sided_inputs, {"cross_entropy_tvd._losses"}),
     "kl_div": Op("kl_div", {}, kl_inputs, DIVERGENCE),
     "kl_div_unreduced": Op("kl_div", {"reduction": "none", "log_target": True}, log_kl_inputs, DIVERGENCE),
     "tvd": Op("tvd", {}, tvd_inputs, DIVERGENCE),

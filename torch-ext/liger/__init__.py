@@ -2,8 +2,9 @@
 
 from . import functional, layers, nn
 from .integrations.apply import apply, revert
-from .integrations.entry_points import AutoLigerKernelForCausalLM
+from .integrations.entry_points import AutoLigerKernelForCausalLM, is_transformers_available
 from .integrations.entry_points import entry_point as __getattr__  # noqa: F401
+from .integrations.experts import register_experts
 from .integrations.hub import kernel_mapping, kernelize
 from .integrations.report import Report
 from .integrations.trl import apply_to_trl, revert_trl
@@ -16,11 +17,13 @@ __all__ = [
     "apply",
     "apply_to_trl",
     "functional",
+    "is_transformers_available",
     "kernel_mapping",
     "kernelize",
     "layers",
     "liger_rotary_pos_emb",
     "nn",
+    "register_experts",
     "revert",
     "revert_trl",
 ]

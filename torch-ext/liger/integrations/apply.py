@@ -11,12 +11,16 @@ from torch import nn
 from .. import layers
 from ..ops import checks
 from ..ops.dispatch import uses_triton
+from ..recognition import experts as known_experts
+from ..recognition import formulas as known_formulas
 from ..recognition import gated_norm as known_gated_norm
 from ..recognition import glu as known_glu
 from ..recognition import norm as known_norm
 from ..recognition.probe import fingerprint
 from ..recognition.verdict import VERDICT
 from . import attention, head, residuals, rotary, swaps
+from .experts import forward as experts_forward
+from .experts import register_experts
 from .report import Entry, Report
 
 _OFF = "switched off"
@@ -52,7 +56,20 @@ def _visit(
     module: nn.Module, on: dict[str, bool], for_head: dict[str, Any], seen: dict[Any, Any]
 ) -> Iterator[tuple[str, str | None]]:
     """Swap what can be swapped in this one module. Yields each op, and why it was left."""
-    if known_gated_norm.is_candidate(module):
+    if op := known_formulas.candidate_for(module):
+        yield (
+            op,
+            _swap(
+                module, on[op], _recognised(module, known_formulas.recognise, seen), known_formulas.forward
+            ),
+        )
+    elif known_experts.is_candidate(module):
+        register_experts()
+        yield (
+            "experts",
+            _swap(module, on["experts"], _recognised(module, known_experts.recognise, seen), experts_forward),
+        )
+    elif known_gated_norm.is_candidate(module):
         found = _recognised(module, known_gated_norm.recognise, seen)
         yield "rms_norm", _swap(module, on["rms_norm"], found, layers.LigerRMSNormGated.forward)
     elif known_norm.is_candidate(module):
@@ -125,6 +142,11 @@ def apply(
     geglu: bool = True,
     cross_entropy: bool = True,
     fused_linear_cross_entropy: bool = True,
+    experts: bool = True,
+    group_norm: bool = True,
+    poly_norm: bool = True,
+    dyt: bool = True,
+    relu_squared: bool = True,
     fusions: bool = True,
     tiled_mlp: bool = False,
     scratch_bytes: int | None = None,
@@ -147,6 +169,11 @@ def apply(
         "geglu": geglu,
         "cross_entropy": cross_entropy,
         "fused_linear_cross_entropy": fused_linear_cross_entropy,
+        "experts": experts,
+        "group_norm": group_norm,
+        "poly_norm": poly_norm,
+        "dyt": dyt,
+        "relu_squared": relu_squared,
         "fusions": fusions,
         "tiled_mlp": tiled_mlp,
     }

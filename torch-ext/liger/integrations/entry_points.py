@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib.util
 import inspect
 import re
 from collections.abc import Callable
@@ -60,13 +61,12 @@ def entry_point(name: str) -> Callable[..., Report | None]:
     if not name.startswith(_PREFIX):
         raise AttributeError(f"liger has no attribute {name!r}")
 
-    def to_family(
-        *, model: nn.Module | None = None, relu_squared: bool = True, **switches: Any
-    ) -> Report | None:
+    def to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
         """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
 
-        `relu_squared` has no effect.
+        As in liger-kernel, `swiglu=False` leaves the experts too.
         """
+        switches.setdefault("experts", switches.get("swiglu", True))
         if model is not None:
             return apply(model, **switches)
         _await(name[len(_PREFIX) :], switches)
@@ -76,11 +76,15 @@ def entry_point(name: str) -> Callable[..., Report | None]:
     return to_family
 
 
+def is_transformers_available() -> bool:
+    return importlib.util.find_spec("transformers") is not None
+
+
 def _built(method: str, *args: Any, **kwargs: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     switches = {name: kwargs.pop(name) for name in _SWITCHES if name in kwargs}
-    kwargs.pop("relu_squared", None)
+    switches.setdefault("experts", switches.get("swiglu", True))
     apply(nn.Module(), **switches)  # before the download
     model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
     apply(model, **switches)

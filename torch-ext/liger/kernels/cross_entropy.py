@@ -15,7 +15,7 @@ from ..reference.logits import Finish
 from .elementary import exp
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
 from .logits import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, times_exp, walk
-from .rows import row_start
+from .tiles import row_start
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer.
 WORKING_BYTES = 0

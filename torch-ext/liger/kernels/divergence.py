@@ -13,7 +13,7 @@ from torch import Tensor
 from ..reference.divergence import Measure
 from .elementary import exp_of_any_size, fast_suffices, log
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
-from .rows import row_start
+from .tiles import row_start
 
 
 def constants(measure: Measure) -> tuple[float, float, float]:

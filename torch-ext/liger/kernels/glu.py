@@ -12,24 +12,31 @@ from torch import Tensor
 
 from ..reference.glu import halves
 from .launch import as_rows, cdiv, launch_often, power_of_two, warps
-from .rows import rounded
+from .tiles import rounded
 
 _BLOCK = 1024
 _PER_THREAD = 8
 
 
 @triton.jit
-def _phi(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def phi_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Φ(x) and its derivative."""
     if ACTIVATION == "silu":
         phi = tl.sigmoid(x)
         slope = phi * (1 - phi)
+    elif ACTIVATION == "identity":
+        phi, slope = tl.full(x.shape, 1.0, tl.float32), tl.zeros(x.shape, tl.float32)
+    elif ACTIVATION == "relu_squared":
+        phi = tl.where(x <= 0, 0.0, x)
+        slope = tl.where(x <= 0, 0.0, 1.0)
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 = sigmoid(2u), and 1.5957… = 2√(2/π). Φ is flat long before x² = 10⁴;
         # the bound keeps an infinite square from meeting a zero.
         square = tl.minimum(x * x, 1e4)
-        phi = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * square))
-        slope = phi * (1 - phi) * 1.5957691216057308 * (1 + 3 * 0.044715 * square)
+        e = tl.exp(-1.5957691216057308 * tl.abs(x) * (1 + 0.044715 * square))
+        larger = 1 / (1 + e)  # of Φ and 1 - Φ; the other, formed by subtraction, would lose its digits
+        phi = tl.where(x < 0, e * larger, larger)
+        slope = e * larger * larger * 1.5957691216057308 * (1 + 3 * 0.044715 * square)
     else:
         phi = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
         slope = 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -61,7 +68,7 @@ def _glu(
     u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)
     if dy is not None:
         d = tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
-    phi, slope = _phi(g, ACTIVATION)
+    phi, slope = phi_of(g, ACTIVATION)
     if y is not None:
         tl.store(y + row * width + cols, rounded(g * phi, gate) * u, mask)
     if dgate is not None:

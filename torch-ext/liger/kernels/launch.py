@@ -49,7 +49,7 @@ def launch_often(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options:
     remembered by those. The first argument is a tensor, and no tuple may hold one.
     """
     index = arguments[0].get_device()
-    plain = [a if type(a) in _VALUES else a.data_ptr() for a in arguments]
+    plain = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
     facts = [a if a is value else (a.dtype, value % 16) for a, value in zip(arguments, plain)]
     key = (id(kernel), index, *facts, *options.values())
     compiled = _compiled.get(key)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..reference import dense
 from .launch import cdiv, hardware, launch_often, power_of_two, warps
 from .rope import dense_features, load_angles, load_pairs, rotate, store_pairs, table_strides
-from .rows import partials, sum_partials
+from .tiles import partials, sum_partials
 
 _TILE = 1024
 _PER_THREAD = 16

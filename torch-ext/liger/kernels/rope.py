@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .launch import launch_often, power_of_two, warps
 from .norm import times_gain
-from .rows import rounded
+from .tiles import rounded
 
 _TILE = 2048
 _PER_THREAD = 16

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import as_rows, cdiv, hardware, launch, power_of_two
-from .rows import indices, load_tile
+from .tiles import indices, load_tile
 
 
 @triton.jit(do_not_specialize=["n_rows", "factor_stride"], do_not_specialize_on_alignment=["factor"])

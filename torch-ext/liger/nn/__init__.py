@@ -1,14 +1,25 @@
 """Modules under the names and signatures of liger-kernel, so that moving over is a change of import."""
 
 from ..losses.score_centering import ISCorrection
+from . import functional
+from .activations import LigerReLUSquared, LigerSoftmax, LigerSparsemax
 from .cross_entropy import (
     CrossEntropyOutput,
     LigerCrossEntropyLoss,
     LigerFusedLinearCrossEntropyLoss,
     LigerVocabParallelCrossEntropy,
 )
-from .divergence import LigerJSD, LigerKLDIVLoss, LigerTVDLoss
-from .glu import LigerGEGLUMLP, LigerSwiGLUMLP, LigerTiledGEGLUMLP, LigerTiledSwiGLUMLP
+from .divergence import LigerFusedCETVDLoss, LigerJSD, LigerKLDIVLoss, LigerTVDLoss
+from .experts import LigerBlockSparseTop2MLP, LigerExperts
+from .glu import (
+    LigerFalconH1SwiGLUMLP,
+    LigerGEGLUMLP,
+    LigerPhi3SwiGLUMLP,
+    LigerSwiGLUMLP,
+    LigerSwiGLUMLPForMuseGlimmer,
+    LigerTiledGEGLUMLP,
+    LigerTiledSwiGLUMLP,
+)
 from .linear_divergence import (
     FusedKLDivLoss,
     LigerFusedLinearCosineSimilarityLoss,
@@ -16,7 +27,17 @@ from .linear_divergence import (
     LigerFusedLinearJSDLoss,
     LigerFusedLinearKLDivLoss,
 )
-from .norm import LigerFusedAddRMSNorm, LigerLayerNorm, LigerRMSNorm
+from .norm import (
+    LigerDyT,
+    LigerFusedAddRMSNorm,
+    LigerGroupNorm,
+    LigerLayerNorm,
+    LigerModulatedRMSNorm,
+    LigerPolyNorm,
+    LigerRMSNorm,
+    LigerRMSNormForMuseGlimmer,
+    LigerRMSNormForMuseGlimmerTextCentered,
+)
 from .policy import LigerFusedLinearGRPOLoss, LigerFusedLinearScoreCenteringLoss
 from .preference import (
     LigerFusedLinearCPOLoss,
@@ -25,14 +46,23 @@ from .preference import (
     LigerFusedLinearORPOLoss,
     LigerFusedLinearSimPOLoss,
 )
-from .rope import liger_rotary_pos_emb
+from .rope import liger_llama4_text_rotary_pos_emb, liger_llama4_vision_rotary_pos_emb, liger_rotary_pos_emb
+
+LigerMLP = LigerQwen3MoeSwiGLUMLP = LigerSwiGLUMLP
+LigerFalconH1MLP = LigerFalconH1SwiGLUMLP
 
 __all__ = [
     "CrossEntropyOutput",
     "FusedKLDivLoss",
     "ISCorrection",
+    "LigerBlockSparseTop2MLP",
     "LigerCrossEntropyLoss",
+    "LigerDyT",
+    "LigerExperts",
+    "LigerFalconH1MLP",
+    "LigerFalconH1SwiGLUMLP",
     "LigerFusedAddRMSNorm",
+    "LigerFusedCETVDLoss",
     "LigerFusedLinearCPOLoss",
     "LigerFusedLinearCosineSimilarityLoss",
     "LigerFusedLinearCrossEntropyLoss",
@@ -46,14 +76,29 @@ __all__ = [
     "LigerFusedLinearScoreCenteringLoss",
     "LigerFusedLinearSimPOLoss",
     "LigerGEGLUMLP",
+    "LigerGroupNorm",
     "LigerJSD",
     "LigerKLDIVLoss",
     "LigerLayerNorm",
+    "LigerMLP",
+    "LigerModulatedRMSNorm",
+    "LigerPhi3SwiGLUMLP",
+    "LigerPolyNorm",
+    "LigerQwen3MoeSwiGLUMLP",
     "LigerRMSNorm",
+    "LigerRMSNormForMuseGlimmer",
+    "LigerRMSNormForMuseGlimmerTextCentered",
+    "LigerReLUSquared",
+    "LigerSoftmax",
+    "LigerSparsemax",
     "LigerSwiGLUMLP",
+    "LigerSwiGLUMLPForMuseGlimmer",
     "LigerTVDLoss",
     "LigerTiledGEGLUMLP",
     "LigerTiledSwiGLUMLP",
     "LigerVocabParallelCrossEntropy",
+    "functional",
+    "liger_llama4_text_rotary_pos_emb",
+    "liger_llama4_vision_rotary_pos_emb",
     "liger_rotary_pos_emb",
 ]

@@ -22,6 +22,24 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
+def output_of(
+    result: cross_entropy.Result, target: Tensor, reduction: str, returns: tuple[bool, bool, bool]
+) -> Tensor | CrossEntropyOutput:
+    """`returns` says which of the z-loss, the accuracy and the predicted tokens are wanted."""
+    (loss, z_losses, predicted), reduced = result, reduction != "none"
+    if not any(returns):
+        return loss
+    z_loss = accuracy = None
+    if returns[0]:
+        z_loss = z_losses.sum() if reduced else z_losses
+    if predicted is not None and returns[1]:
+        counted = predicted >= 0
+        accuracy = (counted & (predicted == to_device_of(predicted, target))).float()
+        if reduced:
+            accuracy = accuracy.sum() / counted.sum().clamp(min=1)
+    return CrossEntropyOutput(loss, z_loss, accuracy, predicted if returns[2] else None)
+
+
 class _CrossEntropy(nn.Module):
     def __init__(
         self,
@@ -56,19 +74,8 @@ class _CrossEntropy(nn.Module):
         )
 
     def _output(self, result: cross_entropy.Result, target: Tensor) -> Tensor | CrossEntropyOutput:
-        loss, z_losses, predicted = result
-        if predicted is None and not self.return_z_loss:
-            return loss
-        reduced = self.reduction != "none"
-        z_loss = accuracy = None
-        if self.return_z_loss:
-            z_loss = z_losses.sum() if reduced else z_losses
-        if predicted is not None and self.return_token_accuracy:
-            counted = predicted >= 0
-            accuracy = (counted & (predicted == to_device_of(predicted, target))).float()
-            if reduced:
-                accuracy = accuracy.sum() / counted.sum().clamp(min=1)
-        return CrossEntropyOutput(loss, z_loss, accuracy, predicted if self.return_predicted_tokens else None)
+        returns = (self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens)
+        return output_of(result, target, self.reduction, returns)
 
 
 class LigerCrossEntropyLoss(_CrossEntropy):

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..ops import checks
+from ..ops.cross_entropy_tvd import cross_entropy_tvd
 from ..ops.divergence import REDUCTIONS, jsd, kl_div, tvd
 
 
@@ -45,3 +46,19 @@ class LigerJSD(nn.Module):
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return jsd(log_q, log_p, labels=shift_labels, ignore_index=self.ignore_index, beta=self.beta)
+
+
+class LigerFusedCETVDLoss(nn.Module):
+    """`functional.cross_entropy_tvd`. It detaches the teacher."""
+
+    def __init__(self, ignore_index: int = -100) -> None:
+        super().__init__()
+        self.ignore_index = ignore_index
+
+    def forward(
+        self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        checks.floating("teacher_logits", teacher_logits)
+        return cross_entropy_tvd(
+            student_logits, teacher_logits.detach(), target, ignore_index=self.ignore_index
+        )

@@ -11,6 +11,14 @@ from ..ops.glu import projected_glu
 from ..ops.tiles import tiled
 
 
+def check_silu(config: Any) -> None:
+    checks.one_of("config.hidden_act", config.hidden_act, ("silu", "swish"))
+
+
+def _activation_of(config: Any) -> str | None:
+    return getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
+
+
 class _GatedMLP(nn.Module):
     def __init__(self, config: Any, intermediate_size: int | None, activation: str) -> None:
         super().__init__()
@@ -31,7 +39,7 @@ class LigerSwiGLUMLP(_GatedMLP):
     """`down_proj(silu(gate_proj(x)) * up_proj(x))`, sized by a transformers config."""
 
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
-        checks.one_of("config.hidden_act", config.hidden_act, ("silu", "swish"))
+        check_silu(config)
         super().__init__(config, intermediate_size, "silu")
 
 
@@ -42,8 +50,40 @@ class LigerGEGLUMLP(_GatedMLP):
     """
 
     def __init__(self, config: Any) -> None:
-        named = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", None)
-        super().__init__(config, None, "gelu" if named == "gelu" else "gelu_tanh")
+        super().__init__(config, None, "gelu" if _activation_of(config) == "gelu" else "gelu_tanh")
+
+
+class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
+    """`LigerSwiGLUMLP`, with the config's `mlp_multipliers` on the gate and on the result."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate = self.gate_proj(x) * self.gate_multiplier
+        return projected_glu(gate, self.up_proj(x), "silu", self.down_proj) * self.down_multiplier
+
+
+class LigerPhi3SwiGLUMLP(nn.Module):
+    """`LigerSwiGLUMLP`, with gate and up as the halves of one projection."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        check_silu(config)
+        self.gate_up_proj = nn.Linear(config.hidden_size, 2 * config.intermediate_size, bias=False)
+        self.down_proj = nn.Linear(config.intermediate_size, config.hidden_size, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return projected_glu(self.gate_up_proj(x), None, "silu", self.down_proj)
+
+
+class LigerSwiGLUMLPForMuseGlimmer(_GatedMLP):
+    """`LigerSwiGLUMLP` for a config that names its activation `hidden_activation`."""
+
+    def __init__(self, config: Any) -> None:
+        checks.one_of("config.hidden_activation", _activation_of(config), ("silu", "swish"))
+        super().__init__(config, None, "silu")
 
 
 class _Tiled(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import checks
+from ..ops import checks, formulas
 from ..ops.add_norm import add_rms_norm
 from ..ops.norm import CASTING_MODES, layer_norm, rms_norm
 
@@ -80,6 +80,78 @@ class LigerFusedAddRMSNorm(LigerRMSNorm):
         return add_rms_norm(hidden_states, residual, self.weight, self.variance_epsilon, **options)
 
 
+class LigerRMSNormForMuseGlimmer(LigerRMSNorm):
+    """`LigerRMSNorm` with that family's defaults. Without `with_scale` it has no weight."""
+
+    def __init__(
+        self,
+        dim: Any = None,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "gemma",
+        init_fn: str = "ones",
+        in_place: bool = False,
+        with_scale: bool = True,
+    ) -> None:
+        super().__init__(dim, eps, offset, casting_mode, init_fn, in_place, elementwise_affine=with_scale)
+        self.with_scale = with_scale
+
+
+class LigerRMSNormForMuseGlimmerTextCentered(LigerRMSNorm):
+    """`LigerRMSNorm` with a weight that is centred on zero, as Gemma's is."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 1.0,
+        casting_mode: str = "gemma",
+        init_fn: str = "zeros",
+        in_place: bool = False,
+        row_mode: bool | None = None,
+    ) -> None:
+        super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, row_mode)
+
+
+def as_modulation(x: Tensor, scale: Tensor, shift: Tensor | None) -> tuple[Any, ...]:
+    """liger-kernel gives each row of `scale` an equal run of x's rows, whatever the shapes are."""
+    checks.floating("scale", scale, ("x", x))
+    checks.has_features("scale", scale)
+    groups, rows = scale.shape[:-1].numel(), x.shape[:-1].numel()
+    if groups == 0 or rows % groups:
+        raise ValueError(f"scale has {groups} rows, expected a divisor of the {rows} rows of x")
+    vectors = (None if t is None else t.reshape(-1, 1, t.shape[-1]) for t in (scale, shift))
+    return x.reshape(groups, rows // groups, x.shape[-1]), *vectors
+
+
+class LigerModulatedRMSNorm(LigerRMSNorm):
+    """`functional.modulated_rms_norm`. Each row of `scale` and `shift` serves an equal run of tokens."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        eps: float = 1e-6,
+        offset: float = 0.0,
+        casting_mode: str = "llama",
+        init_fn: str = "ones",
+        in_place: bool = True,
+        elementwise_affine: bool = True,
+    ) -> None:
+        super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, None, elementwise_affine)
+
+    def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:  # type: ignore[override]
+        x, scale, shift = as_modulation(hidden_states, scale, shift)
+        return formulas.modulated_rms_norm(
+            x,
+            self.weight,
+            scale,
+            shift,
+            self.variance_epsilon,
+            offset=self.offset,
+            casting_mode=self.casting_mode,
+        ).view(hidden_states.shape)
+
+
 class LigerLayerNorm(nn.Module):
     """`functional.layer_norm` with a weight and a bias of its own.
 
@@ -108,3 +180,54 @@ class LigerLayerNorm(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+class LigerGroupNorm(nn.Module):
+    """`functional.group_norm` with a weight and a bias of its own. `bias` is as in `LigerLayerNorm`."""
+
+    def __init__(
+        self, num_channels: int, num_groups: int, eps: float = 1e-6, bias: bool = False, init_fn: str = "ones"
+    ) -> None:
+        super().__init__()
+        if checks.integer("num_groups", num_groups) < 1 or num_channels % num_groups:
+            raise ValueError(
+                f"num_groups is {num_groups}, expected a divisor of num_channels, {num_channels}"
+            )
+        self.num_channels = num_channels
+        self.num_groups = num_groups
+        self.variance_epsilon = eps
+        self.weight = _initial_weight(num_channels, init_fn)
+        self.bias = nn.Parameter(torch.randn(num_channels) if bias else torch.zeros(num_channels))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return formulas.group_norm(
+            hidden_states, self.num_groups, self.weight, self.bias, self.variance_epsilon
+        )
+
+
+class LigerPolyNorm(nn.Module):
+    """`functional.poly_norm` with three weights and a bias of its own. `in_place` has no effect."""
+
+    def __init__(self, eps: float = 1e-6, in_place: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(3) / 3)
+        self.bias = nn.Parameter(torch.ones(()))
+        self.variance_epsilon = eps
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        return formulas.poly_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
+
+
+class LigerDyT(nn.Module):
+    """`functional.dyt`, whose weight is `gamma` here and whose bias is `beta`."""
+
+    beta: nn.Parameter | None
+
+    def __init__(self, hidden_size: int, beta: bool = True, init_alpha: float = 0.5) -> None:
+        super().__init__()
+        self.alpha = nn.Parameter(torch.full((1,), float(init_alpha)))
+        self.gamma = nn.Parameter(torch.ones(hidden_size))
+        self.register_parameter("beta", nn.Parameter(torch.zeros(hidden_size)) if beta else None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return formulas.dyt(x, self.alpha, self.gamma, self.beta)

@@ -13,7 +13,7 @@ from ..reference.cross_entropy import Options, Tokens
 from ..reference.logits import Finish
 from . import checks, sharding
 from .dispatch import backend, define, first_derivative_only, tracks
-from .labels import flat_labels
+from .labels import flat_labels, sorted_out
 from .vocab_parallel import Part
 
 
@@ -103,15 +103,8 @@ def prepare_tokens(
     target: Tensor, class_weight: Tensor | None, vocabulary: int, dtype: torch.dtype, s: Settings
 ) -> Tokens:
     """The labels as the kernels take them, each token's weights for its terms, and room for the rest."""
-    counted, vocabulary = target != s.ignore_index, s.vocabulary(vocabulary)
-    inside = (target >= 0) & (target < vocabulary)
-    stray = counted & ~inside
-    if target.is_cpu and stray.any():
-        raise ValueError(
-            f"target holds {target[stray][0].item()}, expected a class from 0 to {vocabulary - 1} "
-            f"or ignore_index={s.ignore_index}"
-        )
-    labels = torch.where(inside, target, 0)
+    vocabulary = s.vocabulary(vocabulary)
+    labels, counted, stray = sorted_out(target, vocabulary, s.ignore_index)
     ones = counted.to(wide_dtype(dtype))
     nll = ones if class_weight is None else torch.where(counted, class_weight[labels], 0)
     flat = square = ones
@@ -120,7 +113,6 @@ def prepare_tokens(
         nll, flat, square = nll / total, ones / total, ones / ones.sum()
     smoothing = s.label_smoothing
     weights = torch.stack((nll * (1 - smoothing), flat * (smoothing / vocabulary), square * s.z_loss), 1)
-    # To raise on an accelerator, the host would have to wait. A stray label gives NaN instead.
     weights.masked_fill_(stray[:, None], math.nan)
     labels = torch.where(counted, labels, -1)
     predicted = torch.empty_like(labels) if s.predict else None

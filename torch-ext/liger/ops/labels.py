@@ -24,6 +24,21 @@ def flat_labels(name: str, labels: Any, x_name: str, x: Tensor) -> Tensor:
     return to_device_of(x, labels).long().reshape(-1)
 
 
+def sorted_out(target: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+    """A class to read for each token, whether the token counts, and whether its label is stray.
+
+    To raise on an accelerator, the host would have to wait. There the caller gives a stray label NaN.
+    """
+    counted, inside = target != ignore_index, (target >= 0) & (target < vocabulary)
+    stray = counted & ~inside
+    if target.is_cpu and stray.any():
+        raise ValueError(
+            f"target holds {target[stray][0].item()}, expected a class from 0 to {vocabulary - 1} "
+            f"or ignore_index={ignore_index}"
+        )
+    return torch.where(inside, target, 0), counted, stray
+
+
 def classes_per_token(name: str, ids: Any, x: Tensor) -> Tensor:
     """Some class indices for each row of `x`, (..., k), in int64 and on its device."""
     checks.integral(name, ids)

@@ -1,4 +1,4 @@
-"""Finds out what a model's norms, MLPs and rotary functions compute, by running them.
+"""Finds out what a model's modules and rotary functions compute, by running them.
 
 Names say too little: one class name or layer name hides different mathematics in different
 families. Each module here offers `recognise`, which returns a recipe, that is the arguments under

@@ -1,4 +1,4 @@
-"""y = act(gate) * up, for act in "silu", "gelu_tanh" and "gelu". Without `up`, `gate` holds both."""
+"""y = act(gate) * up, for a SiLU, a GELU or a squared ReLU. Without `up`, `gate` holds both."""
 
 from __future__ import annotations
 
@@ -13,8 +13,18 @@ from . import widen
 _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
 
-def _activate(x: Tensor, activation: str) -> Tensor:
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation in ("identity", "relu_squared"):
+        return x if activation == "identity" else x.relu().square()
     return F.silu(x) if activation == "silu" else F.gelu(x, approximate=_APPROXIMATE[activation])
+
+
+def activate_backward(dy: Tensor, x: Tensor, activation: str) -> Tensor:
+    if activation in ("identity", "relu_squared"):
+        return dy if activation == "identity" else 2 * x.relu() * dy
+    if activation == "silu":
+        return torch.ops.aten.silu_backward(dy, x)
+    return torch.ops.aten.gelu_backward(dy, x, approximate=_APPROXIMATE[activation])
 
 
 def halves(gate: Any, up: Tensor | None) -> tuple[Any, ...]:
@@ -23,7 +33,7 @@ def halves(gate: Any, up: Tensor | None) -> tuple[Any, ...]:
 
 def glu(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     gate, factor = halves(gate, up)
-    return _activate(gate, activation) * factor
+    return activate(gate, activation) * factor
 
 
 def forward(gate: Tensor, up: Tensor | None, activation: str, y: Tensor) -> None:
@@ -45,10 +55,6 @@ def backward(
     if y is not None:
         forward(gate, up, activation, y)
     if dgate is not None:
-        d, x = widen(dy) * up, widen(gate)
-        if activation == "silu":
-            dgate.copy_(torch.ops.aten.silu_backward(d, x))
-        else:
-            dgate.copy_(torch.ops.aten.gelu_backward(d, x, approximate=_APPROXIMATE[activation]))
+        dgate.copy_(activate_backward(widen(dy) * up, widen(gate), activation))
     if dup is not None:
-        torch.mul(_activate(gate, activation), dy, out=dup)
+        torch.mul(activate(gate, activation), dy, out=dup)

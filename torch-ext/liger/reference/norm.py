@@ -17,13 +17,19 @@ def rounding(x: torch.dtype, weight: Tensor | None, casting_mode: str) -> tuple[
     return casting_mode == "llama", torch.promote_types(x, weight.dtype)
 
 
-def _normed(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+def normalised(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
     x = widen(x)
     if center:
         x = x - x.mean(-1, keepdim=True)
         x = x - x.mean(-1, keepdim=True)  # what the rounding of a large mean left
     rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return x * rstd, rstd
+
+
+def through_norm(g: Tensor, normed: Tensor, rstd: Tensor, center: bool) -> Tensor:
+    """The gradient of x, from that of the normed x."""
+    along = (g * normed).mean(-1, keepdim=True)
+    return rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along)
 
 
 def norm(
@@ -36,7 +42,7 @@ def norm(
     round_first: bool,
     dtype: torch.dtype,
 ) -> Tensor:
-    y, _ = _normed(x, eps, center)
+    y, _ = normalised(x, eps, center)
     if weight is not None:
         y = y.to(x.dtype) * (offset + weight) if round_first else y * (offset + widen(weight))
     return (y if bias is None else y + bias).to(dtype)
@@ -66,12 +72,11 @@ def backward(
 ) -> None:
     if y is not None:
         y.copy_(norm(x, weight, bias, eps, offset, center, round_first, y.dtype))
-    normed, rstd = _normed(x, eps, center)
+    normed, rstd = normalised(x, eps, center)
     dy = widen(dy)
     if dx is not None:
         g = dy if weight is None else dy * (offset + widen(weight))
-        along = (g * normed).mean(-1, keepdim=True)
-        through = rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along)
+        through = through_norm(g, normed, rstd, center)
         dx.copy_(through if dsummed is None else through + dsummed)
     if dw is not None:
         dw.copy_((dy * normed).sum_to_size(dw.shape))

@@ -1,0 +1,90 @@
+"""One layer's experts, forward and backward in bf16, against dense GEMMs with the same arithmetic."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_bytes, require
+
+TOKENS = 8192
+#: hidden size, experts, their inner size, choices
+LAYERS = {"Qwen3-30B-A3B": (2048, 128, 768, 8), "Mixtral": (4096, 8, 14336, 2)}
+
+
+def make_layer(hidden: int, count: int, inner: int, choices: int) -> tuple[Any, list[Tensor]]:
+    """transformers' module, and its inputs from a router of random logits, followed by a gradient."""
+    from transformers import MixtralConfig
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    with torch.device("meta"):
+        layer = MixtralExperts(
+            MixtralConfig(hidden_size=hidden, intermediate_size=inner, num_local_experts=count)
+        )
+    layer.gate_up_proj = torch.nn.Parameter(noise(count, 2 * inner, hidden, scale=hidden**-0.5))
+    layer.down_proj = torch.nn.Parameter(noise(count, hidden, inner, scale=inner**-0.5))
+    logits, index = torch.randn(TOKENS, count, device="cuda").topk(choices)
+    x, weights = noise(TOKENS, hidden).requires_grad_(), logits.softmax(-1).bfloat16().requires_grad_()
+    return layer, [x, index, weights, noise(TOKENS, hidden)]
+
+
+def both_ways(layer: Any, forward: Any, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    x, index, weights, dy = inputs
+    y = forward(layer, x, index, weights)
+    return y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), dy)
+
+
+def _back_end(name: str, layer: Any, *inputs: Tensor) -> Tensor:
+    layer.config._experts_implementation = name
+    return layer(*inputs)
+
+
+def _dense(layer: Any, choices: int) -> Work:
+    up, down = layer.gate_up_proj[0].detach(), layer.down_proj[0].detach()
+    x, inner, active = (noise(TOKENS * choices, width) for width in (up.shape[1], len(up), down.shape[1]))
+    products = ((x, up.T), (active, down.T), (x, down), (inner, up), (inner.T, x), (x.T, active))
+    return lambda: [(a @ b).shape for a, b in products]
+
+
+def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
+    from liger_kernel.transformers import LigerExperts
+
+    layer, inputs = make_layer(*LAYERS[title])
+    forwards = {
+        "eager": partial(_back_end, "eager"),
+        "grouped_mm": partial(_back_end, "grouped_mm"),
+        "liger-kernel": LigerExperts.forward,
+        "ours": partial(_back_end, "liger"),
+    }
+    works = {name: partial(both_ways, layer, forward, inputs) for name, forward in forwards.items()}
+    wide = [t.detach().float().requires_grad_() if t.is_floating_point() else t for t in inputs]
+    truth = both_ways(layer.float(), forwards["eager"], wide)
+    layer.bfloat16()
+    gradient_bytes = sum(t.nbytes for t in (inputs[0], *layer.parameters()))
+    figures: dict[str, Any] = {}
+    for name, work in works.items():
+        worst = max(map(error, work(), truth))
+        require(f"{title}, {name},", worst, 3e-2)
+        figures[name] = {"error": worst, "scratch_mib": (peak_bytes(work) - gradient_bytes) / 2**20}
+
+    times = elapsed({**works, "gemms": _dense(layer, LAYERS[title][3])}, rounds=3, repeats=4)
+    print(f"{title}: dense GEMMs {times['gemms']:.2f} ms")
+    for name, f in figures.items():
+        f.update(ms=times[name], over_gemms=times[name] / times["gemms"])
+        print(f"  {name:20} {f['over_gemms']:5.2f} ({f['scratch_mib']:.0f}; {f['error']:.1e})", flush=True)
+
+    def profile() -> None:
+        layer, inputs = make_layer(*LAYERS[title])
+        figures["ours"]["kernels"] = kernel_times(partial(both_ways, layer, forwards["ours"], inputs), 3)
+
+    later.append(profile)
+    return {"gemms_ms": times["gemms"], "contenders": figures}
+
+
+def run(liger: Any, later: Later) -> dict[str, Any]:
+    liger.register_experts()
+    print(f"\nExperts at {TOKENS} tokens: time over dense GEMMs (scratch in MiB; error from fp32)")
+    return {title: _measure(title, liger, later) for title in LAYERS}

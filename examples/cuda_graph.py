@@ -1,0 +1,57 @@
+"""Trains on short batches with the whole step, the optimizer's too, captured in one CUDA graph.
+
+make build && LOCAL_KERNELS=org/liger=build python examples/cuda_graph.py
+"""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import time
+
+import torch
+from kernels import get_kernel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("--steps", type=int, default=50)
+parser.add_argument("--length", type=int, default=512)
+parser.add_argument("--learning-rate", type=float, default=1e-4)
+args = parser.parse_args()
+if not torch.cuda.is_available():
+    parser.exit(1, "A CUDA graph needs a CUDA device, and this machine has none.\n")
+
+model = (
+    AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, use_kernels=False).cuda().train()
+)
+get_kernel("org/liger", version=1, trust_remote_code=True).apply(model)
+optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, capturable=True, fused=True)
+text = torch.tensor(AutoTokenizer.from_pretrained(args.model)(inspect.getsource(argparse)).input_ids).cuda()
+batches = text.unfold(0, args.length, args.length)
+
+ids = batches[:1].clone()  # a graph reads and writes the same tensors at every replay
+
+
+def step() -> torch.Tensor:
+    optimizer.zero_grad()
+    loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+# The first step compiles the kernels and makes the optimizer's state, which a capture cannot.
+side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+side.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(side):
+    step()
+with torch.cuda.graph(graph, stream=side):
+    loss = step()
+
+start = time.perf_counter()
+for i in range(args.steps):
+    ids.copy_(batches[i % len(batches)])
+    graph.replay()
+    print(f"step {i} loss {loss.item():.3f}")
+print(f"{(time.perf_counter() - start) / args.steps * 1e3:.1f} ms a step")

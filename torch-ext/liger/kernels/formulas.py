@@ -1,0 +1,151 @@
+"""The smaller ops over rows, as formulas for `rows.py`. The reference has their mathematics."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..reference.rows import Spread
+from . import norm
+from .elementary import exp_of_any_size, tanh
+from .launch import as_rows, launch, power_of_two, warps
+from .rows import SLOTS, Formula, run, total
+
+
+@triton.jit
+def _poly_norm(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
+    numbers: tl.tensor, FLAGS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    w3, w2, w1, b = parameters
+    share, square = 1.0 / row[1], xs * xs
+    cube = square * xs
+    r3 = tl.where(row[2], tl.rsqrt(total(cube * cube, row, 0, 0) * share + numbers[0]), 0.0)
+    r2 = tl.where(row[2], tl.rsqrt(total(square * square, row, 0, 1) * share + numbers[0]), 0.0)
+    r1 = tl.where(row[2], tl.rsqrt(total(square, row, 0, 2) * share + numbers[0]), 0.0)
+    n3, n2, n1 = cube * r3, square * r2, xs * r1
+    d3 = dys - n3 * (total(dys * cube, row, 0, 3) * share * r3)
+    d2 = dys - n2 * (total(dys * square, row, 0, 4) * share * r2)
+    d1 = dys - n1 * (total(dys * xs, row, 0, 5) * share * r1)
+    ys = w3 * n3 + w2 * n2 + w1 * n1 + (0.0 if b is None else b)
+    return (
+        ys,
+        (3 * w3 * r3) * d3 * square + (2 * w2 * r2) * d2 * xs + (w1 * r1) * d1,
+        (dys * n3, dys * n2, dys * n1, dys),
+    )
+
+
+@triton.jit
+def _dyt(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
+    numbers: tl.tensor, FLAGS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    w, b, alpha, _ = parameters
+    t = tanh(alpha * xs)
+    if like[0].dtype.element_ty == tl.float32:  # only fp32 can show how 1 - t² cancels
+        e = exp_of_any_size(-2 * tl.abs(alpha * xs), False)
+        g = dys * w * (4 * e / ((1 + e) * (1 + e)))
+    else:
+        g = dys * w * (1 - t * t)
+    return t * w if b is None else t * w + b, g * alpha, (dys * t, dys, g * xs, 0.0)
+
+
+@triton.jit
+def _relu_squared(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
+    numbers: tl.tensor, FLAGS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    positive = tl.where(xs <= 0, 0.0, xs)  # a NaN stays
+    return positive * positive, tl.where(xs <= 0, 0.0, 2 * xs * dys), (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _simplex(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
+    numbers: tl.tensor, FLAGS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Softmax and sparsemax. Their backward gets their output as `xs`."""
+    if FLAGS[0] == "softmax":
+        xs = tl.where(row[0], xs, -float("inf"))
+        e = exp_of_any_size(xs - total(xs, row, 0, 0, True), like[0].dtype.element_ty != tl.float32)
+        result = e * (1 / total(e, row, 1, 0))
+    elif FLAGS[0] == "sparsemax":
+        above = xs - total(xs, row, 0, 0) - total(xs, row, 0, 1)  # both sums are `_thresholds`'
+        result = tl.where(above <= 0, 0.0, above)
+    elif FLAGS[0] == "softmax backward":
+        result = xs * (dys - total(xs * dys, row, 0, 0))
+    else:
+        support = tl.where(xs > 0, 1.0, xs)
+        result = support * (dys - total(support * dys, row, 0, 0) / total(support, row, 0, 1))
+    return result, result, (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _thresholds(
+    x: tl.tensor, out: tl.tensor, stride: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A row's maximum, and the τ below it at which Σ max(x - maximum - τ, 0) = 1.
+
+    Newton's method from -1 shrinks the support at each step, and is exact once that stays the same.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    x += row * stride
+    cols = tl.arange(0, BLOCK)
+    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(0, width, BLOCK):
+        peaks = tl.maximum(
+            peaks, tl.load(x + start + cols, start + cols < width, other=-float("inf")).to(tl.float32)
+        )
+    peak, tau = tl.max(peaks), -1.0
+    support, before = tl.cast(width, tl.int32) + 1, tl.cast(width, tl.int32) + 2
+    while support < before:
+        sums, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, width, BLOCK):
+            z = tl.load(x + start + cols, start + cols < width, other=-float("inf")).to(tl.float32) - peak
+            sums += tl.where(z <= tau, 0.0, z)
+            counts += tl.where(z <= tau, 0, 1)
+        before, support = support, tl.sum(counts)
+        tau = (tl.sum(sums) - 1) / support
+    tl.store(out + row * SLOTS, peak)
+    tl.store(out + row * SLOTS + 1, tau)
+
+
+_FORWARD = {
+    "group_norm": norm.formula(True, False),
+    "modulated_rms_norm": norm.formula(False, False),
+    "modulated_rms_norm, rounded first": norm.formula(False, True),
+    "poly_norm": Formula(_poly_norm, ("sum",)),
+    "dyt": Formula(_dyt, ()),
+    "relu_squared": Formula(_relu_squared, ()),
+    "softmax": Formula(_simplex, ("amax", "sum"), ("softmax",)),
+    "sparsemax": Formula(_simplex, (), ("sparsemax",)),
+}
+_BACKWARD = {
+    **_FORWARD,
+    **{name: Formula(_simplex, ("sum",), (f"{name} backward",)) for name in ("softmax", "sparsemax")},
+}
+
+
+def forward(x: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any) -> None:
+    *spread, _, y = rest
+    known = None
+    if name == "sparsemax":
+        (rows, stride), width = as_rows(x), x.shape[-1]
+        known, block = (
+            x.new_empty((x.numel() // width, SLOTS.value), dtype=torch.float32),
+            min(4096, power_of_two(width)),
+        )
+        launch(_thresholds, (len(known),), rows, known, stride, width, block, num_warps=warps(block, 16))
+    inputs = (x, None, None, None)
+    run(_FORWARD[name], Spread(*spread), tuple(numbers), inputs, parameters, (y, None, None), known=known)
+
+
+def backward(
+    x: Tensor, dy: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any
+) -> None:
+    spread, dx, gradients = Spread(*rest[:4]), rest[6], rest[7:]
+    run(_BACKWARD[name], spread, tuple(numbers), (x, None, dy, None), parameters, (None, None, dx), gradients)
