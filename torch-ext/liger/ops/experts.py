@@ -134,7 +134,7 @@ def _run_down_backward(
     if bias is not None and needs[4]:
         with torch.autocast(dy.device.type, enabled=False):
             of_bias = dy.to(wide) @ bias.to(wide).T
-        owners = r.routes.owners[slots.clamp(min=0) // TILE].clamp(min=0).long()
+        owners = r.routes.owners[slots.clamp(0, len(rows) - 1) // TILE].clamp(min=0).long()
         dweights += torch.where(slots >= 0, of_bias.gather(1, owners), 0)
     return (
         dinner if needs[0] else None,
