@@ -76,7 +76,7 @@ CASES = [
     ("group_norm", {"num_groups": 4}, ValueError, r"x has shape .*, expected \(batch, a multiple of 4"),
     ("softmax", {"dim": 3}, ValueError, "dim is 3, expected a number from -3 to 2"),
     ("cross_entropy_tvd", {"teacher_logits": torch.Tensor.requires_grad_}, RuntimeError, "teacher is frozen"),
-    ("head", {"skip_ignored": "yes"}, ValueError, "skip_ignored is 'yes'"),
+    ("head_per_token", {"skip_ignored": "yes"}, ValueError, "skip_ignored is 'yes'"),
     ("geglu", {"approximate": "erf"}, ValueError, "approximate is 'erf'"),
     ("rope", {"sin": torch.Tensor.float}, TypeError, "sin has dtype torch.float32 but cos"),
     ("rope", {"unsqueeze_dim": 2}, ValueError, "unsqueeze_dim=2 does not broadcast to the shape of q"),

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from support.compare import assert_identical, is_float, run, upstream_for
-from support.table import every_dtype, every_op, every_op_and_objective
+from support.table import RAGGED, every_dtype, every_op, every_op_and_objective
 
 
 def transposed(t):
@@ -89,7 +89,10 @@ def test_any_number_of_dimensions(op, leading, device):
 
 @every_op
 @pytest.mark.parametrize("width", [1, 7, 1536, 65537])
-def test_any_width(op, width, device):
+def test_any_width(op, width, device, request):
+    if width > 2000 and RAGGED <= op.kernels and device.type == "cpu" and "triton" in request.node.name:
+        request.node.add_marker("no_launch")
+        pytest.skip("thousands of GEMM steps take the interpreter minutes")
     op.check(op.inputs(device, torch.float32 if width < 8 else torch.bfloat16, leading=(2,), width=width))
 
 

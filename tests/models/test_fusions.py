@@ -46,11 +46,34 @@ def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
     assert launches == {
         "norm._forward": 5,
         "norm._backward": 5,
-        "rope._rope": 2 * 3,  # forward, and q and k again
+        "rope._rope": 2 * (3 if triton_device.type == "cpu" else 1),  # see the next test
         "norm_rope._backward": 2,
         "tiles._sum_rows": 5 + 2,
         "glu._glu": 2 * 2,
     }
+
+
+def test_attention_gets_its_q_and_k_again(triton_device, launches):
+    """In fp32 a GPU's attention keeps copies of its own instead."""
+    model = small("qwen3", triton_device, torch.bfloat16, head_dim=64)
+    liger.apply(model)
+    ids = batch(triton_device)["input_ids"]
+    step(model, {"input_ids": ids, "labels": ids})
+    assert launches["rope._rope"] == 2 * 3
+
+
+def test_layers_that_are_compiled_one_by_one_share_a_graph(reference_device):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    stock, model = pair("qwen3", num_hidden_layers=3)
+    liger.apply(model)
+    counter = CompileCounterWithBackend("aot_eager")
+    for layer in model.model.layers:
+        layer.compile(backend=counter, fullgraph=True)
+    assert_same_step(step(model), step(stock))
+    assert counter.frame_count == 1
+    targets = [node.target for node in counter.graphs[0].graph.nodes]
+    assert targets.count(torch.nn.functional.linear) == 1  # attention's last; the others are in our ops
 
 
 def held_bytes(model):

@@ -169,7 +169,9 @@ def test_logits_are_computed_again_only_when_they_must_be(
 ):
     inputs = make(triton_device, dtype)
     run(floats_of(partial(token_stats, stats=stats, scratch_bytes=budget(inputs, chunk))), inputs, frozen)
-    assert launches["cross_entropy._statistics"] + launches["linear_cross_entropy._finish"] == passes
+    # A pass that finds the statistics launches the fused GEMM twice; one that knows them, once.
+    fused = launches["linear_cross_entropy._exponentials"] - launches["linear_cross_entropy._finish"]
+    assert launches["cross_entropy._statistics"] + fused == passes
 
 
 @both_routes

@@ -237,7 +237,7 @@ OPS = {
     "rope": Op("rope", {"unsqueeze_dim": -3}, rope_inputs, {"rope._rope"}),
     "rope_interleaved": Op("rope", {"unsqueeze_dim": -3, "interleaved": True}, rope_inputs, {"rope._rope"}),
     "norm_rope": Op("norm_rope", {"eps": 0.1}, norm_rope_inputs, {"rope._rope", "norm_rope._backward"}),
-    "head": Op("linear_cross_entropy", {}, head_inputs, {"scale._scale_rows"}),
+    "head": Op("linear_cross_entropy", {"skip_ignored": False}, head_inputs, {"scale._scale_rows"}),
     "head_per_token": Op("linear_cross_entropy", {"reduction": "none"}, head_inputs, {"scale._scale_rows"}),
     "head_skipping": Op("linear_cross_entropy", {"skip_ignored": True}, head_inputs, RAGGED),
     "head_smoothed": Op("linear_cross_entropy", HEAD_OPTIONS, head_inputs, ON_LOGITS),

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .nn.causal_loss import LigerForCausalLMLoss
+from .ops.linear import opened
 from .ops.rope import rope
 from .ops.tiles import tiled
 from .recognition import causal_loss as known_loss
@@ -86,7 +87,7 @@ class _GatedMLP(_Layer):
     def forward(self, x: Tensor) -> Tensor:
         recipe = verdict(self, known_glu.recognise)
         if isinstance(recipe, str) or not recipe.holds_for(self):
-            return _stock(self, x)
+            return _stock(self, opened(x)[0])
         return recipe.run(self, x)
 
 

@@ -111,8 +111,14 @@ def _take_projections(method: Any, inner: Any) -> tuple[str, ...]:
         if isinstance(statement, ast.Assign) and not re.search(r"\b(if|for|and|or|lambda)\b", text):
             for call in calls:
                 names.append(_child_called(call))
-                new = parsed(f"{as_global(inner, linear.call)}(self, {names[-1]!r}, {x})", call).value
+                new = parsed(
+                    f"{as_global(inner, linear.call)}(self, {names[-1]!r}, {x}, _liger_ahead)", call
+                ).value
                 call.func, call.args = new.func, new.args  # type: ignore[attr-defined]
+    if names:
+        method.body.insert(
+            0, parsed(f"{x}, _liger_ahead = {as_global(inner, linear.opened)}({x})", method.body[0])
+        )
     return tuple(dict.fromkeys(names))
 
 
@@ -121,7 +127,8 @@ def _fused(inner: Any, functions: tuple[str, ...]) -> Fused | str:
     method = definition(inner)
     if isinstance(method, str):
         return method
-    projections = _take_projections(method, inner) if len(method.args.args) > 1 else ()
+    takes_hidden_states = [a.arg for a in method.args.args[1:2]] == ["hidden_states"]
+    projections = _take_projections(method, inner) if takes_hidden_states else ()
     norms = _move_norms(method, inner, list(functions))
     return Fused(code_of(method, inner), projections, norms)
 

@@ -22,13 +22,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from .._ops import add_op_namespace_prefix
 from ..ops import linear
 from ..ops.add_norm import add_norm
 from ..recognition.verdict import untraced
 from . import swaps
 from .rewriting import as_global, code_of, definition, parsed, rewrapped
 
-_TAKES, _CURRENT = "_liger_takes", "_liger_current"
+_TAKES, _COPY = "_liger_takes", add_op_namespace_prefix("copy")
 
 
 def offer(module: nn.Module, names: tuple[str, ...]) -> None:
@@ -47,8 +48,8 @@ def _projections(module: Any) -> tuple[str, ...]:
     return takes.names if all(getattr(h, "__name__", "") == "output_capturing_hook" for h in watchers) else ()
 
 
-def branch(norm: Any, x: Any, residual: Any, consumer: Any) -> tuple[Any, Any]:
-    """`norm(residual + x)` and that sum. `consumer` is the child that gets the former."""
+def branch(norm: Any, x: Any, residual: Any, consumer: Any) -> tuple[Any, Any, Any]:
+    """`norm(residual + x)`, that sum, and what to pass for the former to the child `consumer`."""
     n = swaps.fusable_norm(norm) if linear.is_plain(x) else None
     if residual is None:
         fits = torch.is_grad_enabled()
@@ -60,12 +61,11 @@ def branch(norm: Any, x: Any, residual: Any, consumer: Any) -> tuple[Any, Any]:
         )
     if n is None or not fits:
         summed = x if residual is None else residual + x
-        return norm(summed), summed
+        y = norm(summed)
+        return y, summed, y
     names = _projections(consumer)
     y, summed, *projected = add_norm(x, residual, n, [getattr(consumer, name) for name in names])
-    if projected:
-        linear.hand_over(y, consumer, dict(zip(names, projected)))
-    return y, summed
+    return y, summed, linear.Ahead(y, dict(zip(names, projected))) if projected else y
 
 
 class Fused(NamedTuple):
@@ -81,16 +81,18 @@ def _fused(inner: Any) -> Fused | str:
     body, lines, norms = method.body, ["", *map(ast.unparse, method.body), ""], []
     for i in reversed(range(len(body) - 1)):
         before, first, second, after = lines[i : i + 4]
-        found = re.fullmatch(r"(\w+) = (\w+)\n\2 = self\.(\w+)\(\2\)", f"{first}\n{second}")
+        found = re.fullmatch(r"(\w+) = (\w+)\n\2 = self\.(\w*norm\w*|ln\w*)\(\2\)", f"{first}\n{second}")
         if found:
             r, h, norm = found.groups()
             adds = before in (f"{h} = {r} + {h}", f"{h} = {h} + {r}")
-            consumer = re.match(rf"[\w, ()]+ = (self\.\w+)\((hidden_states=)?{h}[,)]", after)
-            arguments = f"self.{norm}, {h}, {r if adds else None}, {consumer and consumer[1]}"
-            body[i - adds : i + 2] = [
-                parsed(f"{h}, {r} = {as_global(inner, branch)}({arguments})", body[i + 1])
-            ]
+            consumer = re.fullmatch(rf"([\w, ()]+ = (self\.\w+)\((?:hidden_states=)?){h}([,)].*)", after)
+            arguments = f"self.{norm}, {h}, {r if adds else None}, {consumer and consumer[2]}"
+            new = [parsed(f"{h}, {r}, _liger_input = {as_global(inner, branch)}({arguments})", body[i + 1])]
+            if consumer:
+                new.append(parsed(f"{consumer[1]}_liger_input{consumer[3]}", body[i + 2]))
+            body[i - adds : i + 2 + bool(consumer)] = [*new, parsed("del _liger_input", body[i + 1])]
             norms.append(norm)
+            lines[i + 1 - adds : i + 3] = [""] * (2 + adds)  # no statement is taken twice
     return Fused(code_of(method, inner), tuple(norms))
 
 
@@ -111,11 +113,11 @@ def copy_of(forward: Any) -> Callable[..., Any] | str:
 
 
 def _refresh(layer: nn.Module, _: None) -> None:
+    """The copy is noted on the class's function, so that layers compiled one by one share their graph."""
     stock = type(layer).forward
-    held = vars(layer).get(_CURRENT)
-    if held is None or held.stock is not stock:
+    if getattr(vars(stock).get(_COPY), "stock", None) is not stock:  # a decorator inherits the note
         copy = copy_of(stock)
-        vars(layer)[_CURRENT] = swaps.Note(stock=stock, forward=stock if isinstance(copy, str) else copy)
+        vars(stock)[_COPY] = swaps.Note(stock=stock, forward=stock if isinstance(copy, str) else copy)
 
 
 @functools.cache
@@ -123,7 +125,7 @@ def layer_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # FSDP changes a layer's class, and only the new class's decorator then checkpoints.
         untraced(_refresh, self, None)
-        return getattr(self, _CURRENT).forward(self, *args, **kwargs)
+        return getattr(type(self).forward, _COPY).forward(self, *args, **kwargs)
 
     vars(forward)["__signature__"] = inspect.signature(stock)
     return forward

@@ -42,7 +42,7 @@ class Note(SimpleNamespace):
         return self
 
     def __reduce__(self) -> Any:
-        return Note, (), {"stock": None, "forward": None, "names": ()}
+        return Note, (), {"forward": None, "names": ()}
 
 
 def _slot(module: nn.Module, name: str) -> str:
@@ -102,7 +102,7 @@ def fusable_norm(module: Any) -> Norm | None:
     """What a module computes, if it is a norm on our op whose call nothing would miss."""
     if not isinstance(module, nn.Module) or not can_skip(module):
         return None
-    if getattr(vars(module).get("forward"), "__func__", None) is not layers.LigerRMSNorm.forward:
+    if _slot(module, "forward") != "forward" or own_forward(module) is not layers.LigerRMSNorm.forward:
         return None
     recipe: Any = getattr(module, VERDICT, "")
     return None if isinstance(recipe, str) else recipe.of(module)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,11 +20,12 @@ from .launch import as_rows, cdiv, launch_often, power_of_two, warps
 _TILE = tl.constexpr(ragged.TILE)
 _DROPPED, _STRAY = tl.constexpr(experts.DROPPED), tl.constexpr(experts.STRAY)
 _KEYS = 4096
+_GATHERED = 4096, 1024  # a program's elements, and those of one row
 
 
 @triton.jit(do_not_specialize=["pairs"])
 def _count(
-    index: tl.tensor, shares: tl.tensor, slots: tl.tensor, pairs: tl.tensor,
+    index: tl.tensor, keys: tl.tensor, shares: tl.tensor, slots: tl.tensor, pairs: tl.tensor,
     EXPERTS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each expert's pairs in one block of them, and the slots of those without an expert."""
@@ -31,29 +33,30 @@ def _count(
     key = tl.load(index + pair, pair < pairs, other=0).to(tl.int64)
     real = (pair < pairs) & (key >= 0) & (key < EXPERTS)
     tl.store(slots + pair, tl.where(key == EXPERTS, _DROPPED, _STRAY), (pair < pairs) & ~real)
-    counts = tl.histogram(tl.where(real, key, EXPERTS).to(tl.int32), BINS)
+    narrow = tl.where(real, key, EXPERTS).to(tl.int32)
+    tl.store(keys + pair, narrow)  # every expert's program reads them, without a mask
+    counts = tl.histogram(narrow, BINS)
     tl.store(shares + tl.program_id(0) * BINS + tl.arange(0, BINS), counts)
 
 
-@triton.jit(do_not_specialize=["pairs"])
+@triton.jit
 def _place(
-    index: tl.tensor, shares: tl.tensor, slots: tl.tensor, sources: tl.tensor, used: tl.tensor,
-    starts: tl.tensor, counts: tl.tensor, owners: tl.tensor, pairs: tl.tensor,
+    keys: tl.tensor, shares: tl.tensor, slots: tl.tensor, sources: tl.tensor, used: tl.tensor,
+    starts: tl.tensor, counts: tl.tensor, owners: tl.tensor,
     EXPERTS: tl.constexpr, BINS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program gives one expert's pairs in one block their rows. Its first block fills in the rest."""
     block, expert = tl.program_id(0), tl.program_id(1)
     bins = tl.arange(0, BINS)
     totals, before = tl.zeros((BINS,), tl.int32), tl.zeros((BINS,), tl.int32)
-    for first in range(0, tl.num_programs(0), 16):
-        blocks = first + tl.arange(0, 16)[:, None]
-        some = tl.load(shares + blocks * BINS + bins[None, :], blocks < tl.num_programs(0), other=0)
-        totals += tl.sum(some, 0)
-        before += tl.sum(tl.where(blocks < block, some, 0), 0)
+    for other in tl.range(tl.num_programs(0), loop_unroll_factor=8):
+        some = tl.load(shares + other * BINS + bins)
+        totals += some
+        before += tl.where(other < block, some, 0)
     start = tl.sum(tl.where(bins < expert, tl.cdiv(totals, _TILE) * _TILE, 0))
 
     pair = block * BLOCK + tl.arange(0, BLOCK)
-    mine = (pair < pairs) & (tl.load(index + pair, pair < pairs, other=0).to(tl.int64) == expert)
+    mine = tl.load(keys + pair) == expert
     rows = start + tl.sum(tl.where(bins == expert, before, 0)) + tl.cumsum(mine.to(tl.int32), 0) - 1
     tl.store(slots + pair, rows, mine)
     tl.store(sources + rows, pair, mine)
@@ -75,12 +78,21 @@ def _gather(
     x: tl.tensor, sources: tl.tensor, used: tl.tensor, out: tl.tensor, stride: tl.tensor,
     CHOICES: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    if tl.program_id(0) * ROWS < tl.load(used):
-        rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-        cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    first = (tl.program_id(0) // blocks).to(tl.int64) * ROWS
+    if first < tl.load(used):
+        rows = first + tl.arange(0, ROWS)[:, None]
+        cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
         pair = tl.load(sources + rows).to(tl.int64)
-        values = tl.load(x + pair // CHOICES * stride + cols, (pair >= 0) & (cols < WIDTH), other=0.0)
-        tl.store(out + rows * WIDTH + cols, values.to(tl.float32), cols < WIDTH)
+        values = tl.load(
+            x + pair // CHOICES * stride + cols,
+            (pair >= 0) & (cols < WIDTH),
+            other=0.0,
+            eviction_policy="evict_last",
+        )
+        tl.store(
+            out + rows * WIDTH + cols, values.to(tl.float32), cols < WIDTH, eviction_policy="evict_first"
+        )
 
 
 @triton.jit
@@ -109,10 +121,11 @@ def _load_sides(
     row: tl.tensor, start: tl.tensor, LAYOUT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Gate and up, from the column `start` of the result on."""
-    cols = start + tl.arange(0, BLOCK)
+    cols = start + tl.arange(0, BLOCK)[None, :]
     if LAYOUT == "interleaved":
-        both = 2 * start + tl.arange(0, 2 * BLOCK)
-        gate, up = tl.split(tl.reshape(tl.load(row + both, both < 2 * WIDTH, other=0.0), (BLOCK, 2)))
+        both = 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
+        pairs = tl.load(row + both, both < 2 * WIDTH, other=0.0)
+        gate, up = tl.split(tl.reshape(pairs, (pairs.shape[0], BLOCK, 2)))
     else:
         gate = tl.load(row + cols, cols < WIDTH, other=0.0)
         up = gate if LAYOUT == "ungated" else tl.load(row + WIDTH + cols, cols < WIDTH, other=0.0)
@@ -125,26 +138,27 @@ def _activation(
     y: tl.tensor, dx: tl.tensor, dweights: tl.tensor,
     sources: tl.tensor, used: tl.tensor, owners: tl.tensor, numbers: tl.tensor,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, CLAMPS: tl.constexpr,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row. With `dy` it is backward, where y is multiplied by the pair's weight."""
+    """A program takes whole rows. With `dy` it is backward, where y is multiplied by the pair's weight."""
     INPUTS: tl.constexpr = WIDTH if LAYOUT == "ungated" else 2 * WIDTH
     limit, before, after, alpha, lift = numbers
-    row = tl.program_id(0).to(tl.int64)
-    if row < tl.load(used):
+    first = tl.program_id(0).to(tl.int64) * ROWS
+    if first < tl.load(used):
+        row = first + tl.arange(0, ROWS)[:, None]
         weight = 1.0
         if dy is not None:
             pair = tl.load(sources + row)
             weight = tl.load(weights + pair, pair >= 0, other=0.0).to(tl.float32)
-        products = tl.zeros((BLOCK,), tl.float32)
+        products = tl.zeros((ROWS, BLOCK), tl.float32)
         for start in range(0, WIDTH, BLOCK):
-            cols = start + tl.arange(0, BLOCK)
+            cols = start + tl.arange(0, BLOCK)[None, :]
             g, u = _load_sides(x + row * INPUTS, start, LAYOUT, WIDTH, BLOCK)
             if dy is not None:
                 d = tl.load(dy + row * WIDTH + cols, cols < WIDTH, other=0.0).to(tl.float32)
             if bias is not None:
                 g_bias, u_bias = _load_sides(
-                    bias + tl.load(owners + row // _TILE) * INPUTS, start, LAYOUT, WIDTH, BLOCK
+                    bias + tl.load(owners + first // _TILE) * INPUTS, start, LAYOUT, WIDTH, BLOCK
                 )
                 g, u = g + g_bias, u + u_bias
             g_clamped, u_clamped = g > before, tl.abs(u) > limit
@@ -165,30 +179,33 @@ def _activation(
                 if CLAMPS:
                     du = tl.where(u_clamped, 0.0, du)
                 if LAYOUT == "interleaved":
-                    both = 2 * start + tl.arange(0, 2 * BLOCK)
+                    both = 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
                     tl.store(dx + row * INPUTS + both, tl.interleave(dg, du), both < INPUTS)
                 else:
                     tl.store(dx + row * INPUTS + cols, dg, cols < WIDTH)
                     if LAYOUT == "halves":
                         tl.store(dx + row * INPUTS + WIDTH + cols, du, cols < WIDTH)
         if dy is not None:
-            tl.store(dweights + pair, tl.sum(products), pair >= 0)
+            tl.store(dweights + pair, tl.sum(products, 1)[:, None], pair >= 0)
 
 
 def route(index: Tensor, routes: Routes) -> None:
     index, pairs, count = index.contiguous(), index.numel(), len(routes.counts)
     blocks, bins = cdiv(pairs, _KEYS), max(64, power_of_two(count + 1))
     shares = routes.used.new_empty((blocks, bins))
-    launch_often(_count, (blocks,), index, shares, routes.slots, pairs, count, bins, _KEYS, num_warps=16)
-    launch_often(_place, (blocks, count), index, shares, *routes, pairs, count, bins, _KEYS, num_warps=8)
+    keys = shares.new_empty(blocks * _KEYS, dtype=torch.int16 if count < 2**15 else torch.int32)
+    launch_often(
+        _count, (blocks,), index, keys, shares, routes.slots, pairs, count, bins, _KEYS, num_warps=16
+    )
+    launch_often(_place, (blocks, count), keys, shares, *routes, count, bins, _KEYS, num_warps=8)
 
 
 def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
     (x, stride), width = as_rows(x), x.shape[1]
-    block = min(1024, power_of_two(width))
-    rows = min(ragged.TILE, 4096 // block)
+    block = min(_GATHERED[1], power_of_two(width))
+    rows = min(ragged.TILE, _GATHERED[0] // block)
     launch_often(
-        _gather, (len(out) // rows, cdiv(width, block)),
+        _gather, (len(out) // rows * cdiv(width, block),),
         x, routes.sources, routes.used, out, stride, routes.slots.shape[1], width, rows, block, num_warps=4,
     )  # fmt: skip
 
@@ -205,12 +222,13 @@ def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: R
 
 def _activate(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, *tensors: Tensor | None) -> None:
     width = x.shape[1] // (1 if gate.layout == "ungated" else 2)
-    block = min(1024, power_of_two(width))
+    block = min(256 if width <= 2048 else 1024, power_of_two(width))
+    rows = min(ragged.TILE, 1024 // block)
     numbers = tuple(min(number, 3e38) for number in (gate.limit, *gate.bounds(), gate.alpha, gate.lift))
     launch_often(
-        _activation, (len(x),),
+        _activation, (len(x) // rows,),
         x, dense(bias), *tensors, routes.sources, routes.used, routes.owners, numbers,
-        gate.activation, gate.layout, gate.limit != math.inf, width, block, num_warps=warps(block, 16),
+        gate.activation, gate.layout, gate.limit != math.inf, width, rows, block, num_warps=4,
     )  # fmt: skip
 
 

@@ -27,16 +27,15 @@ def _poly_norm(
     r3 = tl.where(row[2], tl.rsqrt(total(cube * cube, row, 0, 0) * share + numbers[0]), 0.0)
     r2 = tl.where(row[2], tl.rsqrt(total(square * square, row, 0, 1) * share + numbers[0]), 0.0)
     r1 = tl.where(row[2], tl.rsqrt(total(square, row, 0, 2) * share + numbers[0]), 0.0)
-    n3, n2, n1 = cube * r3, square * r2, xs * r1
-    d3 = dys - n3 * (total(dys * cube, row, 0, 3) * share * r3)
-    d2 = dys - n2 * (total(dys * square, row, 0, 4) * share * r2)
-    d1 = dys - n1 * (total(dys * xs, row, 0, 5) * share * r1)
-    ys = w3 * n3 + w2 * n2 + w1 * n1 + (0.0 if b is None else b)
-    return (
-        ys,
-        (3 * w3 * r3) * d3 * square + (2 * w2 * r2) * d2 * xs + (w1 * r1) * d1,
-        (dys * n3, dys * n2, dys * n1, dys),
-    )
+    dw3 = total(dys * cube, row, 0, 3) * r3
+    dw2 = total(dys * square, row, 0, 4) * r2
+    dw1 = total(dys * xs, row, 0, 5) * r1
+    # As polynomials with each row's coefficients: arithmetic, not memory, would bound it otherwise.
+    c3, c2, c1 = w3 * r3, w2 * r2, w1 * r1
+    e3, e2, e1 = 3 * c3 * r3 * dw3 * share, 2 * c2 * r2 * dw2 * share, c1 * r1 * dw1 * share
+    ys = ((c3 * xs + c2) * xs + c1) * xs + (0.0 if b is None else b)
+    dxs = ((3 * c3 * xs + 2 * c2) * xs + c1) * dys - ((e3 * square + e2) * square + e1) * xs
+    return ys, dxs, (dw3, dw2, dw1, total(dys, row, 0, 6))
 
 
 @triton.jit
@@ -45,12 +44,13 @@ def _dyt(
     numbers: tl.tensor, FLAGS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     w, b, alpha, _ = parameters
-    t = tanh(alpha * xs)
-    if like[0].dtype.element_ty == tl.float32:  # only fp32 can show how 1 - t² cancels
-        e = exp_of_any_size(-2 * tl.abs(alpha * xs), False)
-        g = dys * w * (4 * e / ((1 + e) * (1 + e)))
-    else:
-        g = dys * w * (1 - t * t)
+    u = alpha * xs
+    exact: tl.constexpr = like[0].dtype.element_ty == tl.float32
+    e = exp_of_any_size(-2 * tl.abs(u), not exact)
+    r = 1 / (1 + e)
+    # Half of `tanh`'s arithmetic, and within a tenth of a 16-bit rounding.
+    t = tanh(u) if exact else tl.where(tl.abs(u) < 0.004, u, tl.where(u < 0, e - 1, 1 - e) * r)
+    g = dys * (4 * w) * (e * r * r)  # 1 - t² would cancel
     return t * w if b is None else t * w + b, g * alpha, (dys * t, dys, g * xs, 0.0)
 
 
@@ -109,7 +109,7 @@ def _thresholds(
             sums += tl.where(z <= tau, 0.0, z)
             counts += tl.where(z <= tau, 0, 1)
         before, support = support, tl.sum(counts)
-        tau = (tl.sum(sums) - 1) / support
+        tau = tl.div_rn(tl.sum(sums) - 1, support.to(tl.float32))  # exact for a value on the threshold
     tl.store(out + row * SLOTS, peak)
     tl.store(out + row * SLOTS + 1, tau)
 

@@ -61,8 +61,9 @@ def _glu(
 ) -> None:
     """Writes those of y, dgate and dup that are not None."""
     blocks = tl.cdiv(width, BLOCK).to(tl.int32)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the GEMM wrote last is still in L2
+    row = (program // blocks).to(tl.int64)
+    cols = (program % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     mask = cols < width
     g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
     u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)

@@ -45,7 +45,10 @@ class _Tiling(NamedTuple):
     programs_per_processor: int = 1
 
 
-_TILING = _Tiling()
+def _tiling(hidden: int, finish: Finish) -> _Tiling:
+    """Over a short sum the epilogue counts, and a second program's products can hide it."""
+    short = hidden <= 1024 and finish.softcap is None  # which needs more registers
+    return _Tiling(n=128, warps=4, programs_per_processor=2) if short else _Tiling()
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "used"])
@@ -316,7 +319,7 @@ def supports(weight: Tensor, o: Options) -> bool:
 
 def _gemm(x: Tensor, weight: Tensor, finish: Finish, out: Tensor | None) -> Any:
     """A function that launches the GEMM, given its arguments from `labels` to `used`."""
-    t, (n_rows, hidden), vocabulary = _TILING, x.shape, weight.shape[0]
+    t, (n_rows, hidden), vocabulary = _tiling(x.shape[1], finish), x.shape, weight.shape[0]
     descriptors = (
         TensorDescriptor.from_tensor(x, [t.m, t.k]),
         TensorDescriptor.from_tensor(weight, [t.n, t.k]),
@@ -353,7 +356,7 @@ def from_hidden(
     """
     bias, scale, softcap = finish
     n_rows, hidden = x.shape
-    tiles = cdiv(weight.shape[0], _TILING.n)
+    tiles = cdiv(weight.shape[0], _tiling(hidden, finish).n)
     picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
     sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
     tilted = torch.empty_like(sums) if moments and moments.entropy else None

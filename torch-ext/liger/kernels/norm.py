@@ -43,8 +43,8 @@ def _norm(
     eps, offset = numbers
     share = 1.0 / row[1]
     gain = 1.0 if w is None else offset + w
-    unmodulated = dys if scale is None else dys * (1 + scale)
-    g = unmodulated * gain
+    factor = 1.0 if scale is None else 1 + scale
+    g = dys * (gain * factor)
 
     rest = 0.0
     if CENTER:
@@ -63,13 +63,11 @@ def _norm(
         g = (g - g_mean) * (1.0 if row[1] > 1 else 0.0)
     normed = xs * rstd
 
-    affine = times_gain(normed, gain, like[0], like[1], FLAGS[1])
-    if b is not None:
-        affine += b
-    ys = affine if scale is None else affine * (1 + scale)
-    if shift is not None:
-        ys += shift
-    return ys, rstd * (g - normed * (along * rstd)), (unmodulated * normed, unmodulated, dys * affine, dys)
+    ys = times_gain(normed, gain, like[0], like[1], FLAGS[1])
+    ys = (ys if b is None else ys + b) * factor
+    product = dys * normed
+    shares = (product * factor, dys * factor, product * gain if b is None else product * gain + dys * b, dys)
+    return ys if shift is None else ys + shift, rstd * (g - normed * (along * rstd)), shares
 
 
 @functools.cache

@@ -18,9 +18,9 @@ from .rope import dense_features, load_angles, load_pairs, rotate, store_pairs, 
 from .tiles import partials, sum_partials
 
 _TILE = 1024
-_PER_THREAD = 16
-_PROGRAMS_PER_PROCESSOR = 8
-_STAGES = 3
+_PER_THREAD = 32
+_PROGRAMS_PER_PROCESSOR = 12
+_STAGES = 4
 
 
 @triton.jit

@@ -23,7 +23,7 @@ class _Tiling(NamedTuple):
     warps: int
     stages: int
     programs_per_processor: int = 1
-    group: int = 8
+    group: int = 16
     stored_bytes: int = 256  # of each row, at a time
 
 
@@ -50,6 +50,15 @@ def place(
 @triton.jit
 def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+
+
+@triton.jit
+def _add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "ieee":  # summed apart, or a long sum rounds more than the library's. `+` would be fused.
+        total = tl.fma(tl.dot(a, b, input_precision=PRECISION), 1.0, total)
+    else:
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+    return total
 
 
 @triton.jit
@@ -102,7 +111,7 @@ def _multiply(
                 w = weights.load([owner, col_tile * N, k]).reshape(N, K).T
             else:
                 w = weights.load([owner, k, col_tile * N]).reshape(K, N)
-            total = tl.dot(a.load([row_tile * M, k]), w, total, input_precision=PRECISION)
+            total = _add_product(total, a.load([row_tile * M, k]), w, PRECISION)
         _store(out, split, row_tile * M, col_tile * N, total, None)
 
 
@@ -147,7 +156,7 @@ def _outer(
             left = tl.maximum(tl.cdiv(length, K), 1)
             # An empty group takes one step, on the zeros beyond the last row.
             first = tl.where(length == 0, a.shape[0], 0 if starts is None else tl.load(starts + owner))
-        total = tl.dot(a.load([first, row * M]).T, b.load([first, col * N]), total, input_precision=PRECISION)
+        total = _add_product(total, a.load([first, row * M]).T, b.load([first, col * N]), PRECISION)
         if left == 1:  # before the decrement, which could otherwise not run ahead with the loads
             _store(out, owner, row * M, col * N, total, ADD)
             total = tl.zeros((M, N), tl.float32)

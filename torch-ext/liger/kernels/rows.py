@@ -58,7 +58,7 @@ def total(
 
 @triton.jit
 def _parameter(p: tl.tensor, cols: tl.tensor, place: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "s":
+    if KIND == "s" or KIND == "r":
         values = tl.load(p).to(tl.float32)
     else:
         index = cols if KIND == "c" else (place[0] * place[1] + cols) // place[2]
@@ -72,8 +72,10 @@ def _store_share(
 ) -> None:
     """`at` is (the program's row of partial sums, its block, the blocks, the width)."""
     if partial is not None:
-        if KIND == "s":
-            tl.store(partial + at[0] * at[2] + at[1], tl.sum(share))
+        if KIND == "s" or KIND == "r":
+            tl.store(
+                partial + at[0] * at[2] + at[1], tl.where((KIND == "s") | (at[1] == 0), tl.sum(share), 0.0)
+            )
         else:
             count: tl.constexpr = share.shape[1] // FOLD
             sums = tl.sum(share, 0)
@@ -178,10 +180,11 @@ def _rows(
             FLAGS,
         )
     else:
-        zeros = tl.zeros((ROWS, BLOCK), tl.float32)
+        zeros = tl.zeros((ROWS, 1 if KIND0 == "r" else BLOCK), tl.float32)
         a0, a1, a2, a3 = zeros, zeros, zeros, zeros
-        for tile in tl.range(program, tl.cdiv(n_rows, ROWS), programs, num_stages=STAGES):
-            index = indices(tl.cast(tile, tl.int64), ROWS)
+        tiles = tl.cdiv(n_rows, ROWS)
+        for tile in tl.range(program, tiles, programs, num_stages=STAGES):
+            index = indices(tl.cast(tiles - 1 - tile, tl.int64), ROWS)  # what was written last is still in L2
             rows = index * groups + group if SPREAD[4] else group * n_rows + index
             s0, s1, s2, s3 = _tile(
                 inputs, outputs, parameters, sums, like, strides, rows, index < n_rows, cols, width, numbers,
@@ -203,16 +206,20 @@ class _Tiling(NamedTuple):
     programs_per_processor: int = 1
 
 
-def _tiling(width: int, levels: int, read_bytes: int, stays: bool, backward: bool, nvidia: bool) -> _Tiling:
-    """`read_bytes` is the size of one element of each input together."""
+def _tiling(
+    width: int, levels: int, vectors: int, read_bytes: int, stays: bool, backward: bool, nvidia: bool
+) -> _Tiling:
+    """`vectors` are parameters that take registers. `read_bytes` is one element of each input together."""
     widest = 2048 if levels == 0 else 8192 if stays else 32768
     block = power_of_two(width) if width <= widest else min(widest, 4096)
     if not stays:
         rows = max(1, 2048 // block)
         return _Tiling(rows, block, 0, warps(rows * block, 16))
     # A second level has as many barriers again, and each costs the less the fewer warps share a row.
-    tile = max(block, 2048 if levels > 1 else 4096)
-    per_thread = 8 if block >= 4096 and levels < 2 else 32 if read_bytes <= 4 and levels > 0 else 16
+    tile = max(block, 4096 if levels == 1 else 2048)
+    per_thread = 32 if backward and levels and read_bytes <= 6 and vectors <= 2 else 16
+    if block >= 4096 and levels == 1 and vectors == 2 and read_bytes != 6 and backward:  # a plain RMSNorm
+        per_thread = 8
     # Two tiles in flight hide the barriers, and are worth a fifth of the bandwidth.
     # They wait in shared memory, of which AMD has too little and many NVIDIA cards 99 KB.
     stages = 3 if nvidia and 2 * tile * read_bytes <= 96 << 10 else 1
@@ -233,9 +240,10 @@ class _Plan(NamedTuple):
 @functools.lru_cache(1024)
 def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, device: torch.device) -> _Plan:
     machine = hardware(device)
-    # A repeated parameter is gathered, which pays only if the program stays.
-    stays = (backward and bool(s.kinds or f.levels)) or s.repeat > 1
-    t = _tiling(width, len(f.levels), read_bytes, stays, backward, machine.nvidia)
+    # In forward too, if its group's parameters would cost a program more than its one tile.
+    stays = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
+    vectors = s.kinds.count("c") + s.kinds.count("g")
+    t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
     blocks, fold = cdiv(width, t.block), 16 if s.repeat % 16 == 0 else 1
     most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
     constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold), t[:3])
@@ -244,10 +252,10 @@ def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, de
 
 
 def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
-    if kind == "c":
+    if kind in "sr":
+        partial = partial.view(-1, 1)
+    if partial.shape[1] == out.numel():
         sum_partials(partial, out)
-    elif kind == "s":
-        out.copy_(partial.sum())
     else:
         out.view(-1).copy_(partial.view(len(partial), out.numel(), -1).sum((0, 2)))
 
@@ -300,7 +308,7 @@ def run(
     partials: list[Any] = [None] * 4
     for i, gradient in enumerate(gradients):
         if gradient is not None:
-            columns = p.blocks if s.kinds[i] == "s" else width // p.fold
+            columns = p.blocks if s.kinds[i] in "sr" else width // p.fold
             shape = (programs, s.groups * columns) if s.kinds[i] == "g" else (programs * s.groups, columns)
             partials[i] = x.new_empty(shape, dtype=torch.float32)
     launch(outputs, partials, (*sums, None))

@@ -42,7 +42,7 @@ def _sum_rows(
     partial: tl.tensor,
     out: tl.tensor,
     n_rows: tl.tensor,
-    WIDTH: tl.constexpr,
+    width: tl.tensor,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -51,9 +51,9 @@ def _sum_rows(
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, n_rows, ROWS):
         rows = start + tl.arange(0, ROWS).to(tl.int64)
-        mask = (rows < n_rows)[:, None] & (cols < WIDTH)[None, :]
-        total += load_tile(partial, WIDTH, rows, cols, mask)
-    tl.store(out + cols, tl.sum(total, 0), cols < WIDTH)
+        mask = (rows < n_rows)[:, None] & (cols < width)[None, :]
+        total += load_tile(partial, width, rows, cols, mask)
+    tl.store(out + cols, tl.sum(total, 0), cols < width)
 
 
 def partials(programs: int, out: Tensor | None) -> Tensor | None:

@@ -138,7 +138,7 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float 
     checks.has_features("x", x)
     checks.floating("weight", weight)
     _check(x, "weight", weight, (3,), "one for each power")
-    call = _Call("poly_norm", x.dtype, Spread("ssss"), (checks.number("eps", eps, 0), 0.0))
+    call = _Call("poly_norm", x.dtype, Spread("rrrr"), (checks.number("eps", eps, 0), 0.0))
     return _run(call, x, *weight.unbind(), None if bias is None else _scalar(x, "bias", bias))
 
 

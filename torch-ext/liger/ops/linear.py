@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -90,14 +90,17 @@ input_gradient = define(
 )
 
 
-def hand_over(x: Tensor, owner: nn.Module, results: dict[str, Tensor]) -> None:
-    """Attach what the projections of `owner` make of `x`, by their names, for `call` to find."""
-    x._liger_ahead = (owner, results)  # type: ignore[attr-defined]
+class Ahead(NamedTuple):
+    """Goes to a module in the place of its input, with what some of its projections make of that, by name."""
+
+    x: Tensor
+    results: dict[str, Tensor]
 
 
-def call(owner: nn.Module, name: str, x: Tensor) -> Tensor:
+def opened(x: Any) -> tuple[Tensor, dict[str, Tensor]]:
+    return (x.x, x.results) if isinstance(x, Ahead) else (x, {})
+
+
+def call(owner: nn.Module, name: str, x: Tensor, results: dict[str, Tensor]) -> Tensor:
     """`owner.name(x)`, which the op that made `x` may have computed already."""
-    ahead = getattr(x, "_liger_ahead", None)
-    if ahead is not None and ahead[0] is owner and name in ahead[1]:
-        return ahead[1].pop(name)
-    return getattr(owner, name)(x)
+    return results.pop(name) if name in results else getattr(owner, name)(x)

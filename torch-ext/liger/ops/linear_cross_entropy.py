@@ -42,7 +42,7 @@ def _run(
     needs: list[bool],
     scratch_bytes: int,
     accumulate_wide: bool,
-    skip_ignored: bool,
+    skip_ignored: bool | None,
     *settings: Any,
 ) -> tuple[Any, ...]:
     s = Settings(*settings)
@@ -51,15 +51,16 @@ def _run(
     size = chunks.tokens_per_chunk(
         len(x), [widest], backend("cross_entropy", weight).WORKING_BYTES, scratch_bytes
     )
-    skipping = chunks.Skipping.of(target != s.ignore_index, size) if skip_ignored else None
+    finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
+    fused = epilogue_for(weight, o) if part is None and not s.predict else None
+    skips = fused is not None if skip_ignored is None else skip_ignored
+    skipping = chunks.Skipping.of(target != s.ignore_index, size) if skips else None
     if skipping is not None:
         target, token_weight = (None if t is None else t[skipping.order] for t in (target, token_weight))  # type: ignore[assignment]
     tokens = prepare_tokens(target, class_weight, len(weight), x.dtype, s)
     weighted = (
         tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
     )
-    finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
-    fused = epilogue_for(weight, o) if part is None and not s.predict else None
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
         some = chunks.rows_of(weighted, rows)
@@ -91,7 +92,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest:
 _op = define(
     "linear_cross_entropy",
     "(Tensor x, Tensor weight, Tensor? bias, Tensor target, Tensor? class_weight, Tensor? token_weight,"
-    f" bool[] needs, int scratch_bytes, bool accumulate_wide, bool skip_ignored, {SETTINGS_SCHEMA})"
+    f" bool[] needs, int scratch_bytes, bool accumulate_wide, bool? skip_ignored, {SETTINGS_SCHEMA})"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     _run,
     _fake,
@@ -122,10 +123,9 @@ def evaluate(
         "x", x, weight.shape[0], target, class_weight, token_weight, s
     )
     checks.one_of("skip_ignored", skip_ignored, (None, True, False))
+    skip_ignored = None if skip_ignored is None else bool(skip_ignored)
     operands = (arguments.flat(x), weight, bias)
-    plan = arguments.plan(
-        "linear_cross_entropy", _op, (*memory, bool(skip_ignored), *s), operands, s.reduction
-    )
+    plan = arguments.plan("linear_cross_entropy", _op, (*memory, skip_ignored, *s), operands, s.reduction)
     return Result(*differentiate(plan, token_weight, *operands, target, class_weight)).shaped(x.shape[:-1])
 
 
@@ -152,7 +152,7 @@ def linear_cross_entropy(
     `x` is (..., hidden), `weight` is (vocabulary, hidden) and `target` is (...). At most
     `scratch_bytes` of logits exist at a time, 640 MiB by default. `accum_dtype=torch.float32`
     sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`, ignored tokens
-    take no part in the GEMMs.
+    take no part in the GEMMs: by default on Hopper in bf16, where that is known to cost little.
     """
     s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
     return evaluate(

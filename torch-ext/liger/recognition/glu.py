@@ -41,7 +41,8 @@ class Recipe(NamedTuple):
 
     def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = projected_glu) -> Tensor:
         """The recognised module, on our op."""
-        inner = [linear.call(module, name, x) for name in self.projections[:-1]]
+        x, ahead = linear.opened(x)
+        inner = [linear.call(module, name, x, ahead) for name in self.projections[:-1]]
         gate, up = inner if len(inner) == 2 else (inner[0], None)
         if self.factors[0] is not None:
             gate, up = reference.halves(gate, up)

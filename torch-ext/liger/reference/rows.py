@@ -12,8 +12,9 @@ from . import widen
 class Spread(NamedTuple):
     """`kinds` has a letter for each parameter.
 
-    "c" has a value for each column, and "s" is a scalar. "g" has values of its own for each group of
-    rows, and each of them serves `repeat` neighbouring columns.
+    "c" has a value for each column. "g" has values of its own for each group of rows, and each of them
+    serves `repeat` neighbouring columns. "s" is a scalar, and so is "r", whose gradient a kernel's formula
+    gives for whole rows.
     """
 
     kinds: str = ""
@@ -36,5 +37,5 @@ class Spread(NamedTuple):
 
     def gather(self, shares: Tensor, kind: str, out: Tensor) -> None:
         """A parameter's gradient from each element's share of it."""
-        total = shares.sum(None if kind == "s" else (0, 1) if kind == "c" else 0 if self.interleaved else 1)
+        total = shares.sum(None if kind in "sr" else (0, 1) if kind == "c" else 0 if self.interleaved else 1)
         out.copy_(total.reshape(*out.shape, self.repeat if kind == "g" else 1).sum(-1))
