@@ -42,14 +42,19 @@ def main() -> None:
     print(figures, flush=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
     later: Later = []
+
+    def write() -> None:
+        args.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
+
     try:
         for name in (name for name in SUITES if name in args.suites):  # the rows go last: they profile
             torch.manual_seed(0)
             figures[name] = SUITES[name](liger, later)
+            write()
         for profile in later:
             profile()
     finally:
-        args.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
+        write()
     plots.draw(figures, args.out.parent)
     print(f"Wrote {args.out}, and the plots beside it")
 

@@ -84,7 +84,26 @@ def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
     return {"gemms_ms": times["gemms"], "contenders": figures}
 
 
+def shorten_peers_search() -> None:
+    """liger-kernel would compile 240 candidates for each layer. It keeps the larger tiles and pipelines."""
+    from liger_kernel.ops import fused_moe_kernels
+    from triton.runtime import Autotuner
+
+    def likely(candidate: Any) -> bool:
+        sizes = candidate.kwargs
+        if "BLOCK_H" in sizes:
+            return sizes["BLOCK_H"] == 512 and sizes["BLOCK_K"] in (2, 8) and candidate.num_warps == 4
+        if "BLOCK_M" in sizes:
+            return sizes["BLOCK_N"] == 128 and sizes["BLOCK_K"] == 32
+        return sizes["BLOCK_K"] == 64 and candidate.num_stages in (3, 4)
+
+    for kernel in vars(fused_moe_kernels).values():
+        if isinstance(kernel, Autotuner):
+            kernel.configs = list(filter(likely, kernel.configs))
+
+
 def run(liger: Any, later: Later) -> dict[str, Any]:
     liger.register_experts()
+    shorten_peers_search()
     print(f"\nExperts at {TOKENS} tokens: time over dense GEMMs (scratch in MiB; error from fp32)")
     return {title: _measure(title, liger, later) for title in LAYERS}

@@ -74,7 +74,8 @@ def test_work_goes_to_the_tensors_device(op):
 @every_op
 @every_dtype
 def test_enough_rows_to_fill_the_device(op, dtype):
-    op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576))
+    # Alpha's gradient is one sum of two million terms that cancel. In `tests/ops` they do not.
+    op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576), frozen=["alpha"])
 
 
 @pytest.fixture

@@ -79,3 +79,12 @@ def test_cross_entropy_tvd_with_masks_an_equal_teacher_and_an_ignored_nan(vocabu
     assert clean["output 1"][1] == 0
     inputs["logits"][2] = math.nan
     assert_identical(run(functional.cross_entropy_tvd, inputs), clean)
+
+
+@pytest.mark.gpu
+@every_dtype
+def test_alphas_gradient_over_many_tiles(dtype):
+    inputs = to(
+        {"x": torch.rand(3333, 576), "alpha": torch.tensor([0.7]), "weight": torch.rand(576)}, "cuda", dtype
+    )
+    assert_right(functional.dyt, formulas.dyt, inputs, upstream=lambda ys: [torch.full_like(ys[0], 2**-7)])

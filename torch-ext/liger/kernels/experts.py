@@ -20,7 +20,6 @@ from .launch import as_rows, cdiv, launch_often, power_of_two, warps
 _TILE = tl.constexpr(ragged.TILE)
 _DROPPED, _STRAY = tl.constexpr(experts.DROPPED), tl.constexpr(experts.STRAY)
 _KEYS = 4096
-_GATHERED = 4096, 1024  # a program's elements, and those of one row
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -74,25 +73,25 @@ def _place(
 
 
 @triton.jit
-def _gather(
-    x: tl.tensor, sources: tl.tensor, used: tl.tensor, out: tl.tensor, stride: tl.tensor,
-    CHOICES: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
+def _spread(
+    x: tl.tensor, slots: tl.tensor, starts: tl.tensor, counts: tl.tensor, out: tl.tensor, stride: tl.tensor,
+    EXPERTS: tl.constexpr, CHOICES: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    first = (tl.program_id(0) // blocks).to(tl.int64) * ROWS
-    if first < tl.load(used):
-        rows = first + tl.arange(0, ROWS)[:, None]
-        cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
-        pair = tl.load(sources + rows).to(tl.int64)
-        values = tl.load(
-            x + pair // CHOICES * stride + cols,
-            (pair >= 0) & (cols < WIDTH),
-            other=0.0,
-            eviction_policy="evict_last",
-        )
-        tl.store(
-            out + rows * WIDTH + cols, values.to(tl.float32), cols < WIDTH, eviction_policy="evict_first"
-        )
+    """A program copies one token to its rows, so x is read once. The first ones write the rows of zeros."""
+    program = tl.program_id(0).to(tl.int64)
+    cols = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    if program < EXPERTS:
+        end = tl.load(starts + program) + tl.load(counts + program)
+        spare = end.to(tl.int64) + tl.arange(0, 8)[:, None]
+        for row in range(0, (_TILE - end % _TILE) % _TILE, 8):
+            mask = (spare + row < tl.cdiv(end, _TILE) * _TILE) & (cols < WIDTH)[None, :]
+            tl.store(out + (spare + row) * WIDTH + cols[None, :], 0.0, mask)
+    else:
+        token = program - EXPERTS
+        values = tl.load(x + token * stride + cols, cols < WIDTH).to(tl.float32)
+        for choice in tl.static_range(CHOICES):
+            slot = tl.load(slots + token * CHOICES + choice).to(tl.int64)
+            tl.store(out + slot * WIDTH + cols, values, cols < tl.where(slot >= 0, WIDTH, 0))
 
 
 @triton.jit
@@ -201,12 +200,12 @@ def route(index: Tensor, routes: Routes) -> None:
 
 
 def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
-    (x, stride), width = as_rows(x), x.shape[1]
-    block = min(_GATHERED[1], power_of_two(width))
-    rows = min(ragged.TILE, _GATHERED[0] // block)
+    (rows, stride), (tokens, width), count = as_rows(x), x.shape, len(routes.counts)
+    block = min(1024, power_of_two(width))
     launch_often(
-        _gather, (len(out) // rows * cdiv(width, block),),
-        x, routes.sources, routes.used, out, stride, routes.slots.shape[1], width, rows, block, num_warps=4,
+        _spread, (count + tokens, cdiv(width, block)),
+        rows, routes.slots, routes.starts, routes.counts, out, stride,
+        count, routes.slots.shape[1], width, block, num_warps=warps(block, 8),
     )  # fmt: skip
 
 

@@ -23,7 +23,6 @@ class _Tiling(NamedTuple):
     warps: int
     stages: int
     programs_per_processor: int = 1
-    group: int = 16
     stored_bytes: int = 256  # of each row, at a time
 
 
@@ -183,7 +182,7 @@ def _run(kernel: Any, tiles: int, a: Tensor, operands: tuple[Any, ...], out: Ten
         kernel, (programs,),
         *(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in operands),
         TensorDescriptor.from_tensor(target, [1, TILE, min(t.n, t.stored_bytes // out.itemsize)]),
-        *arguments, TILE, t.n, t.k, t.group, num_warps=t.warps, num_stages=t.stages,
+        *arguments, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16, num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip
     if target is not out:
         out.copy_(target)
