@@ -83,8 +83,9 @@ def _spread(
     if program < EXPERTS:
         end = tl.load(starts + program) + tl.load(counts + program)
         spare = end.to(tl.int64) + tl.arange(0, 8)[:, None]
-        for row in range(0, (_TILE - end % _TILE) % _TILE, 8):
-            mask = (spare + row < tl.cdiv(end, _TILE) * _TILE) & (cols < WIDTH)[None, :]
+        bound = tl.cdiv(end, _TILE) * _TILE
+        for row in range(0, bound - end, 8):
+            mask = (spare + row < bound) & (cols < WIDTH)[None, :]
             tl.store(out + (spare + row) * WIDTH + cols[None, :], 0.0, mask)
     else:
         token = program - EXPERTS

@@ -217,23 +217,20 @@ def _tiling(
         return _Tiling(rows, block, 0, warps(rows * block, 16))
     # A second level has as many barriers again, and each costs the less the fewer warps share a row.
     tile = max(block, 4096 if levels == 1 else 2048)
-    per_thread = 32 if backward and levels and read_bytes <= 6 else 16
-    if block >= 4096 and levels == 1 and vectors == 2 and read_bytes != 6 and backward:  # a plain RMSNorm
-        per_thread = 8
-    # Two tiles in flight hide the barriers, and are worth a fifth of the bandwidth.
+    # Tiles in flight hide the barriers, and are worth a fifth of the bandwidth.
     # They wait in shared memory, of which AMD has too little and many NVIDIA cards 99 KB.
-    stages = 3 if nvidia and 2 * tile * read_bytes <= 96 << 10 else 1
+    room = (96 << 10) // (tile * read_bytes) if nvidia else 0
+    per_thread, waiting, programs = 16, 2, 16384 // tile
     if vectors > 2:  # their registers leave room for fewer programs
-        return _Tiling(
-            tile // block,
-            block,
-            stages + (stages > 1 and backward and read_bytes <= 4),
-            warps(tile, 16),
-            1 if backward else 3,
-        )
-    return _Tiling(
-        tile // block, block, stages, warps(tile, per_thread), (8192 if backward else 16384) // tile
-    )
+        waiting, programs = (3, 1) if backward else (2, 3)
+    elif backward:
+        programs = 8192 // tile
+        if levels and read_bytes <= 6:
+            per_thread = 32
+        elif levels == 1 and block >= 4096:
+            per_thread = 8
+    stages = 1 + min(waiting, room) if room >= 2 else 1
+    return _Tiling(tile // block, block, stages, warps(tile, per_thread), programs)
 
 
 class _Plan(NamedTuple):
