@@ -16,7 +16,8 @@ from .measure import Later
 
 SUITES = {
     "models": models.run,
-    "limits": limits.run,
+    "cold": limits.run_cold,
+    "longest": limits.run_longest,
     "head": head.run,
     "distillation": head.run_distillation,
     "post-training": post_training.run,

@@ -64,13 +64,17 @@ def _in_new_process(name: str) -> list[float]:
         return list(map(float, subprocess.check_output(command, env=environment, text=True).split()))
 
 
-def run(liger: Any, later: Later) -> dict[str, Any]:
+def run_cold(liger: Any, later: Later) -> dict[str, Any]:
     gc.collect()
     torch.cuda.empty_cache()
     first = {name: _in_new_process(name) for name in ("eager", "ours")}
     print(f"\n{CASES[0].name} with a cold cache: seconds for the first step, and for four new lengths")
     for name, seconds in first.items():
         print(f"  {name:6}", *(f"{s:6.2f}" for s in seconds))
+    return first
+
+
+def run_longest(liger: Any, later: Later) -> dict[str, Any]:
     torch.cuda.set_per_process_memory_fraction(BUDGET_GIB * 2**30 / torch.cuda.mem_get_info()[1])
     try:
         longest = {
@@ -80,7 +84,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     print(f"The longest sequence of {CASES[2].name} in {BUDGET_GIB} GiB: {longest}", flush=True)
-    return {"first_steps_s": first, "longest": longest}
+    return longest
 
 
 if __name__ == "__main__":

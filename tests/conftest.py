@@ -56,9 +56,14 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(monkeypatch):
     torch.manual_seed(0)
+    if GPU and (ROOT / "packaging").is_dir():
+        # The default mapping would download other people's kernels. Kernelizing still resets named layers.
+        monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", {})
+    precision = torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision
     yield
+    torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision = precision  # `Trainer` sets it
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
 
@@ -66,7 +71,6 @@ def _fresh_state():
 @pytest.fixture
 def launches(monkeypatch):
     """Counts Triton's launches by `module.kernel`, and those of the row kernel by formula and direction."""
-    from triton.compiler import CompiledKernel
     from triton.runtime.jit import KernelInterface
 
     counts = Counter()
@@ -74,23 +78,18 @@ def launches(monkeypatch):
     def name_of_formula(x, residual, dy, *rest):
         return f"{rest[-4].fn.__name__[1:]}._{'forward' if dy is None else 'backward'}"
 
-    def count(cls, function_of):
-        stock = cls.__getitem__
+    def counted(kernel, grid):
+        name, run = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", stock(kernel, grid)
 
-        def counted(kernel, grid):
-            function = function_of(kernel)
-            name, run = f"{function.__module__.rpartition('.')[2]}.{function.__name__}", stock(kernel, grid)
+        def call(*args, **options):
+            counts[name_of_formula(*args) if name == "rows._rows" else name] += 1
+            return run(*args, **options)
 
-            def call(*args, **options):
-                counts[name_of_formula(*args) if name == "rows._rows" else name] += 1
-                return run(*args, **options)
+        return call
 
-            return call
-
-        monkeypatch.setattr(cls, "__getitem__", counted)
-
-    count(KernelInterface, lambda kernel: kernel.fn)
-    count(CompiledKernel, lambda kernel: kernel.src.fn.fn)
+    stock = KernelInterface.__getitem__
+    monkeypatch.setattr(KernelInterface, "__getitem__", counted)
+    monkeypatch.setattr("liger.kernels.launch.is_watched", lambda: True)  # `test_gpu.py` has the short cut
     return counts
 
 

@@ -90,6 +90,10 @@ class Returned(TorchDispatchMode):
         return result
 
 
+#: The inputs whose gradients are one tensor, or come from one launch.
+TOGETHER = {"add_rms_norm": ("x", "residual"), "norm_rope": ("q", "k")}
+
+
 @every_op
 def test_each_input_frozen_in_turn(op, device):
     inputs = op.inputs(device)
@@ -105,9 +109,9 @@ def test_each_input_frozen_in_turn(op, device):
             "poly_norm",
             "weight",
         ):
-            addends = ["x", "residual"] if name in ("x", "residual") else []  # they share theirs
+            partners = pair if name in (pair := TOGETHER.get(op.function, ())) else ()
             with Returned() as fewer:
-                run(op.ours, inputs, frozen=[name, "cos", "sin", *addends])
+                run(op.ours, inputs, frozen=[name, "cos", "sin", *partners])
             size = inputs[name].numel()
             assert sum(s.numel() == size for s in fewer.shapes) < sum(
                 s.numel() == size for s in everything.shapes

@@ -95,9 +95,10 @@ def test_past_2_to_the_31_elements_and_65535_sequences(op):
     """Many copies of one sequence: the last one's results must be those of that sequence alone."""
     if "reduction" in inspect.signature(op.bare).parameters:
         op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
-    small = to(op.make((1, 4), 2048), "cuda", torch.bfloat16)
+    width = 1024 if op.function == "group_norm" else 2048  # it has six channels of that
+    small = to(op.make((1, 4), width), "cuda", torch.bfloat16)
     copies = 2**31 // next(iter(small.values())).numel() + 3
-    shared = [name for name, t in op.make((3, 5), 2048).items() if len(t) == len(small[name]) != 3]
+    shared = [name for name, t in op.make((2, 4), width).items() if len(t) == len(small[name])]
     huge = {
         name: t if name in shared else t.repeat(copies, *[1] * (t.dim() - 1)) for name, t in small.items()
     }

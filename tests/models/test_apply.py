@@ -315,11 +315,12 @@ def test_an_error_in_forward_leaves_the_head_disarmed(reference_device):
 
 def test_the_report_says_what_was_swapped_and_why_not(reference_device):
     assert str(liger.apply(small("bitnet"), rope=False)).splitlines() == [
-        "liger on plain PyTorch (cpu): 13 swapped, 4 left",
+        "liger on plain PyTorch (cpu): 15 swapped, 4 left",
         "  swapped fused_linear_cross_entropy    1 x BitNetForCausalLM",
         "  swapped cross_entropy                 1 x BitNetForCausalLM",
         "  swapped fusions                       2 x BitNetDecoderLayer",
         "  swapped rms_norm                      9 x BitNetRMSNorm",
+        "  swapped relu_squared                  2 x ReLUSquaredActivation",
         "  left    rope                          2 x BitNetAttention: switched off",
         "  left    swiglu                        2 x BitNetMLP: "
         "it holds ffn_sub_norm.weight beside its projections",

@@ -46,7 +46,7 @@ def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
     assert launches == {
         "norm._forward": 5,
         "norm._backward": 5,
-        "rope._rope": 2 * (3 if triton_device.type == "cpu" else 1),  # see the next test
+        "rope._rope": 2 * (2 if triton_device.type == "cpu" else 1),  # see the next test
         "norm_rope._backward": 2,
         "tiles._sum_rows": 5 + 2,
         "glu._glu": 2 * 2,
@@ -59,7 +59,7 @@ def test_attention_gets_its_q_and_k_again(triton_device, launches):
     liger.apply(model)
     ids = batch(triton_device)["input_ids"]
     step(model, {"input_ids": ids, "labels": ids})
-    assert launches["rope._rope"] == 2 * 3
+    assert launches["rope._rope"] == 2 * 2
 
 
 def test_layers_that_are_compiled_one_by_one_share_a_graph(reference_device):
@@ -228,7 +228,7 @@ def test_forward_has_the_same_bits_with_and_without_gradients(device):
 def test_a_tensor_that_changes_after_it_was_saved_is_noticed():
     x = torch.ones(3, requires_grad=True)
     q, other = 2 * x, 3 * x
-    with recompute.recomputed([q], [lambda: torch.full((3,), 2.0)]):
+    with recompute.recomputed([q], lambda: [torch.full((3,), 2.0)]):
         unchanged = q[1:].square()
         changed, spoiled = q.add_(1).square(), other.square()
     other.add_(1)
@@ -292,13 +292,16 @@ class Layer(torch.nn.Module):
 """
 
 
+def loaded(folder, source):
+    (folder / "own.py").write_text(source)
+    spec = importlib.util.spec_from_file_location("own", folder / "own.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module.Layer()
+
+
 @pytest.fixture
 def layer(tmp_path):
-    path = tmp_path / "own.py"
-    path.write_text(LAYER)
-    spec = importlib.util.spec_from_file_location("own", path)
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.Layer(), path
+    return loaded(tmp_path, LAYER), tmp_path / "own.py"
 
 
 @pytest.mark.parametrize("shape", [(3, 8), (8,)], ids=["alike", "broadcast"])
@@ -325,3 +328,87 @@ def test_a_source_that_is_not_what_runs_is_not_used(edit, layer, reference_devic
     edit(layer[1])
     (entry,) = liger.apply(layer[0]).left
     assert (entry.op, entry.reason) == ("fusions", "the source of its forward is missing or has changed")
+
+
+@pytest.mark.parametrize(
+    "child", ["input_layernorm", "self_attn.q_norm", "self_attn.q_proj", "mlp", "mlp.down_proj"]
+)
+def test_a_hook_may_go_between_a_checkpoints_two_passes(child, reference_device):
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    model.gradient_checkpointing_enable()
+
+    def watched(**inputs):
+        with model.model.layers[1].get_submodule(child).register_forward_hook(lambda *_: None):
+            return model(**inputs)
+
+    assert_same_step(step(model, call=watched), step(stock))
+
+
+def test_accelerates_hook_gets_a_tensor(reference_device):
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    class Doubling(ModelHook):
+        def pre_forward(self, module, x):
+            return (2 * x,), {}
+
+    stock, model = pair("llama")
+    liger.apply(model)
+    for m in (stock, model):
+        add_hook_to_module(m.model.layers[0].mlp, Doubling())
+    assert_same_step(step(model), step(stock))
+
+
+BLOCK = """
+import functools, torch
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+def checkpointed(forward):
+    return functools.wraps(forward)(lambda self, x: checkpoint(forward, self, x, use_reentrant=True))
+
+class Attention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q_proj, self.k_proj = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
+
+    #DECORATOR
+    def forward(self, hidden_states):
+        #FIRST
+        q, k = self.q_proj(hidden_states)[:, None], self.k_proj(hidden_states)[:, None]
+        q, k = apply_rotary_pos_emb(q, k, torch.ones(1, 1, 8), torch.ones(1, 1, 8))
+        return (q * k)[:, 0]
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = torch.nn.RMSNorm(8, 1e-5), Attention()
+
+    def forward(self, hidden):
+        residual = hidden
+        hidden = self.norm(hidden)
+        branch = self.attention(hidden)#TAIL
+        #LAST
+        return residual + branch
+"""
+CHANGES = {
+    "none": ("", ""),
+    "a decorator": ("#DECORATOR", "@checkpointed"),
+    "a weight changes first": ("#FIRST", "self.q_proj.weight.data.clamp_(-0.1, 0.1)"),
+    "a condition": ("#TAIL", " if len(hidden) > 9 else hidden"),
+    "a hook on the stream": ("#LAST", "residual.register_hook(lambda g: 0 * g)"),
+    "a hook on the norm's result": ("#LAST", "hidden.register_hook(lambda g: 2 * g)"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_code_that_only_looks_like_the_pattern(change, tmp_path, reference_device):
+    stock = loaded(tmp_path, BLOCK.replace(*change))
+    ours, x, found = copy.deepcopy(stock), torch.randn(2, 3, 8), []
+    liger.apply(ours)
+    for layer in (ours, stock):
+        leaf = x.clone().requires_grad_()
+        y = layer(1 * leaf)
+        y.sin().sum().backward()
+        found.append([y, leaf.grad, *(p.grad for p in layer.parameters())])
+    torch.testing.assert_close(*found)

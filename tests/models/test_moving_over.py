@@ -141,7 +141,7 @@ with pytest.raises(ImportError, match=r"ignores kernels 0.16.0.* Install 'kernel
     liger.kernelize(model)
 with pytest.warns(UserWarning, match="ignores kernels 0.16.0"):
     liger.kernel_mapping()
-assert len(liger.apply(model).swapped) == 11
+assert len(liger.apply(model).swapped) == 13
 assert_same_step(step(model), step(stock))
 """
     path = os.pathsep.join([str(tmp_path), *sys.path])

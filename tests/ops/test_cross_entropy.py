@@ -98,9 +98,12 @@ def test_many_chunks_do_not_pile_up_rounding_errors(reference_device):
 def test_more_row_blocks_than_a_group_of_tiles(triton_device, monkeypatch):
     from liger.kernels import linear_cross_entropy as fused
 
+    t = fused._Tiling()
     if triton_device.type == "cpu":  # the same walk over tiles, at a size that the interpreter bears
-        monkeypatch.setattr(fused, "_TILING", fused._TILING._replace(m=16, group=2))
-    check(make(triton_device, torch.bfloat16, tokens=fused._TILING.m * fused._TILING.group + 5, width=136))
+        t = t._replace(m=16, group=2)
+    monkeypatch.setattr(fused, "_tiling", lambda *_: t)
+    inputs = make(triton_device, torch.bfloat16, tokens=t.m * t.group + 5, width=136)
+    check(inputs, skip_ignored=False)
 
 
 MASKS = {

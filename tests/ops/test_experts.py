@@ -102,3 +102,15 @@ def test_an_expert_that_does_not_exist(stray, device):
 @pytest.mark.parametrize(("count", "inner", "choices"), [(128, 768, 8), (4, 2880, 2)])
 def test_many_tiles_for_each_program(count, inner, choices):
     check(to(experts_inputs((3001,), 1024, count, inner, choices), "cuda", torch.bfloat16))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_the_unused_rows_are_no_anomaly(device):
+    inputs = to(experts_inputs((9,), 24, experts=9, choices=1), device, torch.float32)
+    inputs["index"].zero_()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        with torch.autograd.detect_anomaly():
+            check(inputs)
+    finally:
+        torch.use_deterministic_algorithms(False)

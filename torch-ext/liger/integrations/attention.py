@@ -99,14 +99,32 @@ def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
+def _only_binds_names(statement: ast.stmt) -> bool:
+    """Whether it cannot change a weight or end the call, so that a projection may run before it."""
+    for node in ast.walk(statement):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):  # a docstring
+            continue
+        if isinstance(node, ast.stmt) and not isinstance(node, (ast.Assign, ast.If, ast.Raise, ast.Assert)):
+            return False
+        if isinstance(node, (ast.Attribute, ast.Subscript)) and isinstance(node.ctx, ast.Store):
+            return False
+        if (
+            isinstance(node, ast.Call)
+            and not _child_called(node)
+            and re.fullmatch(r"self\.\w+|.*_", ast.unparse(node.func))
+        ):
+            return False
+    return True
+
+
 def _take_projections(method: Any, inner: Any) -> tuple[str, ...]:
-    """Those in plain assignments, up to any use of the first input that could change it."""
+    """Those in plain assignments, up to anything that could change them or the input."""
     x, names = method.args.args[1].arg, []
     for statement in method.body:
         calls = [n for n in ast.walk(statement) if _child_called(n) and ast.unparse(n.args[0]) == x]  # type: ignore[attr-defined]
         text = ast.unparse(statement)
         harmless = len(calls) + len(re.findall(rf"\b{x}\.(shape|size|dtype|device)\b", text))
-        if len(re.findall(rf"\b{x}\b", text)) > harmless or re.search(r"\breturn\b", text):
+        if len(re.findall(rf"\b{x}\b", text)) > harmless or not _only_binds_names(statement):
             break
         if isinstance(statement, ast.Assign) and not re.search(r"\b(if|for|and|or|lambda)\b", text):
             for call in calls:

@@ -14,6 +14,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import itertools
 import re
 from collections.abc import Callable
 from types import CodeType, FunctionType
@@ -27,20 +28,34 @@ from ..ops import linear
 from ..ops.add_norm import add_norm
 from ..recognition.verdict import untraced
 from . import swaps
-from .rewriting import as_global, code_of, definition, parsed, rewrapped
+from .rewriting import as_global, code_of, definition, mentions, parsed, rewrapped
 
 _TAKES, _COPY = "_liger_takes", add_op_namespace_prefix("copy")
 
 
+def _passes_input_on(function: Any) -> bool:
+    """Whether each of its decorators is known to hand the input over untouched."""
+    if not hasattr(function, "__wrapped__"):
+        return True
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith(("transformers.utils.deprecation", "kernels.")) and _passes_input_on(
+        function.__wrapped__
+    )
+
+
 def offer(module: nn.Module, names: tuple[str, ...]) -> None:
     """The module's present `forward` takes these projections of its input from the norm before it."""
-    vars(module)[_TAKES] = swaps.Note(forward=swaps.own_forward(module), names=names)
+    forward = swaps.own_forward(module)
+    if _passes_input_on(forward):
+        vars(module)[_TAKES] = swaps.Note(forward=forward, names=names)
 
 
 def _projections(module: Any) -> tuple[str, ...]:
     """A hook could change the input, or watch its gradient. transformers' own only records the output."""
     takes = getattr(module, _TAKES, None)
     if takes is None or not torch.is_grad_enabled() or swaps.own_forward(module) is not takes.forward:
+        return ()
+    if "_old_forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
         return ()
     watchers = [*module._forward_hooks.values()]
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
@@ -73,6 +88,38 @@ class Fused(NamedTuple):
     norms: tuple[str, ...]
 
 
+def _reads(name: str, statements: list[Any]) -> list[ast.AST]:
+    """The nodes that read `name` directly, until a plain assignment gives it another value."""
+    found: list[ast.AST] = []
+    for statement in statements:
+        for node in ast.walk(statement):
+            children = (child for child in ast.iter_child_nodes(node) if isinstance(child, ast.Name))
+            found += [
+                node
+                for child in children
+                if child.id == name and (isinstance(child.ctx, ast.Load) or isinstance(node, ast.AugAssign))
+            ]
+        if isinstance(statement, ast.Assign) and mentions(statement.targets[0], name):
+            break
+    return found
+
+
+def _is_only_an_operand(name: str, statements: list[Any]) -> bool:
+    stream = re.compile(r".*, _liger_input = .*")  # a later `branch`, which adds it
+    rest = list(itertools.takewhile(lambda statement: not stream.match(ast.unparse(statement)), statements))
+    return all(isinstance(node, ast.BinOp) for node in _reads(name, rest))
+
+
+def _sole_reader(name: str, statements: list[Any]) -> Any:
+    """The call `self.child(name, ...)` that the first statement assigns, if nothing else reads `name`."""
+    call = statements[0].value if isinstance(statements[0], ast.Assign) else None
+    call = call.value if isinstance(call, ast.Subscript) else call
+    if not isinstance(call, ast.Call) or not re.fullmatch(r"self\.\w+", ast.unparse(call.func)):
+        return None
+    first = call.args[:1] or [keyword.value for keyword in call.keywords if keyword.arg == "hidden_states"]
+    return call if list(map(ast.unparse, first)) == [name] and len(_reads(name, statements)) == 1 else None
+
+
 @functools.cache
 def _fused(inner: Any) -> Fused | str:
     method = definition(inner)
@@ -85,12 +132,17 @@ def _fused(inner: Any) -> Fused | str:
         if found:
             r, h, norm = found.groups()
             adds = before in (f"{h} = {r} + {h}", f"{h} = {h} + {r}")
-            consumer = re.fullmatch(rf"([\w, ()]+ = (self\.\w+)\((?:hidden_states=)?){h}([,)].*)", after)
-            arguments = f"self.{norm}, {h}, {r if adds else None}, {consumer and consumer[2]}"
-            new = [parsed(f"{h}, {r}, _liger_input = {as_global(inner, branch)}({arguments})", body[i + 1])]
-            if consumer:
-                new.append(parsed(f"{consumer[1]}_liger_input{consumer[3]}", body[i + 2]))
-            body[i - adds : i + 2 + bool(consumer)] = [*new, parsed("del _liger_input", body[i + 1])]
+            if not adds and not _is_only_an_operand(r, body[i + 2 :]):  # it would not be the very input
+                continue
+            call = _sole_reader(h, body[i + 2 :]) if after else None
+            arguments = f"self.{norm}, {h}, {r if adds else None}, {call and ast.unparse(call.func)}"
+            for node in ast.walk(call) if call else ():
+                if isinstance(node, ast.Name) and node.id == h:
+                    node.id = "_liger_input"
+            body.insert(i + 2 + bool(call), parsed("del _liger_input", body[i + 1]))
+            body[i - adds : i + 2] = [
+                parsed(f"{h}, {r}, _liger_input = {as_global(inner, branch)}({arguments})", body[i + 1])
+            ]
             norms.append(norm)
             lines[i + 1 - adds : i + 3] = [""] * (2 + adds)  # no statement is taken twice
     return Fused(code_of(method, inner), tuple(norms))

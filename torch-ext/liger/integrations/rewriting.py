@@ -17,10 +17,11 @@ def rewrapped(function: Any, code: CodeType) -> Any:
     closure, inner = getattr(function, "__closure__", None), getattr(function, "__wrapped__", None)
     if inner is not None:
         changed = rewrapped(inner, code)
-        if isinstance(changed, str) or not any(cell.cell_contents is inner for cell in closure or ()):
+        holds = [cell != CellType() and cell.cell_contents is inner for cell in closure or ()]
+        if isinstance(changed, str) or not any(holds):
             return "a decorator hides its forward"
         code = function.__code__
-        closure = tuple(CellType(changed) if cell.cell_contents is inner else cell for cell in closure or ())
+        closure = tuple(CellType(changed) if held else cell for cell, held in zip(closure or (), holds))
     copy = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy if inner is None else functools.update_wrapper(copy, changed)

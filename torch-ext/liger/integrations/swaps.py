@@ -16,7 +16,7 @@ from typing import Any
 from torch import nn
 
 from .. import layers
-from ..ops.linear import can_skip
+from ..ops.linear import can_skip, saving_is_hooked
 from ..ops.norm import Norm
 from ..recognition.verdict import VERDICT
 
@@ -99,8 +99,11 @@ def foreign_forward(module: nn.Module) -> bool:
 
 
 def fusable_norm(module: Any) -> Norm | None:
-    """What a module computes, if it is a norm on our op whose call nothing would miss."""
-    if not isinstance(module, nn.Module) or not can_skip(module):
+    """What a module computes, if it is a norm on our op whose call nothing would miss.
+
+    Not under a checkpoint: its replay must save what the first pass saved, whatever hooks came or went.
+    """
+    if not isinstance(module, nn.Module) or not can_skip(module) or saving_is_hooked():
         return None
     if _slot(module, "forward") != "forward" or own_forward(module) is not layers.LigerRMSNorm.forward:
         return None

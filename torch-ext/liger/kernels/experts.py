@@ -15,7 +15,7 @@ from torch import Tensor
 from ..reference import dense, experts, ragged
 from ..reference.experts import Gate, Routes
 from .glu import phi_of
-from .launch import as_rows, cdiv, launch_often, power_of_two, warps
+from .launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
 
 _TILE = tl.constexpr(ragged.TILE)
 _DROPPED, _STRAY = tl.constexpr(experts.DROPPED), tl.constexpr(experts.STRAY)
@@ -93,6 +93,17 @@ def _spread(
         for choice in tl.static_range(CHOICES):
             slot = tl.load(slots + token * CHOICES + choice).to(tl.int64)
             tl.store(out + slot * WIDTH + cols, values, cols < tl.where(slot >= 0, WIDTH, 0))
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _clear(
+    out: tl.tensor, used: tl.tensor, n_rows: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    end = n_rows.to(tl.int64) * WIDTH
+    first = tl.load(used).to(tl.int64) * WIDTH + tl.program_id(0) * BLOCK
+    for start in range(first, end, tl.num_programs(0) * BLOCK):
+        places = start + tl.arange(0, BLOCK)
+        tl.store(out + places, 0.0, places < end)
 
 
 @triton.jit
@@ -195,9 +206,9 @@ def route(index: Tensor, routes: Routes) -> None:
     shares = routes.used.new_empty((blocks, bins))
     keys = shares.new_empty(blocks * _KEYS, dtype=torch.int16 if count < 2**15 else torch.int32)
     launch_often(
-        _count, (blocks,), index, keys, shares, routes.slots, pairs, count, bins, _KEYS, num_warps=16
+        _count, (blocks,), (index, keys, shares, routes.slots), pairs, count, bins, _KEYS, num_warps=16
     )
-    launch_often(_place, (blocks, count), keys, shares, *routes, count, bins, _KEYS, num_warps=8)
+    launch_often(_place, (blocks, count), (keys, shares, *routes), count, bins, _KEYS, num_warps=8)
 
 
 def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
@@ -205,9 +216,14 @@ def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
     block = min(1024, power_of_two(width))
     launch_often(
         _spread, (count + tokens, cdiv(width, block)),
-        rows, routes.slots, routes.starts, routes.counts, out, stride,
+        (rows, routes.slots, routes.starts, routes.counts, out), stride,
         count, routes.slots.shape[1], width, block, num_warps=warps(block, 8),
     )  # fmt: skip
+
+
+def clear(rows: Tensor, routes: Routes) -> None:
+    programs = 8 * hardware(rows.device).processors
+    launch_often(_clear, (programs,), (rows, routes.used), *rows.shape, 4096, num_warps=4)
 
 
 def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
@@ -215,7 +231,7 @@ def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: R
     block = min(1024, power_of_two(width))
     launch_often(
         _combine, (tokens, cdiv(width, block)),
-        rows, dense(bias), dense(weights), routes.slots, routes.owners, out, choices, width, block,
+        (rows, dense(bias), dense(weights), routes.slots, routes.owners, out), choices, width, block,
         num_warps=warps(block, 8),
     )  # fmt: skip
 
@@ -227,7 +243,7 @@ def _activate(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, *tenso
     numbers = tuple(min(number, 3e38) for number in (gate.limit, *gate.bounds(), gate.alpha, gate.lift))
     launch_often(
         _activation, (len(x) // rows,),
-        x, dense(bias), *tensors, routes.sources, routes.used, routes.owners, numbers,
+        (x, dense(bias), *tensors, routes.sources, routes.used, routes.owners), numbers,
         gate.activation, gate.layout, gate.limit != math.inf, width, rows, block, num_warps=4,
     )  # fmt: skip
 

@@ -80,7 +80,7 @@ def _simplex(
         result = xs * (dys - total(xs * dys, row, 0, 0))
     else:
         support = tl.where(xs > 0, 1.0, xs)
-        result = support * (dys - total(support * dys, row, 0, 0) / total(support, row, 0, 1))
+        result = support * (dys - tl.div_rn(total(support * dys, row, 0, 0), total(support, row, 0, 1)))
     return result, result, (0.0, 0.0, 0.0, 0.0)
 
 

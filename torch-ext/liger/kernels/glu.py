@@ -91,7 +91,7 @@ def _launch(
     tensors, strides = zip(*[*rows, (None, 0)][:3])
     launch_often(
         _glu, (elements // width * cdiv(width, block),),
-        *tensors, *outputs, *strides, 2 * width if packed else width, width, activation, block,
+        (*tensors, *outputs), *strides, 2 * width if packed else width, width, activation, block,
         num_warps=warps(block, _PER_THREAD),
     )  # fmt: skip
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton import knobs
 
 
 class Hardware(NamedTuple):
@@ -38,29 +40,48 @@ def launch(
 
 
 _compiled: dict[tuple[Any, ...], Any] = {}
-_VALUES = frozenset((type(None), bool, int, float, str, tuple))
 
 
-def launch_often(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+def launch_often(
+    kernel: Any,
+    grid: tuple[int, ...],
+    tensors: tuple[Any, ...],
+    *values: Any,
+    key: Any = None,
+    **options: Any,
+) -> None:
     """`launch`, for the kernels that run in every layer, where the host's time counts.
 
-    Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA
-    that depends on a tensor's dtype and alignment and on the other values alone, so it is
-    remembered by those. The first argument is a tensor, and no tuple may hold one.
+    Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
+    depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
+    those. Any tensor but the first may be None. `key` may stand for values that are slow to hash.
     """
-    index = arguments[0].get_device()
-    plain = [a if type(a) in _VALUES or not isinstance(a, Tensor) else a.data_ptr() for a in arguments]
-    facts = [a if a is value else (a.dtype, value % 16) for a, value in zip(arguments, plain)]
-    key = (id(kernel), index, *facts, *options.values())
-    compiled = _compiled.get(key)
-    if compiled is not None:
-        compiled[(*grid, 1, 1)](*plain, stream=torch._C._cuda_getCurrentRawStream(index))
+    index = tensors[0].get_device()
+    pointers = [t if t is None else t.data_ptr() for t in tensors]
+    facts = (
+        id(kernel),
+        index,
+        key or values,
+        *options.values(),
+        *[t if t is None else t.dtype for t in tensors],
+    )
+    aligned = math.gcd(16, *filter(None, pointers)) == 16
+    found = _compiled.get(facts) if aligned else None
+    if found is not None and not is_watched():
+        x, y, *_ = *grid, 1
+        found[0](x, y, 1, torch._C._cuda_getCurrentRawStream(index), *found[1], *pointers, *values)
         return
-    compiled = launch(kernel, grid, *arguments, **options)
-    if hardware(arguments[0].device).nvidia:
+    compiled = launch(kernel, grid, *tensors, *values, **options)
+    if aligned and compiled is not None and hardware(tensors[0].device).nvidia:
         if len(_compiled) >= 4096:  # every new length adds a few
             _compiled.clear()
-        _compiled[key] = compiled
+        _compiled[facts] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def is_watched() -> bool:
+    """Whether a profiler has hooks in Triton, which the remembered launch would not call."""
+    hook = knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:

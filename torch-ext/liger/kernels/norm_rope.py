@@ -127,9 +127,9 @@ def _backward(
 
 
 def forward(
-    q: Tensor, k: Tensor | None, q_weight: Tensor, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     interleaved: bool, half_width: bool, eps: float, offset: float, round_first: bool, dtype: Any,
-    q_out: Tensor, k_out: Tensor | None,
+    q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
     weights, norm = (dense(q_weight), dense(k_weight)), (eps, offset, round_first, dtype != q.dtype)
     rotate(q, k, cos, sin, interleaved, half_width, False, False, None, q_out, k_out, weights, norm)
@@ -153,7 +153,7 @@ def backward(
     partial = partials(programs * blocks, dweights)
     launch_often(
         _backward, (programs, blocks),
-        q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial,
+        (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
         q_strides, k_strides, table_strides(cos), table_strides(sin), (eps, offset), batch * length, length,
         q_heads, k_heads, head_block, width // 2, block, interleaved, half_width,
         _STAGES if device.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),

@@ -207,7 +207,8 @@ def rotate(
     strides = [None if t is None else t.stride()[:3] for t in (q, k, q_out, k_out)]
     launch_often(
         _rope, (batch * length,),
-        q, k, q_out, k_out, cos, sin, *weights, norm[:2], *strides, table_strides(cos), table_strides(sin),
+        (q, k, q_out, k_out, cos, sin, *weights), norm[:2], *strides,
+        table_strides(cos), table_strides(sin),
         length, q_heads, q_block, k_heads, k_block,
         width, pairs, block, interleaved, half_width, transposed, *norm[2:],
         num_warps=warps(q_block * 2 * block, _PER_THREAD),

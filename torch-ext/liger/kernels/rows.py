@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,7 +33,8 @@ from .tiles import indices, load_tile, rounded, sum_partials
 SLOTS = tl.constexpr(8)
 
 
-class Formula(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Formula:
     function: Any
     levels: tuple[str, ...]  # "sum" or "amax" for each round of sums; a round may use the one before
     flags: tuple[Any, ...] = ()
@@ -240,6 +242,7 @@ class _Plan(NamedTuple):
     fold: int  # columns whose shares of a parameter's gradient a program adds up
     width: Any
     constants: tuple[Any, ...]
+    serial: object  # stands for all the rest, and is quick to hash
 
 
 @functools.lru_cache(1024)
@@ -253,7 +256,9 @@ def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, de
     most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
     constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold), t[:3])
     # A width that changes with the data must not compile anew.
-    return _Plan(t, blocks, most, fold, tl.constexpr(width) if s.kinds[:1] == "c" else width, constants)
+    return _Plan(
+        t, blocks, most, fold, tl.constexpr(width) if s.kinds[:1] == "c" else width, constants, object()
+    )
 
 
 def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
@@ -280,29 +285,25 @@ def run(
     Any but x may be None. `known` holds the first level's sums, (rows, SLOTS), if the caller has them.
     """
     x, residual, dy, dsummed = inputs
-    width, read_bytes = x.shape[-1], sum(t.itemsize for t in inputs if t is not None)
+    width, other = x.shape[-1], dsummed if residual is None else residual
+    read_bytes = x.itemsize + (0 if dy is None else dy.itemsize) + (0 if other is None else other.itemsize)
     p = _plan(f, s, width, read_bytes, dy is not None, x.device)
     all_rows = x.numel() // width
     n_rows, passes = all_rows // s.groups, f.levels if p.blocks > 1 and known is None else ()
     if residual is not None and passes:
-        x, residual = torch.add(x, residual, out=outputs[1]), None
-        outputs = (outputs[0], None, None)
+        x, other, outputs = torch.add(x, residual, out=outputs[1]), None, (outputs[0], None, None)
     x, x_stride = as_rows(x)
     dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
-    other_stride = 0
-    if residual is not None:
-        residual, other_stride = as_rows(residual)
-    elif dsummed is not None:
-        dsummed, other_stride = as_rows(dsummed)
-    programs = min(cdiv(n_rows, p.tiling.rows), p.most_programs)
-    padding = (None,) * (4 - len(parameters))
+    other, other_stride = (None, 0) if other is None else as_rows(other)
+    reads = (x, other, None, None) if dy is None else (x, None, dy, other)
+    programs, strides = min(cdiv(n_rows, p.tiling.rows), p.most_programs), (x_stride, other_stride, dy_stride)
+    four = (*map(dense, parameters), None, None, None, None)[:4]
 
     def launch(outputs: Sequence[Any], partials: Sequence[Any], sums: Sequence[Any]) -> None:
         launch_often(
-            _rows, (programs * p.blocks * s.groups,),
-            x, residual, dy, dsummed, *outputs, *map(dense, parameters), *padding, *partials, *sums,
-            (x_stride, other_stride, dy_stride), (s.groups, p.blocks, s.repeat), numbers,
-            p.width, n_rows, programs, *p.constants, num_warps=p.tiling.warps,
+            _rows, (programs * p.blocks * s.groups,), (*reads, *outputs, *four, *partials, *sums),
+            strides, (s.groups, p.blocks, s.repeat), numbers, p.width, n_rows, programs, *p.constants,
+            key=(p.serial, strides, n_rows), num_warps=p.tiling.warps,
         )  # fmt: skip
 
     sums = [known, None]

@@ -67,4 +67,4 @@ def sum_partials(partial: Tensor | None, out: Tensor | None) -> None:
     n_rows, width = partial.shape
     # Few, narrow programs are bound by latency, so each takes many rows at once.
     rows, block = (512, 16) if n_rows > 16 else (16, 512)
-    launch_often(_sum_rows, (cdiv(width, block),), partial, out, n_rows, width, rows, block, num_warps=8)
+    launch_often(_sum_rows, (cdiv(width, block),), (partial, out), n_rows, width, rows, block, num_warps=8)

@@ -25,7 +25,7 @@ class _AddNorm(torch.autograd.Function):
         ctx.settings = settings[:4]
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
-        cast = y.to(weights[0].dtype) if weights else y
+        cast = y.to(weights[0].dtype) if weights and weights[0].dtype != y.dtype else y
         return (
             y,
             x.detach() if summed is None else summed,
@@ -36,19 +36,22 @@ class _AddNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Any, dsummed: Any, *incoming: Any) -> Any:
         first_derivative_only("add_rms_norm")
         (summed, weight, bias, *weights), needs = ctx.saved_tensors, ctx.needs_input_grad
-        wanted = [
-            [g is not None and need for need in needs[5 + 2 * i : 7 + 2 * i]] for i, g in enumerate(incoming)
-        ]
-        used = [(g, w) for g, w in zip(incoming, weights) if g is not None]
+        gradients, asks_y = list(map(linear.rows, incoming)), any(needs[5::2])
+        used = [(g, w) for g, w in zip(gradients, weights) if g is not None]
         if used:
             through = linear.input_gradient(*used[0], [g for g, _ in used[1:]], [w for _, w in used[1:]])
-            dy = through if dy is None else through + dy
+            dy = through if dy is None else through + linear.rows(dy)
         dx, dweight, dbias, y = dsummed, None, None, None
-        if dy is not None:
-            asked = [needs[1] or needs[2], *needs[3:5], any(want[0] for want in wanted)]
+        if dy is not None:  # the kernel takes it as rows, whatever its shape
+            asked = [needs[1] or needs[2], needs[3], needs[4], asks_y and len(used) > 0]
             dx, dweight, dbias, y = norm.backward(summed, weight, bias, dy, dsummed, *ctx.settings, asked)
-        y = None if y is None else y.to(weights[0].dtype)
-        rest = [d for g, want in zip(incoming, wanted) for d in linear.parameter_gradients(y, g, want)]
+        if y is not None and y.dtype != weights[0].dtype:
+            y = y.to(weights[0].dtype)
+        rest: list[Any] = []
+        for i, g in enumerate(gradients):
+            rest += (
+                (None, None) if g is None else linear.parameter_gradients(y, g, needs[5 + 2 * i : 7 + 2 * i])
+            )
         return None, dx if needs[1] else None, dx if needs[2] else None, dweight, dbias, *rest
 
 

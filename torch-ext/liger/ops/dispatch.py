@@ -39,7 +39,9 @@ def _module(layer: str, name: str) -> Any:
 
 def runs_kernels(x: Tensor) -> bool:
     """Whether Triton serves an op that works on tensors such as `x`."""
-    return uses_triton(x.device) and x.dtype != torch.float64 and x.numel() > 0
+    return (
+        (_has_triton() if x.is_cuda else uses_triton(x.device)) and x.dtype != torch.float64 and x.numel() > 0
+    )
 
 
 def backend(name: str, x: Tensor) -> Any:
@@ -65,7 +67,7 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     def on_device(*args: Any) -> Any:
         # Triton launches on the current device, wherever its arguments are.
         index = args[0].get_device()
-        if index < 0 or index == torch.accelerator.current_device_index():
+        if index < 0 or index == torch._C._accelerator_getDeviceIndex():
             return run(*args)
         with torch.accelerator.device_index(index):
             return run(*args)
@@ -108,9 +110,14 @@ def kernel_op(module: str, function: str, schema: str) -> Callable[[Callable[...
     return register
 
 
+def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """It takes the host half the time of `new_empty`."""
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
 def gradient_like(x: Tensor | None, needed: bool) -> Tensor | None:
     """A dense buffer for the gradient of `x`, or None if nobody needs it."""
-    return x.new_empty(x.shape) if needed and x is not None else None
+    return dense_like(x) if needed and x is not None else None
 
 
 def distinct(*tensors: Any) -> tuple[Any, ...]:
@@ -130,7 +137,7 @@ def tracks(x: Tensor | None) -> bool:
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype that autocast would give to a `linear` of `x`, or None if it would not cast."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     if kind == "meta" or x.dtype == torch.float64 or not torch.is_autocast_enabled(kind):
         return None
     return torch.get_autocast_dtype(kind)

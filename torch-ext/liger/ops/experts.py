@@ -25,7 +25,7 @@ _GATE = "str activation, str layout, float limit, bool late, float alpha, float 
 
 
 def _allocate_routes(x: Tensor, index: Tensor, experts: int) -> Any:
-    tiles = (index.numel() + experts * (TILE - 1)) // TILE + 1
+    tiles = (index.numel() + experts * (TILE - 1) + 1) // TILE
     shapes = (index.shape, (tiles * TILE,), (1,), (experts,), (experts,), (tiles,))
     return tuple(index.new_empty(shape, dtype=torch.int32) for shape in shapes)
 
@@ -101,7 +101,9 @@ def _gradient_of(weight: Tensor) -> Tensor:
 
 def _run_up(x: Tensor, weight: Tensor, routes: list[Tensor]) -> Tensor:
     r = _Rows(x, weight, routes)
-    return r.times(r.gathered(x), weight.mT)
+    inner = r.times(r.gathered(x), weight.mT)
+    r.kernels.clear(inner, r.routes)
+    return inner
 
 
 def _run_up_backward(x: Tensor, weight: Tensor, dy: Tensor, routes: list[Tensor], needs: list[bool]) -> Any:
@@ -131,6 +133,8 @@ def _run_down_backward(
     r.kernels.activation_backward(
         inner, inner_bias, Gate(*gate), r.routes, weights, r.times(rows, weight), dinner, active, dweights
     )
+    if needs[0]:
+        r.kernels.clear(dinner, r.routes)
     if bias is not None and needs[4]:
         with torch.autocast(dy.device.type, enabled=False):
             of_bias = dy.to(wide) @ bias.to(wide).T

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from ..reference.glu import halves
 from . import checks, linear
-from .dispatch import distinct, first_derivative_only, gradient_like, kernel_op, tracks
+from .dispatch import dense_like, distinct, first_derivative_only, gradient_like, kernel_op, tracks
 from .sharding import by_rows, is_dtensor
 
 
 @kernel_op("glu", "forward", "(Tensor gate, Tensor? up, str activation) -> Tensor")
 def _forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
-    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
+    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2)) if up is None else dense_like(gate)
 
 
 @kernel_op(
@@ -42,7 +42,10 @@ class _GLU(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         first_derivative_only("swiglu" if ctx.activation == "silu" else "geglu")
         (gate, up, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        dgate, dup, y = _backward(gate, up, dy if weight is None else dy @ weight, ctx.activation, needs[:3])
+        if weight is None:
+            return *_backward(gate, up, dy, ctx.activation, needs[:3]), None, None
+        dy = linear.rows(dy)  # the kernel takes the product's gradient as rows too
+        dgate, dup, y = _backward(gate, up, dy.mm(weight), ctx.activation, needs[:3])
         return dgate, dup, *linear.parameter_gradients(y, dy, needs[2:4]), None
 
 

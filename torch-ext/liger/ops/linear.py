@@ -49,35 +49,38 @@ def saving_is_hooked() -> bool:
 
 def parameters(modules: Sequence[Any], dtype: torch.dtype, beside: Tensor) -> list[Any] | None:
     """The weights and biases as they would meet an input of `dtype`, if all modules are bare `Linear`s."""
-    cast, found = autocast_dtype(beside), []
+    cast, device, found = autocast_dtype(beside), beside.device, []
     for module in modules:
         if type(module) is not nn.Linear or "forward" in vars(module) or not can_skip(module):
             return None
         found += [module.weight, module.bias]
     for t in found:
-        if t is not None and not (is_plain(t) and t.device == beside.device and (cast or t.dtype == dtype)):
+        if t is not None and not (is_plain(t) and t.device == device and (cast or t.dtype == dtype)):
             return None
     return found if cast is None else [None if t is None else t.to(cast) for t in found]
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a `Function`, whose output could not be changed in place if it were a view."""
-    return F.linear(x, weight, bias).detach()
+    y = F.linear(x, weight, bias)
+    return y.detach() if torch.compiler.is_compiling() or y._is_view() else y
 
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+def rows(x: Any) -> Any:
+    """As a matrix. Every view costs the host microseconds, so the functions below take such."""
+    if x is None:
+        return None
+    return x[None] if x.dim() == 1 else x.flatten(0, -2)
 
 
 def parameter_gradients(x: Any, dy: Any, needs: Sequence[bool]) -> tuple[Tensor | None, Tensor | None]:
-    return _rows(dy).t().mm(_rows(x)) if needs[0] else None, _rows(dy).sum(0) if needs[1] else None
+    return dy.t().mm(x) if needs[0] else None, dy.sum(0) if needs[1] else None
 
 
 def _input_gradient(dy: Tensor, weight: Tensor, dys: list[Tensor], weights: list[Tensor]) -> Tensor:
-    dx = dy.new_empty((*dy.shape[:-1], weight.shape[1]))
-    rows = torch.mm(_rows(dy), weight, out=_rows(dx))
+    dx = torch.mm(dy, weight, out=dy.new_empty(dy.shape[0], weight.shape[1]))  # autocast leaves `out` alone
     for dy, weight in zip(dys, weights):
-        rows.addmm_(_rows(dy), weight)
+        dx.addmm_(dy, weight)
     return dx
 
 
@@ -86,7 +89,7 @@ input_gradient = define(
     "linear_input_gradient",
     "(Tensor dy, Tensor weight, Tensor[] dys, Tensor[] weights) -> Tensor",
     _input_gradient,
-    lambda dy, weight, *_: dy.new_empty((*dy.shape[:-1], weight.shape[1])),
+    lambda dy, weight, *_: dy.new_empty((dy.shape[0], weight.shape[1])),
 )
 
 

@@ -9,7 +9,15 @@ from torch import Tensor
 
 from ..reference.norm import rounding
 from . import checks
-from .dispatch import autocast_dtype, distinct, first_derivative_only, gradient_like, kernel_op, tracks
+from .dispatch import (
+    autocast_dtype,
+    dense_like,
+    distinct,
+    first_derivative_only,
+    gradient_like,
+    kernel_op,
+    tracks,
+)
 from .sharding import by_rows, is_dtensor
 
 CASTING_MODES = ("llama", "gemma", "none")
@@ -52,10 +60,10 @@ _SETTINGS = "float eps, float offset, bool center, bool round_first"
 )
 def forward(x: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
     """y, and the sum that it is the norm of."""
-    y = x.new_empty(x.shape, dtype=arguments[-1])
+    y = dense_like(x, arguments[-1])
     if residual is None:
         return y, None
-    return y, x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    return y, dense_like(x, torch.promote_types(x.dtype, residual.dtype))
 
 
 @kernel_op(

@@ -23,13 +23,13 @@ _SETTINGS = "bool interleaved, bool half_width, float eps, float offset"
 @kernel_op(
     "norm_rope",
     "forward",
-    f"(Tensor q, Tensor? k, Tensor q_weight, Tensor? k_weight, {_TABLES}, {_SETTINGS}, bool round_first,"
-    " ScalarType dtype) -> (Tensor, Tensor?)",
+    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, {_TABLES}, {_SETTINGS}, bool round_first,"
+    " ScalarType dtype) -> (Tensor, Tensor)",
 )
-def _forward(q: Tensor, k: Tensor | None, *rest: Any) -> Any:
+def _forward(q: Tensor, k: Tensor, *rest: Any) -> Any:
     """`dtype` is that of the norms' results."""
     dtype = torch.promote_types(rest[-1], rest[2].dtype)
-    return tuple(rope.heads_like(x, x is not None and x.is_contiguous(), dtype) for x in (q, k))
+    return tuple(rope.heads_like(x, x.is_contiguous(), dtype) for x in (q, k))
 
 
 @kernel_op(
@@ -64,10 +64,6 @@ def _alike(q: Norm, k: Norm) -> bool:
     return rms and q[2:] == k[2:] and q.weight.dtype == k.weight.dtype
 
 
-def _again(x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _forward(x, None, weight, None, *rest)[0]
-
-
 def norm_rope(
     norms: Sequence[Norm],
     xs: Sequence[Tensor],
@@ -93,6 +89,6 @@ def norm_rope(
         return q, k, contextlib.nullcontext()
     (eps, offset, _, *rounding), _ = (n.settings(x, x.dtype) for x, n in zip(xs, norms))
     settings = (interleaved, half_width, eps, offset, *rounding)
-    ys = _NormRope.apply(settings, *distinct(q, k, norms[0].weight, norms[1].weight, cos, sin))
-    ways = [partial(_again, x, n.weight, cos, sin, *settings) for x, n in zip(xs, norms)]
-    return ys[0], ys[1], recomputed(ys, ways)
+    tensors = distinct(q, k, norms[0].weight, norms[1].weight, cos, sin)
+    ys = _NormRope.apply(settings, *tensors)
+    return ys[0], ys[1], recomputed(ys, partial(_forward, *tensors, *settings))

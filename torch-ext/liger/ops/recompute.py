@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from .linear import is_plain, saving_is_hooked
+from .linear import saving_is_hooked
 
 # A step with smaller tensors is bound by the host, which pays for the hooks and for the launches.
 _LEAST_BYTES = 8 << 20
 
 
-def recomputed(tensors: Sequence[Tensor], ways: Sequence[Callable[[], Tensor]]) -> Any:
-    """A context in which a view of one of `tensors` is saved as the way to compute it again.
+def recomputed(tensors: Sequence[Tensor], again: Callable[[], Sequence[Tensor]]) -> Any:
+    """A context in which one of `tensors`, or a view of it, is saved as the way to compute them `again`.
 
     It does nothing under the compiler, or where a checkpoint or an offloader has hooks of its own.
     """
@@ -26,24 +26,28 @@ def recomputed(tensors: Sequence[Tensor], ways: Sequence[Callable[[], Tensor]]) 
         or not tensors[0].requires_grad
         or tensors[0].nbytes < _LEAST_BYTES
         or saving_is_hooked()
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
     ):
         return contextlib.nullcontext()
-    # Autograd keeps the hooks beside what it saves, so they may hold neither a tensor nor its memory.
-    known = [StorageWeakRef(t.untyped_storage()) for t in tensors]
-    versions = [t._version for t in tensors]
+    # Autograd keeps the hooks beside what it saves, so they may not hold the tensors.
+    known = {id(t): (weakref.ref(t), t._version, i) for i, t in enumerate(tensors)}
+    saved: set[int] = set()
+    waiting: dict[int, Tensor] = {}  # computed for one of them, and due to be asked for next
 
     def pack(t: Tensor) -> Any:
-        storage = t.untyped_storage()._cdata if is_plain(t) and t.layout == torch.strided else None
-        for reference, version, way in zip(known, versions, ways):
-            if reference.cdata == storage and t._version == version:
-                return way, (t.dtype, t.shape, t.stride(), t.storage_offset())
-        return t.detach(), t._version
+        base = t if t._base is None else t._base
+        reference, version, i = known.get(id(base)) or (None, None, -1)
+        if reference is None or reference() is not base or t._version != version or t.dtype != base.dtype:
+            return t.detach(), t._version
+        saved.add(i)
+        return i, None if t is base else (t.shape, t.stride(), t.storage_offset())
 
     def unpack(packed: Any) -> Tensor:
         kept, facts = packed
-        if not isinstance(kept, Tensor):
-            again = kept()
-            return again.new_empty(0, dtype=facts[0]).set_(again.untyped_storage(), facts[3], *facts[1:3])
+        if type(kept) is int:
+            if kept not in waiting:
+                waiting.update((i, t) for i, t in enumerate(again()) if i in saved)
+            return waiting.pop(kept) if facts is None else waiting.pop(kept).as_strided(*facts)
         if kept._version != facts:  # autograd leaves this check to the hooks
             raise RuntimeError(
                 f"A tensor of shape {tuple(kept.shape)} that attention needs for its gradient "

@@ -81,6 +81,11 @@ def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
     out.zero_()[rows] = x[routes.sources[rows] // routes.slots.shape[1]].to(out.dtype)
 
 
+def clear(rows: Tensor, routes: Routes) -> None:
+    """Zeros past the used rows, in what autograd gets to see: its anomaly mode would take them for NaN."""
+    rows[int(routes.used) :] = 0
+
+
 def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
     """Each token's Σ weight * (row + its expert's bias) over its choices."""
     slots = routes.slots.clamp(min=0)

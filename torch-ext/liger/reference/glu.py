@@ -52,8 +52,9 @@ def backward(
 ) -> None:
     if up is None:
         (gate, up), (dgate, dup) = halves(gate, up), halves(dgate, dup)
+    dy = dy.reshape(gate.shape)
     if y is not None:
-        forward(gate, up, activation, y)
+        forward(gate, up, activation, y.view(gate.shape))
     if dgate is not None:
         dgate.copy_(activate_backward(widen(dy) * up, widen(gate), activation))
     if dup is not None:

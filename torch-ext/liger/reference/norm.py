@@ -71,9 +71,9 @@ def backward(
     y: Tensor | None,
 ) -> None:
     if y is not None:
-        y.copy_(norm(x, weight, bias, eps, offset, center, round_first, y.dtype))
+        y.copy_(norm(x, weight, bias, eps, offset, center, round_first, y.dtype).reshape(y.shape))
     normed, rstd = normalised(x, eps, center)
-    dy = widen(dy)
+    dy = widen(dy).reshape(x.shape)
     if dx is not None:
         g = dy if weight is None else dy * (offset + widen(weight))
         through = through_norm(g, normed, rstd, center)

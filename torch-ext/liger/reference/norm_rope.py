@@ -11,14 +11,13 @@ from .rope import rope
 
 
 def forward(
-    q: Tensor, k: Tensor | None, q_weight: Tensor, k_weight: Tensor | None, cos: Tensor, sin: Tensor,
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     interleaved: bool, half_width: bool, eps: float, offset: float, round_first: bool, dtype: Any,
-    q_out: Tensor, k_out: Tensor | None,
+    q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
     for x, weight, out in ((q, q_weight, q_out), (k, k_weight, k_out)):
-        if x is not None and out is not None:
-            normed = norm.norm(x, weight, None, eps, offset, False, round_first, dtype)
-            out.copy_(rope(normed, cos, sin, interleaved, half_width))
+        normed = norm.norm(x, weight, None, eps, offset, False, round_first, dtype)
+        out.copy_(rope(normed, cos, sin, interleaved, half_width))
 
 
 def backward(
