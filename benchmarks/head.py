@@ -119,7 +119,7 @@ def _ten_times(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
     x, weight, target = inputs
     long = [x.detach().repeat(10, 1).requires_grad_(), weight, target.repeat(10)]
     require("ten times the tokens", error(_both_ways(ours, long)[2], _both_ways(ours, inputs)[2]), 1e-2)
-    works = {
+    works: dict[str, Work] = {
         "short": lambda: [_both_ways(ours, inputs)[0] for _ in range(10)],
         "long": partial(_both_ways, ours, long),
     }

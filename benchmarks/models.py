@@ -113,7 +113,12 @@ def _captured(step: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         results = step()
-    return lambda: (graph.replay(), results)[1]
+
+    def replay() -> Any:
+        graph.replay()
+        return results
+
+    return replay
 
 
 def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tensor]) -> dict[str, Any]:

@@ -154,3 +154,14 @@ def test_token_scaling_and_class_weights(dtype, device):
 def test_a_bad_option_is_refused_at_once(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_llama4s_tables_in_liger_kernels_forms(device):
+    from transformers.models.llama4.modeling_llama4 import apply_rotary_emb
+
+    q, k = torch.randn(2, 2, 3, 4, 16, device=device)
+    table = torch.polar(torch.ones(5, 8), torch.randn(5, 8)).to(device)
+    expected, reals = apply_rotary_emb(q, k, table[None, :3]), torch.view_as_real(table)
+    for form in (table, table[None, :3], reals, reals.flatten(1)):
+        torch.testing.assert_close(nn.liger_llama4_text_rotary_pos_emb(q, k, form), expected)
+    torch.testing.assert_close(nn.liger_llama4_vision_rotary_pos_emb(q, k, table[:3, None]), expected)

@@ -23,20 +23,28 @@ def launched_in(source):
     return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+),", source.read_text(encoding="utf-8")))
 
 
+def offline(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    script = Path(__file__).parent / "support" / "offline.py"
+    done = subprocess.run(
+        [sys.executable, script, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert "Warning" not in done.stderr or "lengths" in arguments  # transformers has some of its own
+    return json.loads(done.stdout)
+
+
+@pytest.mark.long
+def test_a_new_length_compiles_nothing_after_the_first_few(built):
+    assert offline(built, "sm90", "lengths") == 0
+
+
 @pytest.mark.parametrize(
     "target", [pytest.param(name, marks=() if name == "sm90" else pytest.mark.long) for name in SHARED_MEMORY]
 )
 @pytest.mark.first
 def test_kernels_compile_and_fit(target, built):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).parent / "support" / "offline.py"
-    done = subprocess.run(
-        [sys.executable, script, built, target], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert "Warning" not in done.stderr
-    compiled = json.loads(done.stdout)
-
+    compiled = offline(built, target)
     sources = (Path(liger.__file__).parent / "kernels").glob("*.py")
     hopper_only = () if target == "sm90" else ("linear_cross_entropy",)
     expected = set().union(*(launched_in(source) for source in sources if source.stem not in hopper_only))

@@ -116,3 +116,64 @@ def test_a_smaller_module_is_swapped(switch, triton_device, launches):
 
 def test_another_formula_under_such_a_name_is_left():
     assert liger.apply(ReversedPolyNorm()).left[0].reason == "it computes something other than poly_norm"
+
+
+class VideoGroupNorm(nn.GroupNorm):
+    def forward(self, x):
+        return (
+            torch.stack([nn.GroupNorm.forward(self, f) for f in x.unbind(2)], 2)
+            if x.dim() == 5
+            else super().forward(x)
+        )
+
+
+def test_a_group_norm_with_a_forward_of_its_own_is_left():
+    assert "not PyTorch's" in liger.apply(VideoGroupNorm(2, 4)).left[0].reason
+
+
+def test_a_group_norm_keeps_channels_last_and_takes_a_keyword(reference_device):
+    stock, x = nn.GroupNorm(2, 8), torch.randn(2, 8, 4, 4).contiguous(memory_format=torch.channels_last)
+    liger.apply(module := copy.deepcopy(stock))
+    torch.testing.assert_close(module(input=x), stock(x), check_stride=True)
+
+
+def doubled_by_a_subclass(experts):
+    base = type(experts)
+    experts.__class__ = type("Own", (base,), {"forward": lambda self, *args: 2 * base.forward(self, *args)})
+
+
+def doubled_by_a_back_end(experts):
+    moe = transformers.integrations.moe
+    moe.ExpertsInterface.register("doubled", lambda *args: 2 * moe.grouped_mm_experts_forward(*args))
+    experts.config._experts_implementation = "doubled"
+
+
+OWN = {
+    "subclass": doubled_by_a_subclass,
+    "back end": doubled_by_a_back_end,
+    "activation": lambda experts: setattr(experts.act_fn, "forward", torch.tanh),
+    "gate": lambda experts: setattr(experts, "_apply_gate", lambda x: torch.mul(*x.chunk(2, -1))),
+}
+
+
+@pytest.mark.filterwarnings("ignore:liger leaves this call")
+@pytest.mark.parametrize(
+    ("name", "order"), [*((name, "before") for name in OWN), *((name, "after") for name in list(OWN)[1:])]
+)
+def test_the_users_own_experts_are_never_bypassed(name, order, reference_device):
+    stock, model = pair("mixtral", **MIXTURE)
+    if order == "after":
+        liger.apply(model)
+    for m in (stock, model):
+        OWN[name](m.model.layers[0].mlp.experts)
+    if order == "before":
+        liger.apply(model)
+    assert_same_step(step(model), step(stock))
+
+
+def test_experts_take_the_keywords_of_their_class(reference_device):
+    experts = small("gpt_oss", **MIXTURE, layer_types=["full_attention"]).model.layers[0].mlp.experts
+    x, index, weights = torch.randn(3, 32), torch.tensor([[0, 1]] * 3), torch.rand(3, 2)
+    expected = experts(x, index, weights)
+    liger.apply(experts)
+    torch.testing.assert_close(experts(x, routing_weights=weights, router_indices=index), expected)

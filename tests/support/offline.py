@@ -135,10 +135,29 @@ def exercise(liger):
     both_ways(liger.nn.LigerFusedLinearKLDivLoss()(x, weight, a))
 
 
+def train_at_new_lengths(liger, compiled):
+    """Returns how many kernels the later lengths have added to those of the first few."""
+    from support.models import small, step
+
+    model = small("qwen3", dtype=torch.bfloat16, num_hidden_layers=1, hidden_size=64, head_dim=32)
+    liger.apply(model)
+    for length in (512, 333, 40, None, 1000, 777, 17, 256):
+        if length is None:
+            before = len(compiled)
+        else:
+            ids = torch.ones((2, length), dtype=torch.long)
+            step(model, {"input_ids": ids, "labels": ids})
+    return len(compiled) - before
+
+
 if __name__ == "__main__":
     import kernels
 
     package = kernels.get_local_kernel(Path(sys.argv[1]))
     kernels_compiled = compile_only(package, sys.argv[2])
-    exercise(package)
-    print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))
+    if sys.argv[3:] == ["lengths"]:
+        sys.path.insert(0, str(Path(__file__).parents[1]))
+        print(train_at_new_lengths(package, kernels_compiled))
+    else:
+        exercise(package)
+        print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))

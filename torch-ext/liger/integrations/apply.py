@@ -20,7 +20,7 @@ from ..recognition.probe import fingerprint
 from ..recognition.verdict import VERDICT
 from . import attention, head, residuals, rotary, swaps
 from .experts import forward as experts_forward
-from .experts import register_experts
+from .experts import reason_to_leave, register_experts
 from .report import Entry, Report
 
 _OFF = "switched off"
@@ -65,9 +65,13 @@ def _visit(
         )
     elif known_experts.is_candidate(module):
         register_experts()
+        found = _recognised(module, known_experts.recognise, seen)
+        by_name = module.config._experts_implementation == "liger" and not isinstance(found, str)  # type: ignore[union-attr]
         yield (
             "experts",
-            _swap(module, on["experts"], _recognised(module, known_experts.recognise, seen), experts_forward),
+            None
+            if by_name
+            else _swap(module, on["experts"], reason_to_leave(module) or found, experts_forward),
         )
     elif known_gated_norm.is_candidate(module):
         found = _recognised(module, known_gated_norm.recognise, seen)

@@ -128,7 +128,7 @@ def _take_projections(method: Any, inner: Any) -> tuple[str, ...]:
             break
         if isinstance(statement, ast.Assign) and not re.search(r"\b(if|for|and|or|lambda)\b", text):
             for call in calls:
-                names.append(_child_called(call))
+                names.append(str(_child_called(call)))
                 new = parsed(
                     f"{as_global(inner, linear.call)}(self, {names[-1]!r}, {x}, _liger_ahead)", call
                 ).value

@@ -15,6 +15,7 @@ Backward can also write y again, so that nothing has to keep it.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -252,7 +253,7 @@ def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, de
     stays = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
     vectors = s.kinds.count("c") + s.kinds.count("g")
     t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
-    blocks, fold = cdiv(width, t.block), 16 if s.repeat % 16 == 0 else 1
+    blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, 16)
     most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
     constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold), t[:3])
     # A width that changes with the data must not compile anew.

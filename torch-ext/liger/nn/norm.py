@@ -195,7 +195,7 @@ class LigerGroupNorm(nn.Module):
             )
         self.num_channels = num_channels
         self.num_groups = num_groups
-        self.variance_epsilon = eps
+        self.variance_epsilon = self.eps = eps
         self.weight = _initial_weight(num_channels, init_fn)
         self.bias = nn.Parameter(torch.randn(num_channels) if bias else torch.zeros(num_channels))
 
@@ -225,6 +225,8 @@ class LigerDyT(nn.Module):
 
     def __init__(self, hidden_size: int, beta: bool = True, init_alpha: float = 0.5) -> None:
         super().__init__()
+        self.hidden_size = hidden_size
+        self.init_alpha = init_alpha
         self.alpha = nn.Parameter(torch.full((1,), float(init_alpha)))
         self.gamma = nn.Parameter(torch.ones(hidden_size))
         self.register_parameter("beta", nn.Parameter(torch.zeros(hidden_size)) if beta else None)

@@ -33,19 +33,24 @@ def liger_rotary_pos_emb(
     return rope(q, k, cos[..., :pairs], sin[..., :pairs], unsqueeze_dim=unsqueeze_dim, half_width=True)
 
 
+def _turned(q: Tensor, k: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """`pairs` is (..., positions, features / 2, 2), and may have more positions than there are tokens."""
+    cos, sin = pairs[..., : q.shape[1], :, :].float().unbind(-1)
+    turned = rope(q, k, cos, sin, unsqueeze_dim=-2, interleaved=True, half_width=True)
+    return turned[0].to(q.dtype), turned[1].to(k.dtype)
+
+
 def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
-    """For (batch, length, heads, features), whose neighbours pair up, and a complex table of the pairs."""
-    table = (
-        freqs_cis
-        if freqs_cis.is_complex()
-        else torch.complex(freqs_cis.float(), torch.zeros_like(freqs_cis).float())
-    )
-    cos, sin = torch.view_as_real(table).unbind(-1)
-    q, k = rope(xq, xk, cos, sin, unsqueeze_dim=-2, interleaved=True, half_width=True)
-    return q.to(xq.dtype), k.to(xk.dtype)
+    """For (batch, length, heads, features), whose neighbours pair up. The table is complex, or its reals."""
+    pairs = torch.view_as_real(freqs_cis) if freqs_cis.is_complex() else freqs_cis
+    is_flat = not freqs_cis.is_complex() and pairs.shape[-1] == xq.shape[-1]
+    return _turned(xq, xk, pairs.unflatten(-1, (-1, 2)) if is_flat else pairs)
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for the tower's table, which may have a dimension for the heads, or be cast to reals."""
-    has_heads = freqs_ci.dim() > 2 and freqs_ci.shape[-2] == 1
-    return liger_llama4_text_rotary_pos_emb(query, key, freqs_ci.squeeze(-2) if has_heads else freqs_ci)
+    """The same for the tower's table, which may have a dimension for the heads.
+
+    A real table is one that `model.to(dtype)` has stripped of its sines, and is taken so.
+    """
+    table = freqs_ci.squeeze(-2) if freqs_ci.dim() > 2 else freqs_ci
+    return _turned(query, key, torch.view_as_real(table.to(torch.complex64)))

@@ -26,7 +26,7 @@ def recomputed(tensors: Sequence[Tensor], again: Callable[[], Sequence[Tensor]])
         or not tensors[0].requires_grad
         or tensors[0].nbytes < _LEAST_BYTES
         or saving_is_hooked()
-        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
     ):
         return contextlib.nullcontext()
     # Autograd keeps the hooks beside what it saves, so they may not hold the tensors.

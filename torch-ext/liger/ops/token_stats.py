@@ -155,7 +155,7 @@ def _run_backward(
         some, own = chunks.rows_of(tokens, rows), chunks.rows_of(g, rows)
         if factors is not None:
             return -own.logp * factors[rows]
-        if slopes is not None:
+        if fused is not None and slopes is not None:
             return fused.from_slopes(chunk, weight, finish, some.labels, slopes[rows], scratch)
         if fused is not None and g.logp_alone():
             weighted = some._replace(weights=some.weights * -own.logp[:, None])

@@ -47,7 +47,7 @@ class Recipe(NamedTuple):
         if autocast_dtype(x) is None and x.dtype != parameters[0].dtype:
             return self.run(module, parameters, x.to(parameters[0].dtype), index, weights).to(x.dtype)
         own = None if self.activation else _gate_of(module)
-        rest = (*parameters, self.gate(module), own)
+        rest: Any = (*parameters, self.gate(module), own)
         if not getattr(module, "has_post_expert_norm", False):
             return mixture(x, index, weights, *rest)
         # The norm needs each pair's result by itself.

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
     def run(self, module: Any, x: Tensor) -> Tensor:
         """The recognised module, on our op."""
         parameters = [getattr(module, name) for name in self.vectors]
-        if is_dtensor(x):
+        if is_dtensor(x) or (self.op == "group_norm" and not x.is_contiguous()):  # channels last stays so
             return type(module).forward(module, x)
         groups = (module.num_groups,) if self.op == "group_norm" else ()
         eps = {} if self.eps is None else {"eps": getattr(module, self.eps)}
@@ -55,6 +55,8 @@ def recognise(module: nn.Module) -> Recipe | str:
     vectors = tuple(name for name in ("alpha", "weight", "gamma", "bias", "beta") if name in held)
     if len(vectors) != len(held) or list(module.buffers()) or len(names) > 1 or probe.inputs(module) != 1:
         return "it holds or takes more than our op does"
+    if candidate_for(module) == "group_norm" and type(module).forward is not nn.GroupNorm.forward:
+        return "its forward is not PyTorch's, and may depend on the number of dimensions"
     recipe = Recipe(str(candidate_for(module)), names[0] if names else None, vectors)
     return probe.isolated(lambda generator: _probe(module, recipe, generator))
 
@@ -80,6 +82,6 @@ def _probe(module: nn.Module, recipe: Recipe, generator: torch.Generator) -> Rec
     return recipe._replace(promotes=recipe.op != "group_norm" and twin(x.bfloat16()).dtype == torch.float32)
 
 
-def forward(module: nn.Module, input: Tensor) -> Tensor:
-    """Stands in for a recognised module's own."""
-    return verdict(module, recognise).run(module, input)
+def forward(module: nn.Module, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Stands in for a recognised module's own, whatever that calls its input."""
+    return verdict(module, recognise).run(module, *args, *kwargs.values())

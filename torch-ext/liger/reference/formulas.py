@@ -4,6 +4,7 @@ share of the parameters' gradients.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,8 +64,8 @@ def _centred_on(weights: Tensor, total: Any) -> Any:
 
 
 _FORWARD: dict[str, Any] = {
-    "group_norm": lambda *arguments: _norm(*arguments[:3], True),
-    "modulated_rms_norm": lambda *arguments: _norm(*arguments[:3], False),
+    "group_norm": partial(_norm, center=True),
+    "modulated_rms_norm": partial(_norm, center=False),
     "poly_norm": _poly_norm,
     "dyt": _dyt,
     "relu_squared": lambda x, *_: (x.relu().square(), lambda dy: (torch.where(x <= 0, 0, 2 * x * dy),)),

@@ -90,8 +90,8 @@ def differentiate(
     logits: Tensor, finish: Finish, tokens: Tokens, moments: Tensor, ids: Tensor | None, g: Upstream
 ) -> None:
     """Overwrite the logits, which `measure` has seen, with their gradient."""
-    known = (*tokens.slopes.unbind(1)[:3], tokens.terms[:, 0], moments[:, 2])
-    shift, soft, hard, flat, tilts = slopes_for(*known, g, logits.shape[1])  # type: ignore[call-arg]
+    known: Any = (*tokens.slopes.unbind(1)[:3], tokens.terms[:, 0], moments[:, 2])
+    shift, soft, hard, flat, tilts = slopes_for(*known, g=g, classes=logits.shape[1])  # type: ignore[misc]
 
     exact = None
     if ids is not None and g.scores is not None:
