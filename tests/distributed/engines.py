@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import liger
 from liger.ops import tiles
+from liger.ops.experts import mixture
 from support.models import assert_same_step, batch, pair, small, step
 
 before_or_after = pytest.mark.parametrize("order", ["before", "after"])
@@ -210,6 +211,31 @@ def test_transformers_tensor_parallelism(tied, fast_mesh, tmp_path):
     assert liger.apply(model).left == ()
     assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
     assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type))
+
+
+@pytest.mark.parametrize("exchange", ["all_reduce", "all_to_all"])
+def test_transformers_expert_parallelism(exchange, fast_mesh, tmp_path, monkeypatch):
+    small("mixtral", num_local_experts=4, num_experts_per_tok=2).save_pretrained(tmp_path)
+    folder, size, calls = [tmp_path], fast_mesh.size(), []
+    dist.broadcast_object_list(folder)
+    liger.register_experts()
+    stock, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder[0],
+            use_kernels=False,
+            experts_implementation=name,
+            distributed_config=transformers.DistributedConfig(
+                tp_size=size, ep_size=size, ep_implementation=exchange
+            ),
+        ).train()
+        for name in ("grouped_mm", "liger")
+    )
+    if size == 1:
+        stock, model = stock.to(fast_mesh.device_type), model.to(fast_mesh.device_type)
+    assert liger.apply(model).left == ()
+    monkeypatch.setattr("liger.recognition.experts.mixture", lambda *a: calls.append(1) or mixture(*a))
+    assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type), steps=1)
+    assert len(calls) == model.config.num_hidden_layers
 
 
 def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
