@@ -40,11 +40,15 @@ def test_a_new_length_compiles_nothing_after_the_first_few(built):
 
 
 @pytest.mark.parametrize(
-    "target", [pytest.param(name, marks=() if name == "sm90" else pytest.mark.long) for name in SHARED_MEMORY]
+    ("target", "scope"),
+    [
+        ("sm90", "each kernel"),
+        *(pytest.param(name, "variants", marks=pytest.mark.long) for name in SHARED_MEMORY),
+    ],
 )
 @pytest.mark.first
-def test_kernels_compile_and_fit(target, built):
-    compiled = offline(built, target)
+def test_kernels_compile_and_fit(target, scope, built):
+    compiled = offline(built, target, scope)
     sources = (Path(liger.__file__).parent / "kernels").glob("*.py")
     hopper_only = () if target == "sm90" else ("linear_cross_entropy",)
     expected = set().union(*(launched_in(source) for source in sources if source.stem not in hopper_only))

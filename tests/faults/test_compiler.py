@@ -55,7 +55,8 @@ def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
 def test_one_tensor_as_two_arguments_compiles(op, reference_device):
     """A policy and its reference share one frozen head, for example."""
     inputs = op.inputs(reference_device, torch.float32, width=24)
-    twins = {b: a for a, b in itertools.combinations(inputs, 2) if inputs[a].shape == inputs[b].shape}
+    kinds = {name: (t.shape, t.dtype) for name, t in inputs.items()}
+    twins = {b: a for a, b in itertools.combinations(inputs, 2) if kinds[a] == kinds[b]}
     frozen = [a for b, a in twins.items() if b.startswith("teacher") and a != "x"]
     twins.pop("teacher_x", None)
     if op.function == "kl_div":  # its target has to be positive

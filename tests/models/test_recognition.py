@@ -74,7 +74,7 @@ def detached_statistics(x, w, eps):
 
 
 LEFT = {
-    "an InstanceNorm": (nn.InstanceNorm1d(3), "something other than an RMSNorm"),
+    "an InstanceNorm": (nn.InstanceNorm2d(2), "something other than an RMSNorm"),
     "a LayerNorm over two dimensions": (
         nn.LayerNorm((2, 3), elementwise_affine=False),
         "over the shape (2, 3)",

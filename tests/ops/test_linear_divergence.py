@@ -36,7 +36,7 @@ OPTIONS = {
 @every_beta
 @pytest.mark.parametrize("names", [*itertools.combinations(OPTIONS, 2), tuple(OPTIONS)], ids="+".join)
 def test_options_together(names, beta, device):
-    check(make(device, tokens=4), beta=beta, **{name: OPTIONS[name] for name in names})
+    check(make(device), beta=beta, **{name: OPTIONS[name] for name in names})
 
 
 @pytest.mark.parametrize("reduction", ["batchmean", "mean", "sum", "none"])

@@ -1,5 +1,7 @@
 """Makes Triton's interpreter a fair stand-in for a Hopper GPU."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -20,6 +22,27 @@ def _patch_once_a_launch():
         return launch(self, *args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, call
+
+
+def _spare_bookkeeping():
+    """Types are rebuilt at each operation, and each int32 one is repeated for a check that is off."""
+    import triton.language as tl
+    from triton.language.semantic import TritonSemantic
+    from triton.runtime import interpreter
+
+    build, built = tl.block_type.__init__, {}
+
+    def block_type(self, element, shape):
+        key = (element.name, *shape)
+        if key not in built:
+            build(self, element, shape)
+            built[key] = dict(vars(self))
+        vars(self).update(built[key])
+
+    tl.block_type.__init__ = block_type
+    numpy_dtype = functools.cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda t: np.dtype(np.uint64) if t.scalar.is_ptr() else numpy_dtype(t.scalar)
+    TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 
 
 def mend():
@@ -53,5 +76,6 @@ def mend():
     InterpreterBuilder.cast_impl = cast_impl
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     _patch_once_a_launch()
+    _spare_bookkeeping()
     launch.STAND_IN = launch.Hardware(processors=2, hopper=True)
     np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import types
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -23,6 +24,7 @@ TARGETS = {
     "sm100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+LABELS = torch.arange(16)
 
 
 def describe(kernel):
@@ -62,27 +64,54 @@ def compile_only(liger, target):
     return compiled
 
 
-def exercise(liger):
+def leaf(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype, requires_grad=True)
+
+
+def both_ways(*outputs):
+    torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
+
+
+def layers_and_head(liger, dtype):
+    ops, new = liger.functional, partial(leaf, dtype=dtype)
+    both_ways(*ops.add_rms_norm(*new(2, 64, 4096), new(4096)))
+    both_ways(ops.swiglu(new(4, 4096), new(4, 4096)))
+    q, k = (new(2, 8, heads, 128).transpose(1, 2) for heads in (32, 8))
+    norms = [liger.ops.norm.Norm(new(128), None, 1e-6, 0.0, False, "llama")] * 2
+    tables = torch.zeros(2, 1, 8, 128, dtype=dtype)
+    both_ways(*liger.ops.norm_rope.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
+    both_ways(ops.linear_cross_entropy(new(16, 256), new(50257, 256), LABELS, skip_ignored=True))
+
+
+def experts(liger, **options):
+    index = LABELS.view(16, 1).repeat(1, 2) % 4
+    weights = leaf(16, 2), leaf(4, 1536, 256), leaf(4, 256, 768)
+    both_ways(liger.functional.experts(leaf(16, 256), index, *weights, **options))
+
+
+def each_kernel(liger):
     ops = liger.functional
+    layers_and_head(liger, torch.bfloat16)
+    experts(liger)
+    (a, b), x, weight = leaf(2, 16, 32000), leaf(16, 256), leaf(50257, 256)
+    both_ways(ops.cross_entropy(a, LABELS), ops.kl_div(a, b), *ops.cross_entropy_tvd(a, b.detach(), LABELS))
+    both_ways(ops.sparsemax(x), ops.linear_kl_div(x, weight, x.detach(), weight.detach()))
+    both_ways(*ops.token_stats(x.half(), weight.half(), LABELS)[:4])
+    ops.token_stats(x, weight, LABELS)
 
-    def leaf(*shape, dtype=torch.bfloat16):
-        return torch.zeros(shape, dtype=dtype, requires_grad=True)
 
-    def both_ways(*outputs):
-        torch.autograd.backward(outputs, [torch.ones_like(y) for y in outputs])
-
+def variants(liger):
+    """Other dtypes, widths, formulas and options."""
+    ops = liger.functional
+    for dtype in (torch.float16, torch.float32):
+        layers_and_head(liger, dtype)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         both_ways(ops.rms_norm(leaf(64, 4096, dtype=dtype), leaf(4096, dtype=dtype)))
-        both_ways(ops.swiglu(leaf(4, 4096, dtype=dtype), leaf(4, 4096, dtype=dtype)))
         q, k = (leaf(2, 8, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))
         both_ways(*ops.rope(q, k, *torch.zeros(2, 1, 8, 128, dtype=dtype)))
-        x, weight, target = leaf(16, 256, dtype=dtype), leaf(50257, 256, dtype=dtype), torch.arange(16)
-        both_ways(ops.linear_cross_entropy(x, weight, target))
-        both_ways(ops.linear_cross_entropy(x, weight, target, skip_ignored=True, scratch_bytes=1 << 20))
-        both_ways(*ops.add_rms_norm(*leaf(2, 64, 4096, dtype=dtype), leaf(4096, dtype=dtype)))
-        norms = [liger.ops.norm.Norm(leaf(128, dtype=dtype), None, 1e-6, 0.0, False, "llama")] * 2
-        tables = torch.zeros(2, 1, 8, 128, dtype=dtype)
-        both_ways(*liger.ops.norm_rope.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
+        x, weight = leaf(16, 256, dtype=dtype), leaf(50257, 256, dtype=dtype)
+        both_ways(ops.linear_cross_entropy(x, weight, LABELS, skip_ignored=False))
+        both_ways(ops.linear_cross_entropy(x, weight, LABELS, skip_ignored=True, scratch_bytes=1 << 20))
     for width in (128, 576, 8192, 65537):
         both_ways(ops.rms_norm(leaf(64, width), leaf(width), offset=1.0, casting_mode="gemma"))
     both_ways(ops.rms_norm(leaf(8, 8192, dtype=torch.float32)))
@@ -91,11 +120,10 @@ def exercise(liger):
     both_ways(*ops.rope(q, k, *torch.zeros(2, 1, 8, 24), interleaved=True, half_width=True))
 
     x, weight, bias = leaf(16, 256), leaf(50257, 256), leaf(50257)
-    both_ways(ops.linear_cross_entropy(x, weight, target, softcap=30.0))
-    both_ways(ops.linear_cross_entropy(x, weight, target, bias=bias, logit_scale=0.5, reduction="none"))
-    both_ways(*ops.token_stats(x, weight, target, softcap=30.0)[:4])
-    both_ways(*ops.token_stats(x.half(), weight.half(), target)[:4])
-    both_ways(ops.token_stats(x, weight.detach(), target, bias=bias, temperature=0.7).logp)
+    both_ways(ops.linear_cross_entropy(x, weight, LABELS, softcap=30.0))
+    both_ways(ops.linear_cross_entropy(x, weight, LABELS, bias=bias, logit_scale=0.5, reduction="none"))
+    both_ways(*ops.token_stats(x, weight, LABELS, softcap=30.0)[:4])
+    both_ways(ops.token_stats(x, weight.detach(), LABELS, bias=bias, temperature=0.7).logp)
     everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
         torch.ones(50257),
         label_smoothing=0.1,
@@ -103,36 +131,29 @@ def exercise(liger):
         use_token_scaling=True,
         return_token_accuracy=True,
     )
-    both_ways(everything(weight, x, target, bias).loss)
+    both_ways(everything(weight, x, LABELS, bias).loss)
 
     for dtype in (torch.bfloat16, torch.float32):
         for width in (1024, 4096, 65537):
             both_ways(ops.layer_norm(leaf(64, width, dtype=dtype), *leaf(2, width, dtype=dtype)))
         a, b = leaf(2, 16, 32000, dtype=dtype)
         both_ways(
-            ops.cross_entropy(a, target), ops.kl_div(a, b), ops.tvd(a, b, reduction="none"), ops.jsd(a, b)
+            ops.cross_entropy(a, LABELS), ops.kl_div(a, b), ops.tvd(a, b, reduction="none"), ops.jsd(a, b)
         )
         x, weight = leaf(16, 64, dtype=dtype), leaf(32000, 64, dtype=dtype)
         heads = (x, weight, x.detach(), weight.detach())
         both_ways(ops.linear_kl_div(*heads), ops.linear_jsd(*heads, temperature=2.0, softcap=30.0))
-    both_ways(*ops.cross_entropy_tvd(a, b.detach(), target))
+    both_ways(*ops.cross_entropy_tvd(a, b.detach(), LABELS))
+    both_ways(liger.nn.LigerFusedLinearCosineSimilarityLoss()(*heads, LABELS))
+    both_ways(liger.nn.LigerFusedLinearKLDivLoss()(x, weight, a))
+
     x, vector, number = leaf(4, 16, 4096), leaf(4096), leaf(1)
     both_ways(
         ops.group_norm(leaf(8, 32, 512), 8, leaf(32), leaf(32)), ops.group_norm(x, 2, leaf(16), leaf(16))
     )
     both_ways(ops.modulated_rms_norm(x, vector, *leaf(2, 4, 1, 4096)), ops.poly_norm(x, leaf(3), number))
     both_ways(ops.dyt(x, number, vector, vector), ops.relu_squared(x), ops.softmax(x), ops.sparsemax(x))
-    routed = (
-        leaf(16, 256),
-        target.view(16, 1).repeat(1, 2) % 4,
-        leaf(16, 2),
-        leaf(4, 1536, 256),
-        leaf(4, 256, 768),
-    )
-    biases = {"up_bias": leaf(4, 1536), "down_bias": leaf(4, 256)}
-    both_ways(ops.experts(*routed), ops.experts(*routed, **biases, layout="interleaved", limit=7.0))
-    both_ways(liger.nn.LigerFusedLinearCosineSimilarityLoss()(*heads, target))
-    both_ways(liger.nn.LigerFusedLinearKLDivLoss()(x, weight, a))
+    experts(liger, up_bias=leaf(4, 1536), down_bias=leaf(4, 256), layout="interleaved", limit=7.0)
 
 
 def train_at_new_lengths(liger, compiled):
@@ -159,5 +180,7 @@ if __name__ == "__main__":
         sys.path.insert(0, str(Path(__file__).parents[1]))
         print(train_at_new_lengths(package, kernels_compiled))
     else:
-        exercise(package)
+        each_kernel(package)
+        if sys.argv[3:] == ["variants"]:
+            variants(package)
         print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))
