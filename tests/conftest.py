@@ -71,6 +71,7 @@ def _fresh_state(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """Counts Triton's launches by `module.kernel`, and those of the row kernel by formula and direction."""
+    from triton import knobs
     from triton.runtime.jit import KernelInterface
 
     counts = Counter()
@@ -89,7 +90,8 @@ def launches(monkeypatch):
 
     stock = KernelInterface.__getitem__
     monkeypatch.setattr(KernelInterface, "__getitem__", counted)
-    monkeypatch.setattr("liger.kernels.launch.is_watched", lambda: True)  # `test_gpu.py` has the short cut
+    # With a hook, no build of ours takes its short cut past Triton. `test_gpu.py` has the short cut.
+    monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [lambda metadata: None])
     return counts
 
 

@@ -75,9 +75,16 @@ def test_layer_norm_without_a_weight_or_a_bias(absent, dtype, device):
 @every_dtype
 @pytest.mark.parametrize("width", [100, 768, 4096, 20000, 40000])
 def test_layer_norm_of_rows_with_a_large_mean(width, dtype, device):
-    inputs = layer_norm_inputs((11,), width)
-    inputs["x"][:9] += 1000
-    inputs["x"][9] = 0
+    inputs = layer_norm_inputs((11 if width < 10_000 else 4,), width)
+    inputs["x"][:-2] += 1000
+    inputs["x"][-2] = 0
+    assert_right(layer_norm, formulas.layer_norm, to(inputs, device, dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_wide_row_whose_start_is_far_from_its_mean(dtype, device):
+    inputs = layer_norm_inputs((2,), 40000)
+    inputs["x"][:, :4096] += 300
     assert_right(layer_norm, formulas.layer_norm, to(inputs, device, dtype))
 
 
