@@ -16,6 +16,7 @@ from support.table import OBJECTIVES, every_op, every_op_and_objective
 
 @every_op
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.sampled(one_in=16)
 @torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_and_the_same_bits(op, dynamic, triton_device, launches):
     ours = op.ours
@@ -82,6 +83,7 @@ class Calls(TorchDispatchMode):
 
 
 @every_op
+@pytest.mark.sampled(one_in=12)
 def test_registrations_pass_opcheck(op, triton_device):
     with Calls() as calls:
         run(op.ours, op.inputs(triton_device, leading=(2, 2)))

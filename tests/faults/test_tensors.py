@@ -4,42 +4,8 @@ import pytest
 import torch
 
 from support.compare import assert_identical, is_float, run, upstream_for
+from support.layouts import FORMS, expanded_rows, expanded_scalar, packed
 from support.table import RAGGED, every_dtype, every_op, every_op_and_objective
-
-
-def transposed(t):
-    return t.mT.contiguous().mT if t.dim() > 1 else t
-
-
-def leading_swapped(t):
-    return t.transpose(-2, -3).contiguous().transpose(-2, -3) if t.dim() > 2 else t
-
-
-def sliced(t):
-    return torch.cat((t, t[:, :1]), 1)[:, :-1] if t.dim() > 1 else t
-
-
-def packed(t):
-    return torch.cat((t, t, t), -1).chunk(3, -1)[1] if t.dim() else t
-
-
-def offset(t):
-    return torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)
-
-
-def every_other(t):
-    return torch.stack((t, t), -1)[..., 0]
-
-
-def expanded_rows(t):
-    return t[:1].expand(t.shape) if t.dim() else t
-
-
-def expanded_scalar(t):
-    return t.flatten()[0].expand(t.shape)
-
-
-FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, expanded_rows]
 
 
 @every_op_and_objective

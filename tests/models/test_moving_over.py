@@ -129,6 +129,7 @@ def test_a_kernel_config_that_names_us(on_the_hub, pretrained, name_layers, trit
     assert launches["glu._glu"] == 2 * 3  # still tiled: forward, again, and backward
 
 
+@pytest.mark.long
 def test_a_version_of_kernels_that_transformers_ignores(built, tmp_path):
     (tmp_path / "kernels-0.16.0.dist-info").mkdir()
     (tmp_path / "kernels-0.16.0.dist-info" / "METADATA").write_text("Name: kernels\nVersion: 0.16.0\n")

@@ -12,6 +12,7 @@ from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 import liger
 from liger.integrations.projection import Projection
 from support.models import TRAINING, assert_same_step, batch, count_launches, pair, small, step
+from support.sampling import cases
 
 
 def examples(count=8):
@@ -65,7 +66,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("options", RUNS.values(), ids=RUNS)
+@pytest.mark.parametrize("options", cases(RUNS, long=["torch_compile"]))
 def test_training_in_fp32(options, tmp_path, triton_device, launches, built_logits):
     stock, model = pair("llama", triton_device, num_hidden_layers=1)
     liger.apply(model)

@@ -38,7 +38,7 @@ RUNS = {
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        pytest.param(*case, id=name, marks=pytest.mark.long if "," in name else ())
+        pytest.param(*case, id=name, marks=pytest.mark.long if "," in name or name == "kto" else ())
         for name, case in RUNS.items()
     ],
 )

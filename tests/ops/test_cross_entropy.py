@@ -12,6 +12,7 @@ from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
 from support.heads import EXTREMES, both_routes, make, on_hopper, spike, with_logits
+from support.sampling import cases
 from support.table import every_dtype, logits_inputs, to
 
 
@@ -266,7 +267,7 @@ def test_a_chunk_of_more_than_2_to_the_31_logits():
         torch.testing.assert_close(whole["dx"], chunked["dx"], rtol=2e-2, atol=2e-2)
 
 
-MASKS = {
+SKIPPED = {
     "none": lambda i: i < 0,
     "all": lambda i: i >= 0,
     "most": lambda i: i % 5 > 1,
@@ -276,7 +277,7 @@ MASKS = {
 
 
 @both_routes
-@pytest.mark.parametrize("ignored", MASKS.values(), ids=MASKS)
+@pytest.mark.parametrize("ignored", cases(SKIPPED, long=("none", "all", "all but one")))
 @pytest.mark.parametrize(
     "options", [{}, {"reduction": "none", "accum_dtype": torch.float32}], ids=["mean", "none"]
 )

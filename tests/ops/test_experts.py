@@ -25,7 +25,7 @@ GATES = {
 
 
 @pytest.mark.parametrize("options", GATES.values(), ids=GATES)
-@pytest.mark.parametrize("inner", [7, 1030])
+@pytest.mark.parametrize("inner", [7, pytest.param(1030, marks=pytest.mark.long)])
 def test_each_gate(options, inner, device):
     inputs = experts_inputs((6,), 20, inner=inner)
     if options.get("layout") == "ungated":

@@ -126,6 +126,7 @@ def test_the_cards_usage_runs(hub, checkout, built):
     assert Path(names["folder"], "benchmarks", "benchmark.py").is_file()
 
 
+@pytest.mark.long
 def test_kernels_benchmark_runs_the_releases_benchmarks(release, user):
     script = """
 import sys, torch

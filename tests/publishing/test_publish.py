@@ -53,6 +53,7 @@ def test_a_second_release_leaves_no_stale_file(hub, checkout):
     assert load(1).MARK == "second"
 
 
+@pytest.mark.long
 def test_version_2_leaves_version_1_loadable(hub, checkout, trains):
     mark(checkout, 1)
     checkout.make("build", "publish", REPO)
@@ -156,6 +157,7 @@ def test_the_tag_must_agree_with_both_versions(checkout):
     assert "build.toml has version 1" in checkout.make("check-tag", "TAG=v2.0.0", fails=True)
 
 
+@pytest.mark.long
 def test_loading_back_tells_the_published_build_from_another(hub, checkout, monkeypatch):
     mark(checkout, "published")
     checkout.make("build", "publish", REPO)

@@ -127,7 +127,8 @@ def jsd(log_student, log_teacher, *, labels=None, ignore_index=-100, beta=0.5, r
 
 def linear_jsd(
     x, weight, teacher_x, teacher_weight, *, temperature=1.0, bias=None, logit_scale=1.0, softcap=None,
-    teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, scratch_bytes=None, **options,
+    teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, scratch_bytes=None, accum_dtype=None,
+    **options,
 ):  # fmt: skip
     student = logits_of(x, weight, bias, logit_scale, softcap)
     teacher = logits_of(teacher_x, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
