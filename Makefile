@@ -9,6 +9,7 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
+INSTALL := .venv/bin/python -m pip install --no-compile
 BUILD := build
 BUILDER := .tools/bin/kernel-builder
 CHECKERS := .tools/checkers
@@ -75,5 +76,5 @@ $(CHECKERS)/bin/actionlint:
 
 .venv/installed: requirements.txt
 	python3 -m venv .venv
-	.venv/bin/python -m pip install --no-compile -r requirements.txt
+	$(INSTALL) -r requirements.txt
 	touch $@
