@@ -48,6 +48,7 @@ def test_the_demo_follows_the_stock_curve(run, tmp_path):
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_the_demo_names_a_text_that_it_cannot_read(run, tmp_path):
     (tmp_path / "text.txt").write_text("text", encoding="utf-16")
     done = run("finetune.py", "--text", tmp_path / "text.txt")

@@ -76,6 +76,7 @@ def sharder(mesh, units, **options):
 
 @before_or_after
 @pytest.mark.parametrize("units", UNITS)
+@pytest.mark.sampled
 def test_fsdp2(order, units, fast_mesh):
     wrap = sharder(fast_mesh, units, reshard_after_forward=True)
     changes = {"tie_word_embeddings": "tied" in units, "final_logit_softcapping": 2.0}

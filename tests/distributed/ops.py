@@ -122,6 +122,7 @@ def test_the_head_exchanges_statistics_and_dx_but_no_logits(mesh, device, monkey
     assert weight.grad.placements == (Shard(0),)
 
 
+@pytest.mark.long
 def test_the_head_compiles(mesh, device):
     inputs = to(head_inputs((6,), 16, 40), device, torch.float32)
     compiled = torch.compile(functional.linear_cross_entropy, fullgraph=True, backend="aot_eager")

@@ -28,9 +28,10 @@ def torchrun(ranks, *arguments, **environment):
     ],
 )
 @pytest.mark.first
-def test_the_ops_and_the_engines(ranks, environment):
+def test_the_ops_and_the_engines(ranks, environment, request):
     files = (HERE / "ops.py", HERE / "engines.py")
     # Where a GPU runs the kernels, the interpreter need not work.
     chosen = ("-k", "not triton") if GPUS and environment else ()
+    chosen += ("--long",) if request.config.getoption("long") else ()
     output = torchrun(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen, *files, **environment)
     assert output.count(" passed") == ranks

@@ -121,6 +121,7 @@ CHECKPOINTS = {
 
 @every_op_and_objective
 @pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
+@pytest.mark.sampled
 def test_checkpointing_changes_nothing(op, options, device):
     inputs = op.inputs(device)
 

@@ -343,6 +343,7 @@ def test_misuse_changes_nothing(launches):
     assert count_launches(model, launches) == (0,) * 4
 
 
+@pytest.mark.long
 def test_without_the_kernels_library(built):
     """Then transformers tags nothing, and the rotary function is a plain one."""
     script = """

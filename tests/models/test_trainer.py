@@ -66,7 +66,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("options", cases(RUNS, long=["torch_compile"]))
+@pytest.mark.parametrize("options", cases(RUNS, long=["shift_labels", "checkpointing", "torch_compile"]))
 def test_training_in_fp32(options, tmp_path, triton_device, launches, built_logits):
     stock, model = pair("llama", triton_device, num_hidden_layers=1)
     liger.apply(model)

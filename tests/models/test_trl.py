@@ -38,7 +38,9 @@ RUNS = {
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        pytest.param(*case, id=name, marks=pytest.mark.long if "," in name or name == "kto" else ())
+        pytest.param(
+            *case, id=name, marks=() if name in ("dpo", "grpo", "distillation") else pytest.mark.long
+        )
         for name, case in RUNS.items()
     ],
 )

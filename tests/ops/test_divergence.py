@@ -128,6 +128,7 @@ MODULES = {
 @every_reduction
 @pytest.mark.parametrize(("make", "make_inputs"), MODULES.values(), ids=MODULES)
 @pytest.mark.sampled
+@pytest.mark.long
 def test_the_modules_under_inductor(make, make_inputs, reduction, device):
     module, inputs = make(reduction=reduction), to(make_inputs((6,), 100), device, torch.float32)
     compiled = torch.compile(module, fullgraph=True)

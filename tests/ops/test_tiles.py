@@ -116,7 +116,9 @@ def test_one_graph_for_every_length(triton_device, launches):
     assert launches["glu._glu"] >= 3 * 2 * 2
 
 
-@pytest.mark.parametrize("engine", ["plain", "checkpointing", "compile", "ddp"])
+@pytest.mark.parametrize(
+    "engine", ["plain", "checkpointing", pytest.param("compile", marks=pytest.mark.long), "ddp"]
+)
 def test_the_switch_of_apply(engine, monkeypatch, mesh, triton_device, launches):
     monkeypatch.setattr(tiles, "_LEAST_TOKENS", 6)
     stock, model = pair("llama", triton_device, num_hidden_layers=1)

@@ -23,6 +23,7 @@ def mark(checkout, value):
         file.write(f"MARK = {value!r}\n")
 
 
+@pytest.mark.long
 def test_a_second_release_leaves_no_stale_file(hub, checkout):
     dropped = [checkout.path / PACKAGE / "dropped.py", checkout.path / "benchmarks" / "benchmark_dropped.py"]
     for path in dropped:
@@ -93,6 +94,7 @@ def test_an_upload_that_is_cut_off_leaves_the_last_release_whole(hub, checkout):
     assert b"improved" in repository.files("main")["README.md"]
 
 
+@pytest.mark.long
 def test_a_new_version_appears_only_when_it_is_whole(hub, checkout):
     checkout.make("build")
     for hub.cut in ("POST .*/commit/.*", "POST .*/branch/v1"):

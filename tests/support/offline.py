@@ -96,7 +96,7 @@ def each_kernel(liger):
     (a, b), x, weight = leaf(2, 16, 32000), leaf(16, 256), leaf(50257, 256)
     both_ways(ops.cross_entropy(a, LABELS), ops.kl_div(a, b), *ops.cross_entropy_tvd(a, b.detach(), LABELS))
     both_ways(ops.sparsemax(x), ops.linear_kl_div(x, weight, x.detach(), weight.detach()))
-    both_ways(*ops.token_stats(x.half(), weight.half(), LABELS)[:4])
+    ops.token_stats(x.half(), weight.half(), LABELS)
     ops.token_stats(x, weight, LABELS)
 
 
@@ -123,6 +123,7 @@ def variants(liger):
     both_ways(ops.linear_cross_entropy(x, weight, LABELS, softcap=30.0))
     both_ways(ops.linear_cross_entropy(x, weight, LABELS, bias=bias, logit_scale=0.5, reduction="none"))
     both_ways(*ops.token_stats(x, weight, LABELS, softcap=30.0)[:4])
+    both_ways(*ops.token_stats(x.half(), weight.half(), LABELS)[:4])
     both_ways(ops.token_stats(x, weight.detach(), LABELS, bias=bias, temperature=0.7).logp)
     everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
         torch.ones(50257),
