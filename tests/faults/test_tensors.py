@@ -42,6 +42,18 @@ def test_one_input_in_another_layout_than_the_rest(op, device):
 
 
 @every_op
+@pytest.mark.every_case
+def test_rows_that_lie_beyond_32_bit_offsets(op, triton_device, launches, request):
+    """On the CPU, the memory between them is never touched and so costs nothing."""
+    request.addfinalizer(torch.cuda.empty_cache)
+    inputs = op.inputs(triton_device, leading=(3,))
+    name, first = next(iter(inputs.items()))
+    apart = first.new_empty_strided(first.shape, (2**30, *first.stride()[1:])).copy_(first)
+    op.check({**inputs, name: apart})
+    assert launches
+
+
+@every_op
 @pytest.mark.parametrize("form", [*FORMS, expanded_scalar])
 def test_incoming_gradient_in_any_layout(op, form, device):
     op.check(op.inputs(device), upstream=lambda outputs: [form(g) for g in upstream_for(outputs)])

@@ -161,6 +161,16 @@ def test_a_hook_sees_and_changes_what_it_does_in_the_stock_model(child, kind, re
     torch.testing.assert_close(*seen, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("child", ["self_attn.k_proj", "mlp.up_proj", "mlp.down_proj"])
+def test_a_projection_with_a_forward_of_its_own_is_called(child, reference_device):
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    for m in (stock, model):
+        projection = m.model.layers[1].get_submodule(child)
+        projection.forward = lambda x, linear=projection.forward: linear(x).sin()
+    assert_same_step(step(model), step(stock))
+
+
 def test_a_hook_for_all_modules_sees_every_norm_and_projection(reference_device):
     stock, model = pair("qwen3")
     liger.apply(model)

@@ -270,6 +270,7 @@ def test_a_chunk_of_more_than_2_to_the_31_logits():
 SKIPPED = {
     "none": lambda i: i < 0,
     "all": lambda i: i >= 0,
+    "a few": lambda i: i % 20 == 0,  # the second chunk is used in part
     "most": lambda i: i % 5 > 1,
     "a prompt": lambda i: i < 150,
     "all but one": lambda i: i != 200,
@@ -277,7 +278,7 @@ SKIPPED = {
 
 
 @both_routes
-@pytest.mark.parametrize("ignored", cases(SKIPPED, long=("none", "all", "all but one")))
+@pytest.mark.parametrize("ignored", cases(SKIPPED, long=("none", "all", "a prompt", "all but one")))
 @pytest.mark.parametrize(
     "options", [{}, {"reduction": "none", "accum_dtype": torch.float32}], ids=["mean", "none"]
 )

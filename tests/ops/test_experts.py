@@ -98,6 +98,16 @@ def test_an_expert_that_does_not_exist(stray, device):
         assert_identical(results["output 0"][1:], clean["output 0"][1:])
 
 
+def test_the_kernels_turn_a_stray_index_into_nan(triton_device, launches, monkeypatch):
+    """As on a GPU, where the host does not look at the indices."""
+    route = kernels.route
+    monkeypatch.setattr(kernels, "route", lambda index, routes: route(index.where(index != 3, 99), routes))
+    inputs = to(experts_inputs((9,), 24), triton_device, torch.float32)
+    inputs["index"][0, 1] = 3
+    assert experts(**inputs).isnan().all(1).tolist() == [True, *[False] * 8]
+    assert launches["experts._combine"]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "inner", "choices"), [(128, 768, 8), (4, 2880, 2)])
 def test_many_tiles_for_each_program(count, inner, choices):

@@ -9,7 +9,7 @@ import torch
 from liger import functional
 from support import formulas
 from support.compare import assert_identical, assert_right, run
-from support.table import every_dtype, to, two_sided_inputs
+from support.table import every_dtype, poly_norm_inputs, to, two_sided_inputs
 
 
 def check(name, inputs, **options):
@@ -24,6 +24,10 @@ def test_group_norm(shape, groups, affine, device):
     check(
         "group_norm", to({"x": torch.randn(shape) + 100, **vectors}, device, torch.float32), num_groups=groups
     )
+
+
+def test_poly_norm_of_rows_wider_than_a_block(device):
+    check("poly_norm", to(poly_norm_inputs((2,), 9000), device, torch.bfloat16))
 
 
 @pytest.mark.parametrize("shape", [(24,), (1, 1, 24), (3, 1, 24), (3, 5, 24)], ids=str)
