@@ -222,7 +222,8 @@ def _tiling(
     tile = max(block, 4096 if levels == 1 else 2048)
     # Tiles in flight hide the barriers, and are worth a fifth of the bandwidth.
     # They wait in shared memory, of which AMD has too little and many NVIDIA cards 99 KB.
-    room = (96 << 10) // (tile * read_bytes) if nvidia else 0
+    # Wide rows that cannot be read in vectors would spill their addresses.
+    room = (96 << 10) // (tile * read_bytes) if nvidia and (width <= widest or width % 4 == 0) else 0
     per_thread, waiting, programs = 16, 2, 16384 // tile
     if vectors > 2:  # their registers leave room for fewer programs
         waiting, programs = (3, 1) if backward else (2, 3)
