@@ -44,6 +44,11 @@ def _watch_new_models() -> None:
     PreTrainedModel.post_init = post_init
 
 
+def _with_experts(switches: dict[str, Any]) -> dict[str, Any]:
+    """As in liger-kernel, `swiglu=False` leaves the experts too."""
+    return {"experts": switches.get("swiglu", True), **switches}
+
+
 def _await(family: str, switches: dict[str, Any]) -> None:
     from transformers import CONFIG_MAPPING
 
@@ -66,7 +71,7 @@ def entry_point(name: str) -> Callable[..., Report | None]:
 
         As in liger-kernel, `swiglu=False` leaves the experts too.
         """
-        switches.setdefault("experts", switches.get("swiglu", True))
+        switches = _with_experts(switches)
         if model is not None:
             return apply(model, **switches)
         _await(name[len(_PREFIX) :], switches)
@@ -83,8 +88,7 @@ def is_transformers_available() -> bool:
 def _built(method: str, *args: Any, **kwargs: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    switches = {name: kwargs.pop(name) for name in _SWITCHES if name in kwargs}
-    switches.setdefault("experts", switches.get("swiglu", True))
+    switches = _with_experts({name: kwargs.pop(name) for name in _SWITCHES if name in kwargs})
     apply(nn.Module(), **switches)  # before the download
     model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
     apply(model, **switches)

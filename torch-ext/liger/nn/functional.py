@@ -17,7 +17,7 @@ from ..ops.cross_entropy import Settings
 from ..ops.split_stats import split_token_stats
 from .cross_entropy import CrossEntropyOutput, output_of
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
-from .norm import as_modulation
+from .norm import modulated_by_runs
 from .policy import LigerFusedLinearScoreCenteringLoss
 from .rope import liger_rotary_pos_emb
 
@@ -159,10 +159,7 @@ def liger_modulated_rms_norm(
     X: Tensor, W: Tensor | None, scale: Tensor, shift: Tensor | None = None, eps: float = 1e-6,
     offset: float = 0.0, casting_mode: str = "llama", in_place: bool = True,
 ) -> Tensor:  # fmt: skip
-    x, scale, shift = as_modulation(X, scale, shift)
-    return ops.modulated_rms_norm(x, W, scale, shift, eps, offset=offset, casting_mode=casting_mode).view(
-        X.shape
-    )
+    return modulated_by_runs(X, W, scale, shift, eps, offset, casting_mode)
 
 
 def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor, eps: float) -> Tensor:

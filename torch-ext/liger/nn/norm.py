@@ -113,15 +113,26 @@ class LigerRMSNormForMuseGlimmerTextCentered(LigerRMSNorm):
         super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, row_mode)
 
 
-def as_modulation(x: Tensor, scale: Tensor, shift: Tensor | None) -> tuple[Any, ...]:
+def modulated_by_runs(
+    x: Tensor,
+    weight: Tensor | None,
+    scale: Tensor,
+    shift: Tensor | None,
+    eps: float,
+    offset: float,
+    casting_mode: str,
+) -> Tensor:
     """liger-kernel gives each row of `scale` an equal run of x's rows, whatever the shapes are."""
     checks.floating("scale", scale, ("x", x))
     checks.has_features("scale", scale)
     groups, rows = scale.shape[:-1].numel(), x.shape[:-1].numel()
     if groups == 0 or rows % groups:
         raise ValueError(f"scale has {groups} rows, expected a divisor of the {rows} rows of x")
-    vectors = (None if t is None else t.reshape(-1, 1, t.shape[-1]) for t in (scale, shift))
-    return x.reshape(groups, rows // groups, x.shape[-1]), *vectors
+    scale = scale.reshape(-1, 1, scale.shape[-1])
+    shift = None if shift is None else shift.reshape(-1, 1, shift.shape[-1])
+    runs = x.reshape(groups, rows // groups, x.shape[-1])
+    y = formulas.modulated_rms_norm(runs, weight, scale, shift, eps, offset=offset, casting_mode=casting_mode)
+    return y.view(x.shape)
 
 
 class LigerModulatedRMSNorm(LigerRMSNorm):
@@ -140,16 +151,9 @@ class LigerModulatedRMSNorm(LigerRMSNorm):
         super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, None, elementwise_affine)
 
     def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        x, scale, shift = as_modulation(hidden_states, scale, shift)
-        return formulas.modulated_rms_norm(
-            x,
-            self.weight,
-            scale,
-            shift,
-            self.variance_epsilon,
-            offset=self.offset,
-            casting_mode=self.casting_mode,
-        ).view(hidden_states.shape)
+        return modulated_by_runs(
+            hidden_states, self.weight, scale, shift, self.variance_epsilon, self.offset, self.casting_mode
+        )
 
 
 class LigerLayerNorm(nn.Module):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..reference import wide_dtype
 from . import checks
-from .dispatch import backend, define, distinct, first_derivative_only, kernel_op
+from .dispatch import backend, define, dense_like, distinct, first_derivative_only, kernel_op
 from .labels import flat_labels, sorted_out
 
 
@@ -44,7 +44,7 @@ _forward = define(
     "(Tensor student, Tensor teacher, Tensor labels, Tensor summary, Tensor upstream) -> Tensor",
 )
 def _backward(student: Tensor, *_: Any) -> Tensor:
-    return student.new_empty(student.shape)
+    return dense_like(student)
 
 
 class _CrossEntropyTVD(torch.autograd.Function):

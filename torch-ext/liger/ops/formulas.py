@@ -10,7 +10,7 @@ from torch import Tensor
 from ..reference.norm import rounding
 from ..reference.rows import Spread
 from . import checks
-from .dispatch import autocast_dtype, distinct, first_derivative_only, gradient_like, kernel_op
+from .dispatch import autocast_dtype, dense_like, distinct, first_derivative_only, gradient_like, kernel_op
 from .norm import Norm
 
 _SETTINGS = (
@@ -21,7 +21,7 @@ _SETTINGS = (
 
 @kernel_op("formulas", "forward", f"(Tensor x, {_SETTINGS}) -> Tensor")
 def _forward(x: Tensor, *rest: Any) -> Tensor:
-    return x.new_empty(x.shape, dtype=rest[-1])
+    return dense_like(x, rest[-1])
 
 
 @kernel_op(
@@ -30,7 +30,7 @@ def _forward(x: Tensor, *rest: Any) -> Tensor:
 def _backward(x: Tensor, dy: Tensor, parameters: list[Any], *rest: Any) -> Any:
     dtype, needs = rest[-2:]
     gradients = [*map(gradient_like, parameters, needs[1:]), *[None] * (4 - len(parameters))]
-    return x.new_empty(x.shape, dtype=dtype) if needs[0] else None, *gradients
+    return dense_like(x, dtype) if needs[0] else None, *gradients
 
 
 class _Call(NamedTuple):

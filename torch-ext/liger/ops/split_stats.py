@@ -45,6 +45,6 @@ def split_token_stats(
     log_shares = lses.log_softmax(0)
     logp = (logps + log_shares).gather(0, labels[None] // size)[0]
     factors = counted.to(logp.dtype).masked_fill(stray, math.nan)
-    return factors * logp, factors * (log_shares.exp() * (entropies[0] - log_shares)).sum(
-        0
-    ) if entropy else None
+    if not entropy:
+        return factors * logp, None
+    return factors * logp, factors * (log_shares.exp() * (entropies[0] - log_shares)).sum(0)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import widen
-from .glu import activate, activate_backward
+from .glu import activate, activate_backward, halves
 from .ragged import TILE, Groups
 
 #: The slot of a pair whose expert is the number of experts, as for one on another rank: it adds nothing.
@@ -52,10 +52,14 @@ class Gate(NamedTuple):
         """Gate's, before and after its activation."""
         return (math.inf, self.limit) if self.late else (self.limit, math.inf)
 
+    def sides(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Gate and up, as views."""
+        return (x[..., 0::2], x[..., 1::2]) if self.layout == "interleaved" else halves(x, None)
+
     def __call__(self, x: Tensor) -> Tensor:
         if self.layout == "ungated":
             return activate(x, self.activation)
-        gate, up = (x[..., 0::2], x[..., 1::2]) if self.layout == "interleaved" else x.tensor_split(2, -1)
+        gate, up = self.sides(x)
         gate = activate(self.alpha * gate.clamp(max=self.bounds()[0]), self.activation) / self.alpha
         return gate.clamp(max=self.bounds()[1]) * (up.clamp(-self.limit, self.limit) + self.lift)
 
@@ -122,9 +126,7 @@ def activation_backward(
     if gate.layout == "ungated":
         dx.copy_(activate_backward(d, z, gate.activation))
         return
-    (g, u), (dg, du) = (
-        (t[:, 0::2], t[:, 1::2]) if gate.layout == "interleaved" else t.tensor_split(2, 1) for t in (z, dx)
-    )
+    (g, u), (dg, du) = gate.sides(z), gate.sides(dx)
     before, after = gate.bounds()
     scaled = gate.alpha * g.clamp(max=before)
     active = activate(scaled, gate.activation) / gate.alpha
