@@ -50,7 +50,7 @@ def launch_often(
     key: Any = None,
     **options: Any,
 ) -> None:
-    """`launch`, for the kernels that run in every layer, where the host's time counts.
+    """`launch`, for the kernels that run in every layer or chunk, where the host's time counts.
 
     Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
     depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
@@ -58,21 +58,16 @@ def launch_often(
     """
     index = tensors[0].get_device()
     pointers = [t if t is None else t.data_ptr() for t in tensors]
-    facts = (
-        id(kernel),
-        index,
-        key or values,
-        *options.values(),
-        *[t if t is None else t.dtype for t in tensors],
-    )
-    aligned = math.gcd(16, *filter(None, pointers)) == 16
-    found = _compiled.get(facts) if aligned else None
+    alignment = math.gcd(16, *filter(None, pointers)) == 16 or (*(not p or p % 16 == 0 for p in pointers),)
+    dtypes = [t if t is None else t.dtype for t in tensors]
+    facts = (id(kernel), index, key or values, alignment, *options.values(), *dtypes)
+    found = _compiled.get(facts)
     if found is not None and not is_watched():
         x, y, *_ = *grid, 1
         found[0](x, y, 1, torch._C._cuda_getCurrentRawStream(index), *found[1], *pointers, *values)
         return
     compiled = launch(kernel, grid, *tensors, *values, **options)
-    if aligned and compiled is not None and hardware(tensors[0].device).nvidia:
+    if compiled is not None and hardware(tensors[0].device).nvidia:
         if len(_compiled) >= 4096:  # every new length adds a few
             _compiled.clear()
         _compiled[facts] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)

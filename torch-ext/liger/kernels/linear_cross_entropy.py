@@ -27,7 +27,7 @@ from ..reference.logits import Finish
 from ..reference.token_stats import Moments
 from .cross_entropy import finish_row
 from .elementary import exp
-from .launch import cdiv, hardware, launch, power_of_two
+from .launch import cdiv, hardware, launch, launch_often, power_of_two
 from .logits import capped, times_exp
 from .ragged import halves, place
 
@@ -242,8 +242,8 @@ def _raise_shifts(
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "weights", "terms"])
 def _finish(
-    out: tl.tensor,
     sums: tl.tensor,
+    out: tl.tensor,
     picked: tl.tensor,
     shifts: tl.tensor,
     labels: tl.tensor,
@@ -357,6 +357,7 @@ def from_hidden(
     bias, scale, softcap = finish
     n_rows, hidden = x.shape
     tiles = cdiv(weight.shape[0], _tiling(hidden, finish).n)
+    row = tiles, power_of_two(tiles)
     picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
     sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
     tilted = torch.empty_like(sums) if moments and moments.entropy else None
@@ -366,26 +367,23 @@ def from_hidden(
         _gemm(x, weight, finish, out), tokens.labels, None, shifts, sums, peaks, tilted, summed
     )
 
-    launch(
+    launch_often(
         _label_logits, (n_rows,),
-        x, weight, bias, tokens.labels, picked, shifts, used, launches, weight.stride(0),
+        (x, weight, bias, tokens.labels, picked, shifts, used, launches), weight.stride(0),
         scale, softcap, hidden, min(power_of_two(hidden), 2048),
     )  # fmt: skip
     exponentials(launches)
-    launch(
-        _raise_shifts, (n_rows,), peaks, shifts, launches, _HEADROOM, tiles, power_of_two(tiles), num_warps=1
-    )
+    launch_often(_raise_shifts, (n_rows,), (peaks, shifts, launches), _HEADROOM, *row, num_warps=1)
     exponentials(launches[1:])
-    launch(
+    launch_often(
         _finish, (n_rows,),
-        out, sums, picked, shifts, tokens.labels, tokens.weights, tokens.terms, factors,
-        0 if out is None else out.stride(0), scale, softcap,
-        o.by_probability, tiles, power_of_two(tiles), num_warps=1,
+        (sums, out, picked, shifts, tokens.labels, tokens.weights, tokens.terms, factors),
+        0 if out is None else out.stride(0), scale, softcap, o.by_probability, *row, num_warps=1,
     )  # fmt: skip
     if moments is not None:
         launch(
             _moments, (n_rows,),
             sums, peaks, tilted, summed, picked, shifts, moments.values,
-            scale, softcap, tiles, power_of_two(tiles), num_warps=1,
+            scale, softcap, *row, num_warps=1,
         )  # fmt: skip
     return factors

@@ -51,7 +51,8 @@ def _norm(
         # A plain `/` multiplies by a rounded reciprocal, and a constant row would not centre to 0.
         summed = total(xs, row, 0, 0)
         xs = tl.where(row[0], xs - tl.div_rn(summed, tl.zeros(summed.shape, tl.float32) + row[1]), 0.0)
-        if like[0].dtype.element_ty == tl.float32:  # only fp32 can show the rounding of a large mean
+        # Only fp32 can show the rounding of a large mean. A wide row's mean may be a guess.
+        if like[0].dtype.element_ty == tl.float32 or row[3] is not None:
             rest = total(xs, row, 1, 3) * share
     rstd = tl.rsqrt(tl.abs(total(xs * xs, row, LEVEL, 0) * share - rest * rest) + eps)
     rstd = tl.where(row[2], rstd, 0.0)  # with eps = 0, a row past the end would bring 0 * inf into dw
@@ -72,7 +73,7 @@ def _norm(
 
 @functools.cache
 def formula(center: bool, round_first: bool) -> Formula:
-    return Formula(_norm, ("sum",) * (1 + center), (center, round_first))
+    return Formula(_norm, ("sum",) * (1 + center), (center, round_first), guesses=center)
 
 
 def forward(

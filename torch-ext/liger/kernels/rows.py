@@ -39,6 +39,7 @@ class Formula:
     function: Any
     levels: tuple[str, ...]  # "sum" or "amax" for each round of sums; a round may use the one before
     flags: tuple[Any, ...] = ()
+    guesses: bool = False  # the first round is Σ x, and the second makes up for an error in it
 
 
 @triton.jit
@@ -310,6 +311,10 @@ def run(
 
     sums = [known, None]
     for level, reduction in enumerate(passes):
+        if level == 0 and f.guesses and x.itemsize == 2:  # from the first block, which spares a pass
+            first = x.view(-1, width)[:, : p.tiling.block].sum(1, keepdim=True, dtype=torch.float32)
+            sums[0] = first.expand(-1, SLOTS.value) * (width / p.tiling.block)
+            continue
         own = x.new_empty((all_rows, p.blocks, SLOTS.value), dtype=torch.float32)
         launch((None,) * 3, (None,) * 4, (*sums, own))
         sums[level] = getattr(own, reduction)(1)

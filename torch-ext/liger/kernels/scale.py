@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import as_rows, cdiv, hardware, launch, power_of_two
+from .launch import as_rows, cdiv, hardware, launch_often, power_of_two
 from .tiles import indices, load_tile
 
 
@@ -46,8 +46,8 @@ def scale_rows(x: Tensor, factor: Tensor, out: Tensor) -> None:
     block = min(power_of_two(width), 4096)
     rows = 4096 // block
     programs = min(cdiv(n_rows, rows) * cdiv(width, block), 16 * hardware(x.device).processors)
-    launch(
+    launch_often(
         _scale_rows, (programs,),
-        x, factor, out, stride, 0 if scalar else factor.stride(0), n_rows,
+        (x, factor, out), stride, 0 if scalar else factor.stride(0), n_rows,
         skip_if_one, width, rows, block, num_warps=4,
     )  # fmt: skip
