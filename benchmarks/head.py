@@ -167,6 +167,7 @@ def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
                 "liger-kernel": partial(LigerFusedLinearJSD(jsd_beta=0), shift_labels=None),
                 "fla": lambda x, w, tx, tw: fused_kl_div_loss(x, tx, w, tw, accumulate_grad_in_fp32=False),
                 "ours": liger.functional.linear_kl_div,
+                "ours fp32_logits": partial(liger.functional.linear_kl_div, fp32_logits=True),
             },
         ),
         "JSD": (
@@ -175,6 +176,7 @@ def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
                 "liger-kernel": partial(LigerFusedLinearJSD(), shift_labels=None),
                 "liger-kernel chunked": partial(chunked, true_labels=labels),
                 "ours": liger.functional.linear_jsd,
+                "ours fp32_logits": partial(liger.functional.linear_jsd, fp32_logits=True),
             },
         ),
     }

@@ -1,5 +1,6 @@
 """Runs each test on the GPU if there is one, and otherwise on Triton's interpreter."""
 
+import fcntl
 import importlib.util
 import os
 import subprocess
@@ -83,7 +84,7 @@ def launches(monkeypatch):
         name, run = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", stock(kernel, grid)
 
         def call(*args, **options):
-            counts[name_of_formula(*args) if name == "rows._rows" else name] += 1
+            counts[name_of_formula(*args) if name == "rows.over_rows" else name] += 1
             return run(*args, **options)
 
         return call
@@ -116,6 +117,16 @@ def device(request, launches):
         assert not launches
     elif not request.node.get_closest_marker("no_launch"):
         assert launches
+
+
+@pytest.fixture
+def alone(tmp_path_factory):
+    """Parallel workers take turns at the tests that need much of a GPU's memory."""
+    with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
+        if GPU:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")

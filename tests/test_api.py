@@ -4,7 +4,6 @@ A line of `api.txt` may be added, and may gain an optional argument. Any other c
 `pytest tests/test_api.py` prints the lines that differ.
 """
 
-import dataclasses
 import inspect
 from pathlib import Path
 
@@ -22,7 +21,7 @@ def describe(name, value):
     if inspect.ismodule(value):
         for member in value.__all__:
             yield from describe(f"{name}.{member}", getattr(value, member))
-    elif not inspect.isclass(value) or dataclasses.is_dataclass(value):
+    elif not inspect.isclass(value):
         yield name + signature(value)
     elif name.startswith("liger.layers."):
         yield f"{name}.forward{signature(value.forward)}"

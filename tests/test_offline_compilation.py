@@ -2,14 +2,13 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import liger
+from support.offline import kernels_in_source
 
 SHARED_MEMORY = {
     "sm80": 99 << 10,
@@ -17,10 +16,6 @@ SHARED_MEMORY = {
     "sm100": 99 << 10,
     "gfx942": 64 << 10,
 }  # the family's least
-
-
-def launched_in(source):
-    return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+),", source.read_text(encoding="utf-8")))
 
 
 def offline(*arguments):
@@ -49,10 +44,7 @@ def test_a_new_length_compiles_nothing_after_the_first_few(built):
 @pytest.mark.first
 def test_kernels_compile_and_fit(target, scope, built):
     compiled = offline(built, target, scope)
-    sources = (Path(liger.__file__).parent / "kernels").glob("*.py")
-    hopper_only = () if target == "sm90" else ("linear_cross_entropy",)
-    expected = set().union(*(launched_in(source) for source in sources if source.stem not in hopper_only))
-    assert {facts["kernel"] for facts in compiled} == expected
+    assert {facts["kernel"] for facts in compiled} == kernels_in_source(target == "sm90")
     for facts in compiled:
         assert facts["shared"] <= SHARED_MEMORY[target], facts
         assert facts["warps"] <= 16, facts

@@ -1,13 +1,14 @@
 """Every op on streams, in CUDA graphs, and past the limits of 32-bit offsets and of the grid."""
 
-import fcntl
 import inspect
+import re
 
 import pytest
 import torch
 
+from liger import functional
 from support.compare import assert_close, assert_identical, in_float64, run, upstream_for
-from support.table import every_dtype, every_op, every_op_and_objective, to
+from support.table import OPS, every_dtype, every_op, every_op_and_objective, to
 
 pytestmark = pytest.mark.gpu
 
@@ -78,21 +79,32 @@ def test_enough_rows_to_fill_the_device(op, dtype):
     op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576), frozen=["alpha"])
 
 
-@pytest.fixture
-def alone(tmp_path_factory):
-    """Parallel workers take turns with the device's memory."""
-    if torch.cuda.mem_get_info()[1] < 70 << 30:
-        pytest.skip("needs 70 GiB of device memory")
-    with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
-        torch.cuda.empty_cache()
+OVER_A_VOCABULARY = {
+    name: op for name, op in OPS.items() if re.search("entropy|div|tvd|jsd|token_stats|max", op.function)
+}
+
+
+@pytest.mark.parametrize("op", OVER_A_VOCABULARY.values(), ids=OVER_A_VOCABULARY)
+def test_a_vocabulary_of_262144(op):
+    is_head = "vocabulary" in inspect.signature(op.make).parameters
+    op.check(to(op.make((2, 5), *((64, 262144) if is_head else (262144,))), "cuda", torch.bfloat16))
+
+
+@pytest.mark.usefixtures("alone")
+def test_just_under_2_to_the_31_elements_in_one_row():
+    """A count of blocks that rounds up would overflow."""
+    x = torch.ones(2**31 - 8, dtype=torch.bfloat16, device="cuda")
+    assert (functional.swiglu(x, x) == torch.nn.functional.silu(x[0])).all()
+    assert (functional.relu_squared(x) == 1).all()
+    assert functional.tvd(x, -x, reduction="mean").item() == pytest.approx(1)
 
 
 @every_op
 @pytest.mark.usefixtures("alone")
 def test_past_2_to_the_31_elements_and_65535_sequences(op):
     """Many copies of one sequence: the last one's results must be those of that sequence alone."""
+    if torch.cuda.mem_get_info()[1] < 70 << 30:
+        pytest.skip("needs 70 GiB of device memory")
     if "reduction" in inspect.signature(op.bare).parameters:
         op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
     width = 1024 if op.function == "group_norm" else 2048  # it has six channels of that

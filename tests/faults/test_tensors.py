@@ -43,9 +43,9 @@ def test_one_input_in_another_layout_than_the_rest(op, device):
 
 @every_op
 @pytest.mark.every_case
-def test_rows_that_lie_beyond_32_bit_offsets(op, triton_device, launches, request):
+@pytest.mark.usefixtures("alone")
+def test_rows_that_lie_beyond_32_bit_offsets(op, triton_device, launches):
     """On the CPU, the memory between them is never touched and so costs nothing."""
-    request.addfinalizer(torch.cuda.empty_cache)
     inputs = op.inputs(triton_device, leading=(3,))
     name, first = next(iter(inputs.items()))
     apart = first.new_empty_strided(first.shape, (2**30, *first.stride()[1:])).copy_(first)

@@ -119,14 +119,8 @@ def test_no_sequences(name, device):
 
 
 @pytest.mark.parametrize("name", ["dpo", "orpo"])
-def test_the_logits_stay_within_the_budget(name, triton_device, monkeypatch):
+def test_the_logits_stay_within_the_budget(name, triton_device):
     """The policy's logits just fit, and so are held until backward. No others may exist beside them."""
-    from liger.ops import token_stats as op
-
-    monkeypatch.setattr(
-        op, "_forward", op._run_forward
-    )  # a dispatch mode does not see inside a registered op
-    monkeypatch.setattr(op, "_backward", op._run_backward)
     inputs, budget = make(name, triton_device, torch.float32, extras=True), 20 * 320 * 4
     with LiveLogits(inputs) as logits:
         run(through_module(name, scratch_bytes=budget), inputs)

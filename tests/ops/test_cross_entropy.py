@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from liger.functional import cross_entropy, linear_cross_entropy
-from liger.ops.head import chunks
+from liger.ops.head import arguments, chunks
 from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
@@ -33,7 +33,7 @@ def check(inputs, factors=None, op=linear_cross_entropy, **options):
 def test_the_route_taken(dtype, smoothing, triton_device, launches):
     check(make(triton_device, dtype), label_smoothing=smoothing)
     fused = dtype == torch.bfloat16 and not smoothing and on_hopper(triton_device)
-    assert ("linear_cross_entropy._exponentials" in launches) == fused
+    assert ("head_gemm._exponentials" in launches) == fused
     assert ("cross_entropy._statistics" in launches) != fused
 
 
@@ -97,7 +97,7 @@ def test_many_chunks_do_not_pile_up_rounding_errors(reference_device):
 
 
 def test_more_row_blocks_than_a_group_of_tiles(triton_device, monkeypatch):
-    from liger.kernels import linear_cross_entropy as fused
+    from liger.kernels import head_gemm as fused
 
     t = fused._Tiling()
     if triton_device.type == "cpu":  # the same walk over tiles, at a size that the interpreter bears
@@ -201,10 +201,7 @@ def test_a_weight_tied_to_the_embedding(dtype, device):
 
 @every_dtype
 @pytest.mark.parametrize("options", [{}, {"softcap": 5.0, "label_smoothing": 0.1}], ids=["plain", "options"])
-def test_the_logits_stay_within_the_budget(options, dtype, device, monkeypatch):
-    from liger.ops import linear_cross_entropy as op
-
-    monkeypatch.setattr(op, "_op", op._run)  # a dispatch mode does not see inside a registered op
+def test_the_logits_stay_within_the_budget(options, dtype, device):
     inputs = make(device, dtype, tokens=30, vocabulary=500)
     with LiveLogits(inputs) as logits:
         run(partial(linear_cross_entropy, scratch_bytes=25_000, **options), inputs)
@@ -258,6 +255,7 @@ def test_a_real_head_in_eight_chunks(options):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("alone")
 def test_a_chunk_of_more_than_2_to_the_31_logits():
     inputs = make("cuda", torch.bfloat16, tokens=8200, width=64, vocabulary=262144)
     for options in ({}, {"label_smoothing": 0.1}):
@@ -307,4 +305,4 @@ def test_skipping_the_ignored_tokens(ignored, options, dtype, device):
 )
 def test_a_few_last_tokens_get_no_chunk_of_their_own(tokens, expected):
     weight = torch.empty(151936, 8, dtype=torch.bfloat16, device="meta")
-    assert chunks.tokens_per_chunk(tokens, [weight], 0, chunks.DEFAULT_SCRATCH_BYTES) == expected
+    assert chunks.tokens_per_chunk(tokens, [weight], 0, arguments.DEFAULT_SCRATCH_BYTES) == expected

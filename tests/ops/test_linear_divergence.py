@@ -104,10 +104,7 @@ def test_a_teacher_in_another_dtype(device):
 @every_beta
 @every_dtype
 @pytest.mark.parametrize("fp32_logits", [False, True])
-def test_the_logits_stay_within_the_budget(beta, fp32_logits, dtype, device, monkeypatch):
-    from liger.ops import linear_divergence as op
-
-    monkeypatch.setattr(op, "_op", op._run)  # a dispatch mode does not see inside a registered op
+def test_the_logits_stay_within_the_budget(beta, fp32_logits, dtype, device):
     inputs = make(device, dtype, tokens=40, vocabulary=500)
     with LiveLogits(inputs) as logits:
         options = {"softcap": 5.0, "teacher_softcap": 5.0, "fp32_logits": fp32_logits}

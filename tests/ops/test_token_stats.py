@@ -7,6 +7,8 @@ import torch
 from liger.functional import TokenStats, token_stats
 from liger.ops import token_stats as op
 from liger.ops.dispatch import backend
+from liger.ops.head import chunks
+from liger.reference.cross_entropy import Options
 from support import formulas
 from support.budget import LiveLogits
 from support.compare import assert_identical, assert_right, in_float64, run, upstream_for
@@ -170,7 +172,7 @@ def test_logits_are_computed_again_only_when_they_must_be(
     inputs = make(triton_device, dtype)
     run(floats_of(partial(token_stats, stats=stats, scratch_bytes=budget(inputs, chunk))), inputs, frozen)
     # A pass that finds the statistics launches the fused GEMM twice; one that knows them, once.
-    fused = launches["linear_cross_entropy._exponentials"] - launches["linear_cross_entropy._finish"]
+    fused = launches["head_gemm._exponentials"] - launches["linear_cross_entropy._finish"]
     assert launches["cross_entropy._statistics"] + fused == passes
 
 
@@ -188,17 +190,13 @@ def test_a_statistic_that_is_not_asked_for_launches_nothing(dtype, triton_device
 @both_routes
 @pytest.mark.parametrize("gradients", [True, False], ids=["trained", "without gradients"])
 @pytest.mark.parametrize("one_chunk", [False, True])
-def test_the_logits_stay_within_the_budget(gradients, one_chunk, dtype, device, monkeypatch):
-    monkeypatch.setattr(
-        op, "_forward", op._run_forward
-    )  # a dispatch mode does not see inside a registered op
-    monkeypatch.setattr(op, "_backward", op._run_backward)
+def test_the_logits_stay_within_the_budget(gradients, one_chunk, dtype, device):
     inputs = make(device, dtype, tokens=30, vocabulary=500)
     limit = budget(inputs, 30) if one_chunk else 25_000
     function = floats_of(partial(token_stats, scratch_bytes=limit, softcap=5.0))
     with LiveLogits(inputs) as logits:
         run(function, inputs, () if gradients else inputs)
-    if not gradients and op.epilogue_for(inputs["weight"], op.Options()):
+    if not gradients and chunks.epilogue_for(inputs["weight"], Options()):
         assert logits.peak == 0
     else:
         assert limit / 4 < logits.peak <= limit

@@ -2,11 +2,13 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from liger.ops import registry
 from liger.ops.dispatch import backend, runs_kernels
 
 
@@ -29,10 +31,13 @@ class LiveLogits(TorchDispatchMode):
 
     def __enter__(self):
         gc.freeze()  # what exists already need not be searched for cycles
+        self.inside = mock.patch.object(registry, "_is_watched", lambda args, plain: args[0].is_meta)
+        self.inside.start()  # a dispatch mode does not see inside a registered op
         return super().__enter__()
 
     def __exit__(self, *exception):
         gc.unfreeze()
+        self.inside.stop()
         return super().__exit__(*exception)
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

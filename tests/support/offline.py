@@ -27,6 +27,17 @@ TARGETS = {
 LABELS = torch.arange(16)
 
 
+def kernels_in_source(hopper):
+    """The names of all kernels that are launched on such a card."""
+    sources = (Path(__file__).parents[2] / "torch-ext" / "liger" / "kernels").glob("*.py")
+    texts = (
+        source.read_text(encoding="utf-8")
+        for source in sources
+        if hopper or source.stem not in ("linear_cross_entropy", "head_gemm")
+    )
+    return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+|over_rows),", "".join(texts)))
+
+
 def describe(kernel):
     facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
     if "cubin" in kernel.asm:

@@ -57,22 +57,14 @@ def _visit(
 ) -> Iterator[tuple[str, str | None]]:
     """Swap what can be swapped in this one module. Yields each op, and why it was left."""
     if op := known_formulas.candidate_for(module):
-        yield (
-            op,
-            _swap(
-                module, on[op], _recognised(module, known_formulas.recognise, seen), known_formulas.forward
-            ),
-        )
+        found = _recognised(module, known_formulas.recognise, seen)
+        yield op, _swap(module, on[op], found, known_formulas.forward)
     elif known_experts.is_candidate(module):
         register_experts()
         found = _recognised(module, known_experts.recognise, seen)
         by_name = module.config._experts_implementation == "liger" and not isinstance(found, str)  # type: ignore[union-attr]
-        yield (
-            "experts",
-            None
-            if by_name
-            else _swap(module, on["experts"], reason_to_leave(module) or found, experts_forward),
-        )
+        found = reason_to_leave(module) or found
+        yield "experts", None if by_name else _swap(module, on["experts"], found, experts_forward)
     elif known_gated_norm.is_candidate(module):
         found = _recognised(module, known_gated_norm.recognise, seen)
         yield "rms_norm", _swap(module, on["rms_norm"], found, layers.LigerRMSNormGated.forward)
@@ -164,29 +156,14 @@ def apply(
     `tiled_mlp` makes the swapped MLPs keep only their input, at the price of recomputing.
     `scratch_bytes` and `skip_ignored` are those of `linear_cross_entropy`, for the fused head.
     """
-    check_model(model)
-    on = {
-        "rms_norm": rms_norm,
-        "layer_norm": layer_norm,
-        "rope": rope,
-        "swiglu": swiglu,
-        "geglu": geglu,
-        "cross_entropy": cross_entropy,
-        "fused_linear_cross_entropy": fused_linear_cross_entropy,
-        "experts": experts,
-        "group_norm": group_norm,
-        "poly_norm": poly_norm,
-        "dyt": dyt,
-        "relu_squared": relu_squared,
-        "fusions": fusions,
-        "tiled_mlp": tiled_mlp,
-    }
+    on = dict(locals())
+    for_head = {name: on.pop(name) for name in ("scratch_bytes", "skip_ignored")}
+    check_model(on.pop("model"))
     for switch, value in on.items():
         checks.one_of(switch, value, (True, False))
     if scratch_bytes is not None:
         checks.number("scratch_bytes", scratch_bytes, 1)
     checks.one_of("skip_ignored", skip_ignored, (None, True, False))
-    for_head = {"scratch_bytes": scratch_bytes, "skip_ignored": skip_ignored}
 
     revert(model)
     seen: dict[Any, Any] = {}

@@ -15,7 +15,7 @@ from ..reference.logits import Finish
 from .elementary import exp
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
 from .logits import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, times_exp, walk
-from .tiles import row_start
+from .tiles import row_and_columns, row_start
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer.
 WORKING_BYTES = 0
@@ -136,9 +136,7 @@ def _gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
     z, slope = load_logits(row_start(logits, token), cols, finish, VOCABULARY)
     label = tl.load(labels + token).to(tl.int32)
     dz = label_gradient(z, cols, label, slopes + 4 * token)

@@ -13,7 +13,7 @@ from torch import Tensor
 from .elementary import exp
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
 from .logits import add_to_lanes, columns, merge_lanes, start_lanes, walk
-from .tiles import row_start
+from .tiles import row_and_columns, row_start
 
 
 @triton.jit
@@ -80,9 +80,7 @@ def _student_gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    blocks: tl.constexpr = (VOCABULARY + BLOCK - 1) // BLOCK
-    token = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
     summary += 5 * token
     normalisers = (tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), tl.load(summary + 3))
     q, _, sign = _probabilities(

@@ -10,10 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import Maybe
 from ..reference.divergence import Measure
 from .elementary import exp_of_any_size, fast_suffices, log
 from .launch import as_long_rows, cdiv, launch, power_of_two, warps
-from .tiles import row_start
+from .tiles import row_and_columns, row_start
 
 
 def constants(measure: Measure) -> tuple[float, float, float]:
@@ -81,9 +82,7 @@ def _divergence(
     BLOCK: tl.constexpr,
 ) -> None:
     """With REDUCE, `losses` gets one sum for each program, and `upstream` is a scalar."""
-    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
-    cols = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, cols = row_and_columns(tl.program_id(0), width, BLOCK, tl.int64)
     mask = cols < width
     out = row * width + cols
     xs = tl.load(row_start(a, row) + cols, mask, other=0.0).to(tl.float32)
@@ -108,12 +107,13 @@ def divergence(
     a: Tensor,
     b: Tensor,
     factors: Tensor,
-    upstream: Tensor | None,
-    measure: Measure,
+    upstream: Maybe,
+    needs: list[bool],
     reduce: bool,
-    loss: Tensor | None,
-    da: Tensor | None,
-    db: Tensor | None,
+    measure: Measure,
+    loss: Maybe,
+    da: Maybe,
+    db: Maybe,
 ) -> None:
     width = a.shape[-1]
     most, per_thread = (4096, 32) if measure.kind == "jsd" else (1024, 8)  # JSD is bound by arithmetic

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import Maybe
+from ..reference.norm import Settings
 from ..reference.rows import Spread
 from . import norm
 from .elementary import exp_of_any_size, tanh
 from .launch import as_rows, launch, power_of_two, warps
-from .rows import SLOTS, Formula, run, total
+from .row_launch import Formula, run
+from .rows import SLOTS, total
 
 
 @triton.jit
@@ -114,10 +115,8 @@ def _thresholds(
     tl.store(out + row * SLOTS + 1, tau)
 
 
+#: The others are norms.
 _FORWARD = {
-    "group_norm": norm.formula(True, False),
-    "modulated_rms_norm": norm.formula(False, False),
-    "modulated_rms_norm, rounded first": norm.formula(False, True),
     "poly_norm": Formula(_poly_norm, ("sum",)),
     "dyt": Formula(_dyt, ()),
     "relu_squared": Formula(_relu_squared, ()),
@@ -130,22 +129,27 @@ _BACKWARD = {
 }
 
 
-def forward(x: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any) -> None:
-    *spread, _, y = rest
-    known = None
+def forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread, y: Tensor) -> None:
+    f, known = _FORWARD.get(name) or norm.formula(s.center, s.round_first), None
     if name == "sparsemax":
         (rows, stride), width = as_rows(x), x.shape[-1]
-        known, block = (
-            x.new_empty((x.numel() // width, SLOTS.value), dtype=torch.float32),
-            min(4096, power_of_two(width)),
-        )
+        known = x.new_empty((x.numel() // width, SLOTS.value), dtype=torch.float32)
+        block = min(4096, power_of_two(width))
         launch(_thresholds, (len(known),), rows, known, stride, width, block, num_warps=warps(block, 16))
-    inputs = (x, None, None, None)
-    run(_FORWARD[name], Spread(*spread), tuple(numbers), inputs, parameters, (y, None, None), known=known)
+    run(f, spread, (s.eps, s.offset), (x, None, None, None), parameters, (y, None, None), known=known)
 
 
 def backward(
-    x: Tensor, dy: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any
+    x: Tensor,
+    dy: Tensor,
+    parameters: list[Maybe],
+    name: str,
+    s: Settings,
+    spread: Spread,
+    dtype: torch.dtype,
+    needs: list[bool],
+    dx: Maybe,
+    *gradients: Maybe,
 ) -> None:
-    spread, dx, gradients = Spread(*rest[:4]), rest[6], rest[7:]
-    run(_BACKWARD[name], spread, tuple(numbers), (x, None, dy, None), parameters, (None, None, dx), gradients)
+    f = _BACKWARD.get(name) or norm.formula(s.center, s.round_first)
+    run(f, spread, (s.eps, s.offset), (x, None, dy, None), parameters, (None, None, dx), gradients)

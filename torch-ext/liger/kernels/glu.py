@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..reference.glu import halves
 from .launch import as_rows, cdiv, launch_often, power_of_two, warps
-from .tiles import rounded
+from .tiles import rounded, row_and_columns
 
 _BLOCK = 1024
 _PER_THREAD = 8
@@ -60,10 +60,8 @@ def _glu(
     BLOCK: tl.constexpr,
 ) -> None:
     """Writes those of y, dgate and dup that are not None."""
-    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the GEMM wrote last is still in L2
-    row = (program // blocks).to(tl.int64)
-    cols = (program % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    row, cols = row_and_columns(program, width, BLOCK, tl.int64)
     mask = cols < width
     g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
     u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)

@@ -47,6 +47,7 @@ def launch_often(
     grid: tuple[int, ...],
     tensors: tuple[Any, ...],
     *values: Any,
+    descriptors: tuple[Any, ...] = (),
     key: Any = None,
     **options: Any,
 ) -> None:
@@ -54,19 +55,23 @@ def launch_often(
 
     Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
     depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
-    those. Any tensor but the first may be None. `key` may stand for values that are slow to hash.
+    those. The kernel takes the `descriptors`, the tensors and the values in that order, and all but the
+    first tensor may be None. `key` may stand for values that are slow to hash.
     """
     index = tensors[0].get_device()
     pointers = [t if t is None else t.data_ptr() for t in tensors]
     alignment = math.gcd(16, *filter(None, pointers)) == 16 or (*(not p or p % 16 == 0 for p in pointers),)
     dtypes = [t if t is None else t.dtype for t in tensors]
     facts = (id(kernel), index, key or values, alignment, *options.values(), *dtypes)
+    if descriptors:
+        facts += tuple(d and (d.base.dtype, *d.block_shape) for d in descriptors)
     found = _compiled.get(facts)
     if found is not None and not is_watched():
         x, y, *_ = *grid, 1
-        found[0](x, y, 1, torch._C._cuda_getCurrentRawStream(index), *found[1], *pointers, *values)
+        stream = torch._C._cuda_getCurrentRawStream(index)
+        found[0](x, y, 1, stream, *found[1], *descriptors, *pointers, *values)
         return
-    compiled = launch(kernel, grid, *tensors, *values, **options)
+    compiled = launch(kernel, grid, *descriptors, *tensors, *values, **options)
     if compiled is not None and hardware(tensors[0].device).nvidia:
         if len(_compiled) >= 4096:  # every new length adds a few
             _compiled.clear()
@@ -91,7 +96,7 @@ def as_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """`x` as `rows.row_start` takes it: (tensor, rows in a group, groups' spacing, rows' spacing).
+    """`x` as `tiles.row_start` takes it: (tensor, rows in a group, groups' spacing, rows' spacing).
 
     Two spacings cover `logits[:, :-1]`, whose copy would be among the step's largest tensors.
     """

@@ -82,9 +82,8 @@ def add_to_lanes(
     """Each lane's maximum and its Σ exp(cooled(z - maximum)), with the block's `z[mask]` added."""
     z = tl.where(mask, z, -float("inf"))
     tops = tl.maximum(peaks, tl.max(z, 1))
-    return tops, sums * exp(cooled(peaks - tops, coolness)) + tl.sum(
-        exp(cooled(z - tops[:, None], coolness)), 1
-    )
+    added = tl.sum(exp(cooled(z - tops[:, None], coolness)), 1)
+    return tops, sums * exp(cooled(peaks - tops, coolness)) + added
 
 
 @triton.jit

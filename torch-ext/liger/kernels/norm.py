@@ -9,14 +9,16 @@ the statistics again from x, which it holds anyway:
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import Maybe
+from ..reference.norm import Settings
 from ..reference.rows import Spread
-from .rows import Formula, run, total
+from .row_launch import Formula, run
+from .rows import total
 from .tiles import rounded
 
 _SPREAD = Spread("cc")
@@ -77,18 +79,21 @@ def formula(center: bool, round_first: bool) -> Formula:
 
 
 def forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None,
-    eps: float, offset: float, center: bool, round_first: bool, dtype: Any,
-    y: Tensor, summed: Tensor | None,
-) -> None:  # fmt: skip
-    f = formula(center, round_first)
-    run(f, _SPREAD, (eps, offset), (x, residual, None, None), (weight, bias), (y, summed, None))
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings, y: Tensor, summed: Maybe
+) -> None:
+    f = formula(s.center, s.round_first)
+    run(f, _SPREAD, (s.eps, s.offset), (x, residual, None, None), (weight, bias), (y, summed, None))
 
 
 def backward(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, dy: Tensor, dsummed: Tensor | None,
-    eps: float, offset: float, center: bool, round_first: bool, needs: list[bool],
-    dx: Tensor | None, dw: Tensor | None, db: Tensor | None, y: Tensor | None,
-) -> None:  # fmt: skip
-    f = formula(center, round_first)
-    run(f, _SPREAD, (eps, offset), (x, None, dy, dsummed), (weight, bias), (y, None, dx), (dw, db))
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    dy: Tensor,
+    dsummed: Maybe,
+    s: Settings,
+    needs: list[bool],
+    *outputs: Maybe,
+) -> None:
+    f, (dx, dw, db, y) = formula(s.center, s.round_first), outputs
+    run(f, _SPREAD, (s.eps, s.offset), (x, None, dy, dsummed), (weight, bias), (y, None, dx), (dw, db))

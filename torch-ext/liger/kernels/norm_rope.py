@@ -6,16 +6,16 @@ block of heads for many tokens, with its share of the weight's gradient in regis
 
 from __future__ import annotations
 
-from typing import Any
-
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..reference import dense
+from ..reference import Maybe, dense
+from ..reference.norm import Settings
+from ..reference.rope import Pairing, Turn
 from .launch import cdiv, hardware, launch_often, power_of_two, warps
 from .rope import dense_features, load_angles, load_pairs, rotate, store_pairs, table_strides
-from .tiles import partials, sum_partials
+from .tiles import indices, partials, sum_partials
 
 _TILE = 1024
 _PER_THREAD = 32
@@ -105,9 +105,7 @@ def _backward(
     """A row of `dw_partial` has q's weight and then k's. A program fills one, and the other with zeros."""
     q_blocks: tl.constexpr = (Q_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     of_k = (tl.program_id(1) >= q_blocks).to(tl.int32)
-    head = ((tl.program_id(1) - of_k * q_blocks) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)).to(tl.int64)[
-        :, None
-    ]
+    head = indices(tl.program_id(1) - of_k * q_blocks, HEAD_BLOCK)[:, None]
     tables = (cos, sin, cos_strides, sin_strides)
     if of_k == 0:
         dw1, dw2 = _through_heads(
@@ -128,17 +126,16 @@ def _backward(
 
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    interleaved: bool, half_width: bool, eps: float, offset: float, round_first: bool, dtype: Any,
-    q_out: Tensor, k_out: Tensor,
+    p: Pairing, s: Settings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
-    weights, norm = (dense(q_weight), dense(k_weight)), (eps, offset, round_first, dtype != q.dtype)
-    rotate(q, k, cos, sin, interleaved, half_width, False, False, None, q_out, k_out, weights, norm)
+    weights, norm = (dense(q_weight), dense(k_weight)), (s.eps, s.offset, s.round_first, s.dtype != q.dtype)
+    rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, weights, norm)
 
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, interleaved: bool, half_width: bool, eps: float, offset: float,
-    needs: list[bool], dq: Tensor | None, dk: Tensor | None, dweights: Tensor | None,
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq: Maybe, dk: Maybe, dweights: Maybe,
 ) -> None:  # fmt: skip
     batch, q_heads, length, width = q.shape
     k_heads, block, device = k.shape[1], power_of_two(width // 2), hardware(q.device)
@@ -154,8 +151,8 @@ def backward(
     launch_often(
         _backward, (programs, blocks),
         (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
-        q_strides, k_strides, table_strides(cos), table_strides(sin), (eps, offset), batch * length, length,
-        q_heads, k_heads, head_block, width // 2, block, interleaved, half_width,
+        q_strides, k_strides, table_strides(cos), table_strides(sin), (s.eps, s.offset),
+        batch * length, length, q_heads, k_heads, head_block, width // 2, block, *p,
         _STAGES if device.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),
     )  # fmt: skip
     sum_partials(partial, dweights)

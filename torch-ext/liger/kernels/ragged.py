@@ -5,6 +5,7 @@ Both kernels are persistent, and read from the device how many tiles there are a
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..reference.ragged import TILE, Groups
-from .launch import cdiv, hardware, launch, power_of_two
+from .launch import cdiv, hardware, launch_often, power_of_two
 
 
 class _Tiling(NamedTuple):
@@ -119,8 +120,8 @@ def _outer(
     a: tl.tensor,
     b: tl.tensor,
     out: tl.tensor,
-    starts: tl.tensor,
     counts: tl.tensor,
+    starts: tl.tensor,
     ADD: tl.constexpr,
     PRECISION: tl.constexpr,
     GROUPS: tl.constexpr,
@@ -165,8 +166,8 @@ def _outer(
 
 def _is_aligned(x: Tensor) -> bool:
     """Descriptors want dense rows on 16-byte bounds."""
-    starts = (x.data_ptr(), *(stride * x.itemsize for stride in x.stride()[:-1]))
-    return x.stride(-1) == 1 and all(start > 0 and start % 16 == 0 for start in starts)
+    *strides, last = x.stride()
+    return last == 1 and all(strides) and math.gcd(x.data_ptr(), x.itemsize * math.gcd(*strides)) % 16 == 0
 
 
 def _aligned(x: Tensor) -> Tensor:
@@ -175,14 +176,15 @@ def _aligned(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], cdiv(x.shape[-1], 8) * 8))[..., : x.shape[-1]].copy_(x)
 
 
-def _run(kernel: Any, tiles: int, a: Tensor, operands: tuple[Any, ...], out: Tensor, *arguments: Any) -> None:
-    t, target = _tiling(a), _aligned(out)
-    programs = min(tiles, hardware(a.device).processors * t.programs_per_processor)
-    launch(
-        kernel, (programs,),
-        *(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in operands),
-        TensorDescriptor.from_tensor(target, [1, TILE, min(t.n, t.stored_bytes // out.itemsize)]),
-        *arguments, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16, num_warps=t.warps, num_stages=t.stages,
+def _run(kernel: Any, tiles: int, operands: tuple[Any, ...], out: Tensor, *arguments: Any) -> None:
+    """`operands` are two tensors, each with its block. `arguments` are `launch_often`'s."""
+    t, target = _tiling(operands[0][0]), _aligned(out)
+    blocks = (*operands, (target, [1, TILE, min(t.n, t.stored_bytes // out.itemsize)]))
+    launch_often(
+        kernel, (min(tiles, hardware(out.device).processors * t.programs_per_processor),),
+        *arguments, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16,
+        descriptors=tuple(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in blocks),
+        num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip
     if target is not out:
         out.copy_(target)
@@ -191,11 +193,8 @@ def _run(kernel: Any, tiles: int, a: Tensor, operands: tuple[Any, ...], out: Ten
 def _precision(a: Tensor) -> str | None:
     if a.itemsize == 2:
         return None
-    return (
-        "tf32"
-        if hardware(a.device).nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        else "ieee"
-    )
+    allowed = hardware(a.device).nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return "tf32" if allowed else "ieee"
 
 
 def splits(a: Tensor, columns: int) -> int:
@@ -209,8 +208,8 @@ def multiply(a: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
     transposed = weights.stride(2) != 1
     second = (weights.mT, [1, t.n, t.k]) if transposed else (weights, [1, t.k, t.n])
     _run(
-        _multiply, parts * cdiv(rows, TILE) * cdiv(columns, t.n), a, ((a, [TILE, t.k]), second), out,
-        groups.used, groups.owners, transposed, _precision(a), parts, a.shape[1], columns,
+        _multiply, parts * cdiv(rows, TILE) * cdiv(columns, t.n), ((a, [TILE, t.k]), second), out,
+        (groups.used, groups.owners), transposed, _precision(a), parts, a.shape[1], columns,
     )  # fmt: skip
 
 
@@ -218,7 +217,7 @@ def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) 
     t, (count, rows, columns) = _tiling(a), out.shape
     how = None if not add else "in L2" if hardware(a.device).hopper else "here"
     _run(
-        _outer, count * cdiv(rows, TILE) * cdiv(columns, t.n), a, ((a, [t.k, TILE]), (b, [t.k, t.n])), out,
-        groups.starts, groups.used if groups.starts is None else groups.counts,
+        _outer, count * cdiv(rows, TILE) * cdiv(columns, t.n), ((a, [t.k, TILE]), (b, [t.k, t.n])), out,
+        (groups.used if groups.starts is None else groups.counts, groups.starts),
         how, _precision(a), count, power_of_two(count), rows, columns,
     )  # fmt: skip

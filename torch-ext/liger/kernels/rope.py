@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..reference import Maybe
+from ..reference.rope import Pairing, Turn
 from .launch import launch_often, power_of_two, warps
 from .norm import times_gain
 from .tiles import rounded
@@ -181,36 +183,33 @@ def table_strides(table: Tensor) -> tuple[int, int]:
 
 def rotate(
     q: Tensor,
-    k: Tensor | None,
+    k: Maybe,
     cos: Tensor,
     sin: Tensor,
-    interleaved: bool,
-    half_width: bool,
-    transposed: bool,
-    heads_first: bool,
-    dtype: object,
+    p: Pairing,
+    t: Turn,
     q_out: Tensor,
-    k_out: Tensor | None,
-    weights: tuple[Tensor | None, ...] = (None, None),
+    k_out: Maybe,
+    weights: tuple[Maybe, ...] = (None, None),
     norm: tuple[float, float, bool, bool] = (0.0, 0.0, False, False),
 ) -> None:
     """`norm` is eps, the offset, whether to round before the weight, and whether the result is fp32."""
     batch, q_heads, length, width = q.shape
     k_heads = 0 if k is None else k.shape[1]
-    pairs = cos.shape[-1] if half_width else cos.shape[-1] // 2
+    pairs = cos.shape[-1] if p.half_width else cos.shape[-1] // 2
     block = power_of_two(pairs)
     most_heads = max(1, _TILE // (2 * block))
     q_block = min(most_heads, power_of_two(q_heads))
     k_block = min(most_heads, power_of_two(k_heads))
     q, cos, sin = dense_features(q), dense_features(cos), dense_features(sin)
     k = None if k is None else dense_features(k)
-    strides = [None if t is None else t.stride()[:3] for t in (q, k, q_out, k_out)]
+    strides = [None if x is None else x.stride()[:3] for x in (q, k, q_out, k_out)]
     launch_often(
         _rope, (batch * length,),
         (q, k, q_out, k_out, cos, sin, *weights), norm[:2], *strides,
         table_strides(cos), table_strides(sin),
         length, q_heads, q_block, k_heads, k_block,
-        width, pairs, block, interleaved, half_width, transposed, *norm[2:],
+        width, pairs, block, *p, t.transposed, *norm[2:],
         num_warps=warps(q_block * 2 * block, _PER_THREAD),
         fused_multiply_add=False,  # a fused multiply-add would skip one of PyTorch's roundings
     )  # fmt: skip

@@ -17,6 +17,15 @@ def indices(block: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def row_and_columns(
+    program: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, COLUMN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For a grid with a program for each block of each row. The columns are in the dtype COLUMN."""
+    blocks = tl.cast((width - 1) // BLOCK + 1, tl.int32)  # `tl.cdiv` would overflow just under 2³¹
+    return (program // blocks).to(tl.int64), (program % blocks).to(COLUMN) * BLOCK + tl.arange(0, BLOCK)
+
+
+@triton.jit
 def load_tile(
     base: tl.tensor, stride: tl.tensor, rows: tl.tensor, cols: tl.tensor, mask: tl.tensor
 ) -> tl.tensor:

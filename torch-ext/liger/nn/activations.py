@@ -2,37 +2,33 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+from dataclasses import dataclass
+
+from torch import Tensor
 
 from ..ops.formulas import relu_squared, softmax, sparsemax
+from .options import Configured
 
 
-class LigerReLUSquared(nn.Module):
+class LigerReLUSquared(Configured):
     """`functional.relu_squared`."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, x: Tensor) -> Tensor:
         return relu_squared(x)
 
 
-class LigerSoftmax(nn.Module):
+class LigerSoftmax(Configured):
     """`functional.softmax` over the last dimension."""
-
-    def __init__(self) -> None:
-        super().__init__()
 
     def forward(self, x: Tensor) -> Tensor:
         return softmax(x)
 
 
-class LigerSparsemax(nn.Module):
+@dataclass(eq=False, repr=False)
+class LigerSparsemax(Configured):
     """`functional.sparsemax`."""
 
-    def __init__(self, dim: int = -1) -> None:
-        super().__init__()
-        self.dim = dim
+    dim: int = -1
 
     def forward(self, x: Tensor) -> Tensor:
         return sparsemax(x, self.dim)

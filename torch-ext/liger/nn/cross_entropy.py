@@ -6,10 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops import checks, cross_entropy, linear_cross_entropy
+from ..ops.cross_entropy_terms import Result, Settings
 from ..ops.labels import to_device_of
+from .options import Configured
+
+#: Which of the z-loss, the accuracy and the predicted tokens are wanted.
+Returns = tuple[bool, bool, bool]
 
 
 @dataclass
@@ -22,10 +27,17 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
+def settings_of(
+    ignore_index: int, reduction: str, label_smoothing: float, lse_square_scale: float, softcap: float | None,
+    by_probability: bool, returns: Returns, logit_scale: float = 1.0,
+) -> Settings:  # fmt: skip
+    options = (ignore_index, reduction, label_smoothing, lse_square_scale, logit_scale, softcap)
+    return Settings(*options, by_probability, predict=any(returns[1:]))
+
+
 def output_of(
-    result: cross_entropy.Result, target: Tensor, reduction: str, returns: tuple[bool, bool, bool]
+    result: Result, target: Tensor, reduction: str, returns: Returns
 ) -> Tensor | CrossEntropyOutput:
-    """`returns` says which of the z-loss, the accuracy and the predicted tokens are wanted."""
     (loss, z_losses, predicted), reduced = result, reduction != "none"
     if not any(returns):
         return loss
@@ -40,42 +52,31 @@ def output_of(
     return CrossEntropyOutput(loss, z_loss, accuracy, predicted if returns[2] else None)
 
 
-class _CrossEntropy(nn.Module):
-    def __init__(
-        self,
-        ignore_index: int,
-        lse_square_scale: float,
-        label_smoothing: float,
-        reduction: str,
-        softcap: float | None,
-        logit_scale: float,
-        returns: tuple[bool, bool, bool],
-    ) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
-        self.lse_square_scale = lse_square_scale
-        self.label_smoothing = label_smoothing
-        self.reduction = reduction
-        self.softcap = softcap
-        self.logit_scale = logit_scale
-        self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = returns
-        self._settings().checked()  # a bad option is refused here, not at the first step
+@dataclass(eq=False, repr=False)
+class _CrossEntropy(Configured):
+    ignore_index: int
+    lse_square_scale: float
+    label_smoothing: float
+    reduction: str
+    softcap: float | None
+    logit_scale: float
+    use_token_scaling: bool
+    return_z_loss: bool
+    return_token_accuracy: bool
+    return_predicted_tokens: bool
 
-    def _settings(self, by_probability: bool = False) -> cross_entropy.Settings:
-        return cross_entropy.Settings(
+    def _returns(self) -> Returns:
+        return self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens
+
+    def _check(self) -> Settings:
+        options = (
             self.ignore_index,
             self.reduction,
             self.label_smoothing,
             self.lse_square_scale,
-            self.logit_scale,
             self.softcap,
-            by_probability,
-            self.return_token_accuracy or self.return_predicted_tokens,
         )
-
-    def _output(self, result: cross_entropy.Result, target: Tensor) -> Tensor | CrossEntropyOutput:
-        returns = (self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens)
-        return output_of(result, target, self.reduction, returns)
+        return settings_of(*options, self.use_token_scaling, self._returns(), self.logit_scale).checked()
 
 
 class LigerCrossEntropyLoss(_CrossEntropy):
@@ -104,17 +105,15 @@ class LigerCrossEntropyLoss(_CrossEntropy):
         logit_scale: float = 1.0,
         use_token_scaling: bool = False,
     ) -> None:
+        options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale)
         returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-        super().__init__(
-            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale, returns
-        )
+        super().__init__(*options, use_token_scaling, *returns)
         checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))
         self.register_buffer("weight", weight, persistent=False)
-        self.use_token_scaling = use_token_scaling
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
-        s = self._settings(self.use_token_scaling)
-        return self._output(cross_entropy.evaluate(_input, target, self.weight, None, s), target)
+        result = cross_entropy.evaluate(_input, target, self.weight, None, self._check())
+        return output_of(result, target, self.reduction, self._returns())
 
 
 class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -144,12 +143,10 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
         scratch_bytes: int | None = None,
         skip_ignored: bool | None = None,
     ) -> None:
+        options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale)
         returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-        super().__init__(
-            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale, returns
-        )
+        super().__init__(*options, use_token_scaling, *returns)
         self.register_buffer("ce_weight", ce_weight, persistent=False)
-        self.use_token_scaling = use_token_scaling
         self.accum_dtype = accum_dtype
         self.scratch_bytes = scratch_bytes
         self.skip_ignored = skip_ignored
@@ -157,38 +154,29 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> Tensor | CrossEntropyOutput:
-        s = self._settings(self.use_token_scaling)
-        how = (self.scratch_bytes, self.accum_dtype, self.skip_ignored)
-        result = linear_cross_entropy.evaluate(
-            _input, lin_weight, target, bias, self.ce_weight, None, s, *how
-        )
-        return self._output(result, target)
+        rest = (self._check(), self.scratch_bytes, self.accum_dtype, self.skip_ignored)
+        result = linear_cross_entropy.evaluate(_input, lin_weight, target, bias, self.ce_weight, None, *rest)
+        return output_of(result, target, self.reduction, self._returns())
 
 
-class LigerVocabParallelCrossEntropy(nn.Module):
+@dataclass(eq=False, repr=False)
+class LigerVocabParallelCrossEntropy(Configured):
     """Each token's cross entropy, from logits of which each rank of `tp_group` holds an equal part.
 
     The formula "megatron" spreads `label_smoothing` over the other classes, "pytorch" over all.
     Without a group, the logits are the whole vocabulary's.
     """
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        label_smoothing: float = 0.0,
-        reduction: str = "none",
-        label_smoothing_formula: str = "pytorch",
-        label_smoothing_mode: str = "global",
-    ) -> None:
-        super().__init__()
-        checks.one_of("label_smoothing_formula", label_smoothing_formula, ("pytorch", "megatron"))
-        checks.one_of("label_smoothing_mode", label_smoothing_mode, ("global", "partition"))
-        cross_entropy.Settings(ignore_index, reduction, label_smoothing).checked()
-        self.ignore_index = ignore_index
-        self.label_smoothing = label_smoothing
-        self.reduction = reduction
-        self.label_smoothing_formula = label_smoothing_formula
-        self.label_smoothing_mode = label_smoothing_mode
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    reduction: str = "none"
+    label_smoothing_formula: str = "pytorch"
+    label_smoothing_mode: str = "global"
+
+    def _check(self) -> None:
+        checks.one_of("label_smoothing_formula", self.label_smoothing_formula, ("pytorch", "megatron"))
+        checks.one_of("label_smoothing_mode", self.label_smoothing_mode, ("global", "partition"))
+        Settings(self.ignore_index, self.reduction, self.label_smoothing).checked()
 
     def forward(self, vocab_parallel_logits: Tensor, target: Tensor, tp_group: Any = None) -> Tensor:
         checks.floating("vocab_parallel_logits", vocab_parallel_logits)
@@ -201,7 +189,7 @@ class LigerVocabParallelCrossEntropy(nn.Module):
             )
         if self.label_smoothing_formula == "megatron" and vocabulary > 1:
             smoothing *= vocabulary / (vocabulary - 1)
-        s = cross_entropy.Settings(self.ignore_index, self.reduction, smoothing)
+        s = Settings(self.ignore_index, self.reduction, smoothing)
         if ranks > 1:
             s = s._replace(group=tp_group.group_name, split_vocabulary=vocabulary)
         return cross_entropy.evaluate(vocab_parallel_logits, target, None, None, s).loss

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ..ops import checks
 from ..ops.cross_entropy_tvd import cross_entropy_tvd
 from ..ops.divergence import REDUCTIONS, jsd, kl_div, tvd
+from .options import Configured
 
 
 class LigerKLDIVLoss(nn.KLDivLoss):
@@ -23,37 +25,39 @@ class LigerKLDIVLoss(nn.KLDivLoss):
         return kl_div(y_pred, y_true, reduction=self.reduction, log_target=self.log_target, eps=self.eps)
 
 
-class LigerTVDLoss(nn.Module):
+@dataclass(eq=False, repr=False)
+class LigerTVDLoss(Configured):
     """`functional.tvd`."""
 
-    def __init__(self, reduction: str = "batchmean", ignore_index: int = -100) -> None:
-        super().__init__()
-        checks.one_of("reduction", reduction, REDUCTIONS)
-        self.reduction = reduction
-        self.ignore_index = ignore_index
+    reduction: str = "batchmean"
+    ignore_index: int = -100
+
+    def _check(self) -> None:
+        checks.one_of("reduction", self.reduction, REDUCTIONS)
 
     def forward(self, p: Tensor, q: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return tvd(p, q, labels=shift_labels, ignore_index=self.ignore_index, reduction=self.reduction)
 
 
-class LigerJSD(nn.Module):
+@dataclass(eq=False, repr=False)
+class LigerJSD(Configured):
     """`functional.jsd` of the student's `log_q` and the teacher's `log_p`."""
 
-    def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
-        super().__init__()
-        self.beta = checks.number("beta", beta, 0, 1)
-        self.ignore_index = ignore_index
+    beta: float = 0.5
+    ignore_index: int = -100
+
+    def _check(self) -> None:
+        checks.number("beta", self.beta, 0, 1)
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return jsd(log_q, log_p, labels=shift_labels, ignore_index=self.ignore_index, beta=self.beta)
 
 
-class LigerFusedCETVDLoss(nn.Module):
+@dataclass(eq=False, repr=False)
+class LigerFusedCETVDLoss(Configured):
     """`functional.cross_entropy_tvd`. It detaches the teacher."""
 
-    def __init__(self, ignore_index: int = -100) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
+    ignore_index: int = -100
 
     def forward(
         self, student_logits: Tensor, teacher_logits: Tensor, target: Tensor

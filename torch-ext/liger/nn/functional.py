@@ -13,9 +13,8 @@ from torch import Tensor
 
 from .. import functional as ops
 from ..ops import cross_entropy, linear_cross_entropy
-from ..ops.cross_entropy import Settings
 from ..ops.split_stats import split_token_stats
-from .cross_entropy import CrossEntropyOutput, output_of
+from .cross_entropy import CrossEntropyOutput, output_of, settings_of
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
 from .norm import modulated_by_runs
 from .policy import LigerFusedLinearScoreCenteringLoss
@@ -32,9 +31,7 @@ def liger_cross_entropy(
     loss_dtype: torch.dtype | None = None, in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    s = Settings(
-        ignore_index, reduction, label_smoothing, lse_square_scale, 1.0, softcap, False, any(returns[1:])
-    )
+    s = settings_of(ignore_index, reduction, label_smoothing, lse_square_scale, softcap, False, returns)
     return output_of(cross_entropy.evaluate(input, target, weight, None, s), target, reduction, returns)
 
 
@@ -46,15 +43,8 @@ def liger_fused_linear_cross_entropy(
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, chunk_mem_const: int = 1,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    s = Settings(
-        ignore_index,
-        reduction,
-        label_smoothing,
-        lse_square_scale,
-        1.0,
-        softcap,
-        use_token_scaling,
-        any(returns[1:]),
+    s = settings_of(
+        ignore_index, reduction, label_smoothing, lse_square_scale, softcap, use_token_scaling, returns
     )
     result = linear_cross_entropy.evaluate(input, weight, target, bias, ce_weight, None, s, None, accum_dtype)
     return output_of(result, target, reduction, returns)
@@ -66,15 +56,9 @@ def liger_fused_linear_scaled_cross_entropy_tp(
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Each token's loss, and its entropy if asked. Each rank of the group holds an equal part of the head."""
+    options = {"temperature": temperature, "accum_dtype": accum_dtype}
     logp, entropy = split_token_stats(
-        input,
-        weight,
-        target,
-        tp_group,
-        return_entropy,
-        ignore_index,
-        temperature=temperature,
-        accum_dtype=accum_dtype,
+        input, weight, target, tp_group, return_entropy, ignore_index, **options
     )
     return -logp if entropy is None else (-logp, entropy)
 

@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops import checks
 from ..ops.divergence import REDUCTIONS
+from ..ops.head.arguments import Memory
 from ..ops.linear_divergence import Head, Settings, evaluate, fused_kl_div_loss, linear_jsd
 from ..reference.divergence import Measure
+from .options import Configured
 
 
 def _detached(value: Any) -> Any:
     return value.detach() if isinstance(value, Tensor) else value
 
 
-class FusedKLDivLoss(nn.Module):
+@dataclass(eq=False, repr=False)
+class FusedKLDivLoss(Configured):
     """`functional.fused_kl_div_loss`, under flash-linear-attention's name."""
 
-    def __init__(self, reduction: str = "batchmean", accumulate_grad_in_fp32: bool = True) -> None:
-        super().__init__()
-        checks.one_of("reduction", reduction, REDUCTIONS)
-        self.reduction = reduction
-        self.accumulate_grad_in_fp32 = accumulate_grad_in_fp32
+    reduction: str = "batchmean"
+    accumulate_grad_in_fp32: bool = True
+
+    def _check(self) -> None:
+        checks.one_of("reduction", self.reduction, REDUCTIONS)
 
     def forward(self, x: Tensor, target_x: Tensor, weight: Tensor, target_weight: Tensor) -> Tensor:
         return fused_kl_div_loss(
@@ -32,35 +36,20 @@ class FusedKLDivLoss(nn.Module):
         )
 
 
-class _Distillation(nn.Module):
-    def __init__(
-        self,
-        ignore_index: int,
-        temperature: float,
-        accum_dtype: torch.dtype | None,
-        scratch_bytes: int | None,
-    ) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
-        self.temperature = checks.positive("temperature", temperature)
-        self.accum_dtype = accum_dtype
-        self.scratch_bytes = scratch_bytes
-
-
-class LigerFusedLinearJSD(_Distillation):
+@dataclass(eq=False, repr=False)
+class LigerFusedLinearJSD(Configured):
     """`functional.linear_jsd`."""
 
-    def __init__(
-        self,
-        jsd_beta: float = 0.5,
-        ignore_index: int = -100,
-        temperature: float = 1.0,
-        accum_dtype: torch.dtype | None = None,
-        *,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(ignore_index, temperature, accum_dtype, scratch_bytes)
-        self.jsd_beta = checks.number("jsd_beta", jsd_beta, 0, 1)
+    jsd_beta: float = 0.5
+    ignore_index: int = -100
+    temperature: float = 1.0
+    accum_dtype: torch.dtype | None = None
+    _: KW_ONLY
+    scratch_bytes: int | None = None
+
+    def _check(self) -> None:
+        checks.positive("temperature", self.temperature)
+        checks.number("jsd_beta", self.jsd_beta, 0, 1)
 
     def forward(
         self,
@@ -77,25 +66,24 @@ class LigerFusedLinearJSD(_Distillation):
         )  # fmt: skip
 
 
-class LigerFusedLinearKLDivLoss(_Distillation):
+@dataclass(eq=False, repr=False)
+class LigerFusedLinearKLDivLoss(Configured):
     """KL(target ‖ student), where `target` holds probabilities, (..., vocabulary).
 
     The temperature applies to the student alone.
     """
 
-    def __init__(
-        self,
-        reduction: str = "batchmean",
-        ignore_index: int = -100,
-        temperature: float = 1.0,
-        eps: float = 1e-10,
-        accum_dtype: torch.dtype | None = None,
-        *,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(ignore_index, temperature, accum_dtype, scratch_bytes)
-        self.reduction = reduction
-        self.eps = checks.number("eps", eps, 0)
+    reduction: str = "batchmean"
+    ignore_index: int = -100
+    temperature: float = 1.0
+    eps: float = 1e-10
+    accum_dtype: torch.dtype | None = None
+    _: KW_ONLY
+    scratch_bytes: int | None = None
+
+    def _check(self) -> None:
+        checks.positive("temperature", self.temperature)
+        checks.number("eps", self.eps, 0)
 
     def forward(
         self,
@@ -105,35 +93,29 @@ class LigerFusedLinearKLDivLoss(_Distillation):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         sides = Head(student_input, student_weight), Head(_detached(target), None)
-        measure, s = (
-            Measure("kl", eps=self.eps),
-            Settings(self.ignore_index, self.reduction, self.temperature),
-        )
-        return evaluate(
-            "linear_kl_div", *sides, shift_labels, measure, s, self.scratch_bytes, self.accum_dtype
-        )[0]
+        s = Settings(self.ignore_index, self.reduction, self.temperature)
+        memory = Memory.of(self.scratch_bytes, self.accum_dtype, 2)
+        return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), s, memory)[0]
 
 
-class _HardAndSoft(_Distillation):
-    def __init__(
-        self,
-        weight_hard_loss: float = 0.5,
-        weight_soft_loss: float = 0.5,
-        beta: float = 0.5,
-        ignore_index: int = -100,
-        temperature: float = 1.0,
-        compiled: bool = True,
-        chunk_size: int = 1024,
-        return_soft_hard_loss: bool = False,
-        *,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(ignore_index, temperature, None, scratch_bytes)
-        self.weight_hard_loss = checks.number("weight_hard_loss", weight_hard_loss)
-        self.weight_soft_loss = checks.number("weight_soft_loss", weight_soft_loss)
-        self.beta = beta
-        self.return_soft_hard_loss = return_soft_hard_loss
-        self._soft_loss()  # a bad beta is refused here
+@dataclass(eq=False, repr=False)
+class _HardAndSoft(Configured):
+    weight_hard_loss: float = 0.5
+    weight_soft_loss: float = 0.5
+    beta: float = 0.5
+    ignore_index: int = -100
+    temperature: float = 1.0
+    compiled: bool = True
+    chunk_size: int = 1024
+    return_soft_hard_loss: bool = False
+    _: KW_ONLY
+    scratch_bytes: int | None = None
+
+    def _check(self) -> None:
+        checks.positive("temperature", self.temperature)
+        checks.number("weight_hard_loss", self.weight_hard_loss)
+        checks.number("weight_soft_loss", self.weight_soft_loss)
+        self._soft_loss()
 
     def _soft_loss(self) -> tuple[Measure, float]:
         """What is measured, and a factor for it."""
@@ -153,18 +135,14 @@ class _HardAndSoft(_Distillation):
         checks.floating("teacher_weight", teacher_weight)
         measure, factor = self._soft_loss()
         hard_weight = self.weight_hard_loss if self.weight_hard_loss or self.return_soft_hard_loss else None
+        student = Head(student_input, student_weight, student_bias)
+        teacher = Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias))
+        s = Settings(
+            self.ignore_index, "batchmean", self.temperature, self.weight_soft_loss * factor, hard_weight
+        )
+        memory = Memory.of(self.scratch_bytes, None, 2)
         loss, soft, hard = evaluate(
-            type(self).__name__,
-            Head(student_input, student_weight, student_bias),
-            Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias)),
-            true_labels,
-            measure,
-            Settings(
-                self.ignore_index, "batchmean", self.temperature, self.weight_soft_loss * factor, hard_weight
-            ),
-            self.scratch_bytes,
-            self.accum_dtype,
-            teacher_may_be_wider=True,
+            type(self).__name__, student, teacher, true_labels, measure, s, memory, teacher_may_be_wider=True
         )
         return (loss, factor * soft.sum(), hard.sum()) if self.return_soft_hard_loss else loss
 

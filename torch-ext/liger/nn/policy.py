@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
@@ -39,6 +40,7 @@ class _Completions:
         return None if items is None else as_count(items, self.mask)
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearGRPOLoss(SequenceLoss):
     """Group relative policy optimisation, and the loss types that descend from it.
 
@@ -47,40 +49,30 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
     with the highest entropy. `compiled` and `chunk_size` have no effect.
     """
 
-    def __init__(
-        self,
-        beta: float = 0.04,
-        compiled: bool = True,
-        use_ref_model: bool = True,
-        chunk_size: int = 1,
-        epsilon_low: float = 0.2,
-        epsilon_high: float = 0.2,
-        loss_type: str = "dapo",
-        max_completion_length: int | None = None,
-        importance_sampling_level: str = "token",
-        sapo_temperature_pos: float = 1.0,
-        sapo_temperature_neg: float = 1.05,
-        temperature: float = 1.0,
-        delta: float | None = None,
-        use_bias_correction_kl: bool = False,
-        vespo_k_pos: float = 2.0,
-        vespo_lambda_pos: float = 3.0,
-        vespo_k_neg: float = 3.0,
-        vespo_lambda_neg: float = 2.0,
-        *,
-        top_entropy_quantile: float = 1.0,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(_MASKED, temperature, logit_scale, softcap, scratch_bytes)
-        self.use_ref_model = use_ref_model
-        arguments = locals()
-        for name in Grpo._fields:  # as attributes, which a schedule may change between steps
-            setattr(self, name, arguments[name])
-        self._options()
+    beta: float = 0.04
+    compiled: bool = True
+    use_ref_model: bool = True
+    chunk_size: int = 1
+    epsilon_low: float = 0.2
+    epsilon_high: float = 0.2
+    loss_type: str = "dapo"
+    max_completion_length: int | None = None
+    importance_sampling_level: str = "token"
+    sapo_temperature_pos: float = 1.0
+    sapo_temperature_neg: float = 1.05
+    temperature: float = 1.0
+    delta: float | None = None
+    use_bias_correction_kl: bool = False
+    vespo_k_pos: float = 2.0
+    vespo_lambda_pos: float = 3.0
+    vespo_k_neg: float = 3.0
+    vespo_lambda_neg: float = 2.0
+    _: KW_ONLY
+    top_entropy_quantile: float = 1.0
+    ignore_index = _MASKED
 
-    def _options(self) -> Grpo:
+    def _check(self) -> Grpo:
+        checks.positive("temperature", self.temperature)
         options = Grpo(*(getattr(self, name) for name in Grpo._fields))
         options.check()
         return options
@@ -102,7 +94,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         operands = head_operands(_input, lin_weight, bias)
-        o, c = self._options(), _Completions(_input, selected_token_ids, attention_mask)
+        o, c = self._check(), _Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
         old = None if old_per_token_logps is None else c.per_token("old_per_token_logps", old_per_token_logps)
@@ -119,6 +111,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         return grpo(Batch(stats.logp, old, ref, stats.entropy, advantages, c.mask, ratio, tokens), o)
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
     """REINFORCE with an importance `correction`, less the score that the sampler's tokens have on average.
 
@@ -126,22 +119,17 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
     Returns the loss, and the means `entropy`, `kl_head` and `frac_masked`. `chunk_size` has no effect.
     """
 
-    def __init__(
-        self,
-        score_center: bool = True,
-        correction: ISCorrection | None = None,
-        temperature: float = 1.0,
-        eps: float = 1e-6,
-        chunk_size: int | None = None,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(_MASKED, temperature, logit_scale, softcap, scratch_bytes)
-        self.score_center = score_center
-        self.correction = None if correction is None else ISCorrection(*correction).check()
-        self.eps = checks.positive("eps", eps)
+    score_center: bool = True
+    correction: ISCorrection | None = None
+    temperature: float = 1.0
+    eps: float = 1e-6
+    chunk_size: int | None = None
+    ignore_index = _MASKED
+
+    def _check(self) -> None:
+        checks.positive("temperature", self.temperature)
+        checks.positive("eps", self.eps)
+        self.correction = None if self.correction is None else ISCorrection(*self.correction).check()
 
     def forward(
         self,

@@ -1,16 +1,19 @@
 """The preference losses through the head. A paired batch holds the chosen sequences, then the rejected.
 
+The first two arguments of each are `ignore_index` and `beta`.
 Each returns the loss and a tuple of metrics without gradients. `compiled` and `chunk_size` have no effect.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..losses import preference
+from ..losses.completions import sequence_means
 from ..ops import checks
 from ..ops.head.arguments import Operands
 from .sequences import SequenceLoss, given, head_operands, token_ids
@@ -36,15 +39,21 @@ class _Scored(NamedTuple):
     mean_logits: Tensor  # over all positions, before a softcap
 
 
+@dataclass(eq=False, repr=False)
 class _Preference(SequenceLoss):
-    def __init__(self, ignore_index: int, beta: float, average_log_prob: bool, *head: Any) -> None:
-        super().__init__(ignore_index, 1.0, *head)
-        self.beta = checks.number("beta", beta)
-        self.average_log_prob = average_log_prob
+    """A subclass has `average_log_prob`, as a field or as a constant."""
 
-    def _per_sequence(self, logp: Tensor, target: Tensor) -> Tensor:
-        lengths = (target != self.ignore_index).sum(1)
-        return logp.sum(1) / lengths.clamp(min=1) if self.average_log_prob else logp.sum(1)
+    ignore_index: int = -100
+    beta: float = 0.1
+    temperature = 1.0
+
+    def _check(self) -> object:
+        return checks.number("beta", self.beta)
+
+    def _per_sequence(self: Any, logp: Tensor, target: Tensor) -> Tensor:
+        return (
+            sequence_means(logp, target != self.ignore_index)[:, 0] if self.average_log_prob else logp.sum(1)
+        )
 
     def _score(self, operands: Operands, target: Tensor) -> _Scored:
         x, weight, bias = operands
@@ -70,10 +79,11 @@ def _nll(s: _Scored, rows: slice) -> Tensor:
 
 
 class _Paired(_Preference):
-    def __init__(self, alpha: float, compute_nll_loss: bool, *rest: Any) -> None:
-        super().__init__(*rest)
-        self.alpha = checks.number("alpha", alpha)
-        self.compute_nll_loss = compute_nll_loss
+    alpha: float
+    compute_nll_loss: bool
+
+    def _check(self) -> object:
+        return super()._check(), checks.number("alpha", self.alpha)
 
     def _result(
         self, s: _Scored, losses: Tensor, rewards: Tensor, *extras: Tensor, nll: Tensor | None = None
@@ -88,6 +98,7 @@ class _Paired(_Preference):
         return loss + self.alpha * nll, tuple(metric.detach() for metric in metrics)
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearDPOLoss(_Paired):
     """Direct preference optimisation, and the loss types that descend from it.
 
@@ -95,33 +106,18 @@ class LigerFusedLinearDPOLoss(_Paired):
     of this module on the reference model. Only exo_pair and robust read `label_smoothing`.
     """
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        beta: float = 0.1,
-        alpha: float = 1.0,
-        compute_nll_loss: bool = False,
-        compiled: bool = True,
-        use_ref_model: bool = True,
-        average_log_prob: bool = False,
-        chunk_size: int = 1,
-        loss_type: str = "sigmoid",
-        label_smoothing: float = 0.0,
-        discopop_tau: float = 0.05,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        head = logit_scale, softcap, scratch_bytes
-        super().__init__(alpha, compute_nll_loss, ignore_index, beta, average_log_prob, *head)
-        self.use_ref_model = use_ref_model
-        self.loss_type = loss_type
-        self.label_smoothing = label_smoothing
-        self.discopop_tau = discopop_tau
-        self._options()
+    alpha: float = 1.0
+    compute_nll_loss: bool = False
+    compiled: bool = True
+    use_ref_model: bool = True
+    average_log_prob: bool = False
+    chunk_size: int = 1
+    loss_type: str = "sigmoid"
+    label_smoothing: float = 0.0
+    discopop_tau: float = 0.05
 
-    def _options(self) -> preference.Dpo:
+    def _check(self) -> preference.Dpo:
+        super()._check()
         options = preference.Dpo(self.loss_type, self.beta, self.label_smoothing, self.discopop_tau)
         options.check()
         return options
@@ -140,7 +136,7 @@ class LigerFusedLinearDPOLoss(_Paired):
         ref_rejected_logps: Tensor | None = None,
     ) -> _Result:
         operands = head_operands(_input, lin_weight, bias)
-        target, options = _pairs("target", target, _input), self._options()
+        target, options = _pairs("target", target, _input), self._check()
         reference: Tensor | float = 0.0
         if ref_chosen_logps is not None or ref_rejected_logps is not None:
             known = {"ref_chosen_logps": ref_chosen_logps, "ref_rejected_logps": ref_rejected_logps}
@@ -163,6 +159,11 @@ class _ReferenceFree(_Paired):
     label_smoothing: float
     gamma = 0.0
 
+    def _check(self) -> None:
+        super()._check()
+        checks.number("label_smoothing", self.label_smoothing, 0, 1)
+        checks.number("gamma", self.gamma)
+
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> _Result:
@@ -172,73 +173,43 @@ class _ReferenceFree(_Paired):
         return self._result(s, preference.logistic(margins, self.label_smoothing), rewards)
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearCPOLoss(_ReferenceFree):
     """Contrastive preference optimisation: DPO without a reference, plus `alpha` times the chosen NLL."""
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        beta: float = 0.1,
-        alpha: float = 1.0,
-        label_smoothing: float = 0.0,
-        compute_nll_loss: bool = True,
-        compiled: bool = True,
-        average_log_prob: bool = False,
-        chunk_size: int = 1,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        head = logit_scale, softcap, scratch_bytes
-        super().__init__(alpha, compute_nll_loss, ignore_index, beta, average_log_prob, *head)
-        self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
+    alpha: float = 1.0
+    label_smoothing: float = 0.0
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    average_log_prob: bool = False
+    chunk_size: int = 1
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearSimPOLoss(_ReferenceFree):
     """Simple preference optimisation: CPO on mean log-probabilities, with a target margin `gamma`."""
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        beta: float = 0.1,
-        alpha: float = 1.0,
-        label_smoothing: float = 0.0,
-        compute_nll_loss: bool = True,
-        compiled: bool = True,
-        gamma: float = 0.5,
-        chunk_size: int = 1,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(
-            alpha, compute_nll_loss, ignore_index, beta, True, logit_scale, softcap, scratch_bytes
-        )
-        self.label_smoothing = checks.number("label_smoothing", label_smoothing, 0, 1)
-        self.gamma = checks.number("gamma", gamma)
+    alpha: float = 1.0
+    label_smoothing: float = 0.0
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    gamma: float = 0.5
+    chunk_size: int = 1
+    average_log_prob = True
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearORPOLoss(_Paired):
     """Odds-ratio preference optimisation. The NLL is over the chosen half of `nll_target`, if that is given.
 
     The last two metrics are the means of the log-sigmoid of the log odds ratio, and of that ratio.
     """
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        beta: float = 0.1,
-        compute_nll_loss: bool = True,
-        compiled: bool = True,
-        chunk_size: int = 1,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(1.0, compute_nll_loss, ignore_index, beta, True, logit_scale, softcap, scratch_bytes)
+    compute_nll_loss: bool = True
+    compiled: bool = True
+    chunk_size: int = 1
+    alpha = 1.0
+    average_log_prob = True
 
     def forward(
         self,
@@ -265,6 +236,7 @@ class LigerFusedLinearORPOLoss(_Paired):
         )
 
 
+@dataclass(eq=False, repr=False)
 class LigerFusedLinearKTOLoss(_Preference):
     """Kahneman-Tversky optimisation, on sequences that `preference_labels` marks as desirable or not.
 
@@ -272,21 +244,10 @@ class LigerFusedLinearKTOLoss(_Preference):
     The metrics are sums over the desirable and over the other sequences: log-probabilities, logits, rewards.
     """
 
-    def __init__(
-        self,
-        ignore_index: int = -100,
-        beta: float = 0.1,
-        compiled: bool = True,
-        use_ref_model: bool = False,
-        average_log_prob: bool = False,
-        chunk_size: int = 1,
-        *,
-        logit_scale: float = 1.0,
-        softcap: float | None = None,
-        scratch_bytes: int | None = None,
-    ) -> None:
-        super().__init__(ignore_index, beta, average_log_prob, logit_scale, softcap, scratch_bytes)
-        self.use_ref_model = use_ref_model
+    compiled: bool = True
+    use_ref_model: bool = False
+    average_log_prob: bool = False
+    chunk_size: int = 1
 
     def forward(
         self,

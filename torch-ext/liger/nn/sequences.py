@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..ops import checks
 from ..ops.head import arguments
 from ..ops.labels import flat_labels, to_device_of
 from ..ops.token_stats import TokenStats, evaluate
 from ..reference import wide_dtype
+from .options import Configured
 
 
 def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
@@ -23,11 +25,12 @@ def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     return to_device_of(x, value.detach()).to(wide_dtype(x.dtype))
 
 
-def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> arguments.Operands:
+def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> arguments.Operands:
+    checks.floating(f"{side}x", x)
     weight, bias = arguments.cast_to(x, weight, bias)
-    operands = arguments.linear_operands(x, weight, bias)
+    operands = arguments.linear_operands(x, weight, bias, side)
     if x.dim() != 3:
-        raise ValueError(f"x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
+        raise ValueError(f"{side}x has shape {tuple(x.shape)}, expected (sequences, tokens, hidden)")
     return operands
 
 
@@ -35,24 +38,17 @@ def token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
     return flat_labels(name, ids, "x", x).reshape(x.shape[:-1])
 
 
-class SequenceLoss(nn.Module):
-    def __init__(
-        self,
-        ignore_index: int,
-        temperature: float,
-        logit_scale: float,
-        softcap: float | None,
-        scratch_bytes: int | None,
-    ) -> None:
-        super().__init__()
-        self.ignore_index = ignore_index
-        self.temperature = checks.positive("temperature", temperature)
-        self.logit_scale = logit_scale
-        self.softcap = softcap
-        self.scratch_bytes = scratch_bytes
+@dataclass(eq=False, repr=False)
+class SequenceLoss(Configured):
+    """A subclass has an `ignore_index` and a `temperature`, as fields or as constants."""
+
+    _: KW_ONLY
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    scratch_bytes: int | None = None
 
     def _head(
-        self,
+        self: Any,
         operands: arguments.Operands,
         target: Tensor,
         entropy: bool = False,
@@ -73,8 +69,6 @@ class SequenceLoss(nn.Module):
         """
         if x is None or weight is None:
             raise ValueError(f"use_ref_model is True, expected ref_input and ref_weight, or {instead}")
-        checks.floating("ref_x", x)
-        weight, bias = arguments.cast_to(x, weight, bias)
-        operands = arguments.linear_operands(x, weight, bias, "ref_")
+        operands = head_operands(x, weight, bias, "ref_")
         checks.shape("ref_x", x, (*target.shape, x.shape[-1]), "the leading dimensions of x")
         return to_device_of(target, self._head(operands, target)[0].logp)

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from . import checks, linear, norm
-from .dispatch import distinct, first_derivative_only
+from .autograd import distinct, first_derivative_only
 from .sharding import by_rows, is_dtensor
 
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], x: Tensor, residual: Any, *parameters: Any) -> Any:
-        y, summed = norm.forward(x, residual, *parameters[:2], *settings)
+    def forward(ctx: Any, settings: norm.Settings, x: Tensor, residual: Any, *parameters: Any) -> Any:
+        y, summed = norm.forward(x, residual, *parameters[:2], settings)
         weights, biases = parameters[2::2], parameters[3::2]
         ctx.save_for_backward(x if summed is None else summed, *parameters[:2], *weights)
-        ctx.settings = settings[:4]
+        ctx.settings = settings
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
         cast = y.to(weights[0].dtype) if weights and weights[0].dtype != y.dtype else y
@@ -44,7 +44,7 @@ class _AddNorm(torch.autograd.Function):
         dx, dweight, dbias, y = dsummed, None, None, None
         if dy is not None:  # the kernel takes it as rows, whatever its shape
             asked = [needs[1] or needs[2], needs[3], needs[4], asks_y and len(used) > 0]
-            dx, dweight, dbias, y = norm.backward(summed, weight, bias, dy, dsummed, *ctx.settings, asked)
+            dx, dweight, dbias, y = norm.backward(summed, weight, bias, dy, dsummed, ctx.settings, asked)
         if y is not None and y.dtype != weights[0].dtype:
             y = y.to(weights[0].dtype)
         rest: list[Any] = []
@@ -64,7 +64,7 @@ def add_norm(x: Tensor, residual: Tensor | None, n: norm.Norm, projections: Any 
         checks.shape("residual", residual, x.shape, "the shape of x")
         dtype = torch.promote_types(dtype, residual.dtype)
     settings = n.settings(x, dtype)
-    parameters = linear.parameters(projections, settings[-1], x) if projections else None
+    parameters = linear.parameters(projections, settings.dtype, x) if projections else None
     return _AddNorm.apply(settings, *distinct(x, residual, n.weight, n.bias, *(parameters or ())))
 
 

@@ -53,6 +53,12 @@ def has_features(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} has no dimensions, expected (..., features)")
 
 
+def logits(value: Any) -> None:
+    floating("logits", value)
+    if value.dim() == 0 or value.shape[-1] == 0:
+        raise ValueError(f"logits has shape {tuple(value.shape)}, expected (..., vocabulary)")
+
+
 def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from ..reference import wide_dtype
 from . import checks
-from .dispatch import backend, define, dense_like, distinct, first_derivative_only, kernel_op
+from .autograd import dense_like, distinct, first_derivative_only
+from .dispatch import backend
 from .labels import flat_labels, sorted_out
+from .registry import kernel_op, op
 
 
 def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
@@ -21,7 +23,10 @@ def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: in
     return *floats, target.new_empty(tokens)
 
 
-def _run(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
+@op("cross_entropy_tvd_forward", _allocate)
+def _forward(
+    student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     losses, summary, factors, _ = _allocate(student, teacher, target, ignore_index)
     labels, counted, stray = sorted_out(target, student.shape[-1], ignore_index)
     labels = torch.where(counted, labels, -1)
@@ -30,20 +35,8 @@ def _run(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) ->
     return torch.where(counted, losses * factors, 0), summary, factors, labels
 
 
-_forward = define(
-    "cross_entropy_tvd_forward",
-    "(Tensor student, Tensor teacher, Tensor target, int ignore_index) -> (Tensor, Tensor, Tensor, Tensor)",
-    _run,
-    _allocate,
-)
-
-
-@kernel_op(
-    "cross_entropy_tvd",
-    "backward",
-    "(Tensor student, Tensor teacher, Tensor labels, Tensor summary, Tensor upstream) -> Tensor",
-)
-def _backward(student: Tensor, *_: Any) -> Tensor:
+@kernel_op("cross_entropy_tvd", "backward")
+def _backward(student: Tensor, teacher: Tensor, labels: Tensor, summary: Tensor, upstream: Tensor) -> Tensor:
     return dense_like(student)
 
 
@@ -68,9 +61,7 @@ def cross_entropy_tvd(
 
     Both are in fp32, and 0 for an ignored token. The teacher is frozen.
     """
-    checks.floating("logits", logits)
-    if logits.dim() == 0 or logits.shape[-1] == 0:
-        raise ValueError(f"logits has shape {tuple(logits.shape)}, expected (..., vocabulary)")
+    checks.logits(logits)
     checks.floating("teacher_logits", teacher_logits, ("logits", logits))
     checks.shape("teacher_logits", teacher_logits, logits.shape, "the shape of logits")
     if teacher_logits.requires_grad:

@@ -3,51 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..reference import wide_dtype
+from ..reference import Maybe, wide_dtype
 from ..reference.divergence import Measure
 from . import checks
-from .dispatch import backend, define, gradient_like, tracks
+from .autograd import gradient_like, tracks
 from .labels import counted_rows, flat_labels, row_factors
 from .loss import Plan, can_be_early, differentiate
+from .registry import kernel_op
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 
 
-def _allocate(
-    a: Tensor, b: Tensor, factors: Tensor, upstream: Tensor | None, needs: list[bool], reduce: bool, *_: Any
-) -> Any:
+@kernel_op("divergence", "divergence")
+def _op(
+    a: Tensor, b: Tensor, factors: Tensor, upstream: Maybe, needs: list[bool], reduce: bool, measure: Measure
+) -> tuple[Maybe, Maybe, Maybe]:
     # An upstream gradient comes from backward alone, which has no use for the loss.
     loss = factors.new_empty(() if reduce else a.shape) if upstream is None else None
     return loss, gradient_like(a, needs[0]), gradient_like(b, needs[1])
-
-
-def _run(
-    a: Tensor,
-    b: Tensor,
-    factors: Tensor,
-    upstream: Tensor | None,
-    needs: list[bool],
-    reduce: bool,
-    *measure: Any,
-) -> Any:
-    outputs = _allocate(a, b, factors, upstream, needs, reduce)
-    kernel = backend("divergence", b if b.dtype == torch.float64 else a)
-    kernel.divergence(a, b, factors, upstream, Measure(*measure), reduce, *outputs)
-    return outputs
-
-
-_op = define(
-    "divergence",
-    "(Tensor a, Tensor b, Tensor factors, Tensor? upstream, bool[] needs, bool reduce, str kind,"
-    " float beta, float eps) -> (Tensor?, Tensor?, Tensor?)",
-    _run,
-    _allocate,
-)
 
 
 def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torch.dtype:
@@ -61,11 +38,11 @@ def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torc
 
 
 def _evaluate(name: str, a: Tensor, b: Tensor, factors: Tensor, measure: Measure, reduction: str) -> Tensor:
-    reduce = reduction != "none"
+    reduce, a = reduction != "none", a.double() if b.dtype == torch.float64 else a  # a picks the back end
     # KL's gradient needs the target alone, so backward forms it for the bytes of a mere rescaling.
     cheap_later = measure.kind in ("kl", "log_kl") and not tracks(b)
     early = reduce and not cheap_later and can_be_early((a, b))
-    plan = Plan(name, _op, (reduce, *measure), (tracks(a), tracks(b)), reduce, early)
+    plan = Plan(name, _op, (reduce, measure), (tracks(a), tracks(b)), reduce, early)
     return differentiate(plan, None, a, b, factors)[0]
 
 

@@ -2,63 +2,59 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..reference.norm import rounding
+from ..reference import Maybe
+from ..reference.norm import Settings
 from ..reference.rows import Spread
 from . import checks
-from .dispatch import autocast_dtype, dense_like, distinct, first_derivative_only, gradient_like, kernel_op
+from .autograd import autocast_dtype, dense_like, distinct, first_derivative_only, gradient_like
 from .norm import Norm
-
-_SETTINGS = (
-    "Tensor?[] parameters, str name, float[] numbers, str kinds, SymInt groups, bool interleaved,"
-    " SymInt repeat, ScalarType dtype"
-)
+from .registry import kernel_op
 
 
-@kernel_op("formulas", "forward", f"(Tensor x, {_SETTINGS}) -> Tensor")
-def _forward(x: Tensor, *rest: Any) -> Tensor:
-    return dense_like(x, rest[-1])
+@kernel_op("formulas", "forward")
+def _forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread) -> Tensor:
+    return dense_like(x, s.dtype)
 
 
-@kernel_op(
-    "formulas", "backward", f"(Tensor x, Tensor dy, {_SETTINGS}, bool[] needs) -> (Tensor?{', Tensor?' * 4})"
-)
-def _backward(x: Tensor, dy: Tensor, parameters: list[Any], *rest: Any) -> Any:
-    dtype, needs = rest[-2:]
-    gradients = [*map(gradient_like, parameters, needs[1:]), *[None] * (4 - len(parameters))]
-    return dense_like(x, dtype) if needs[0] else None, *gradients
-
-
-class _Call(NamedTuple):
-    name: str
-    dtype: torch.dtype
-    spread: Spread = Spread()
-    numbers: tuple[float, float] = (0.0, 0.0)  # eps and the offset
+@kernel_op("formulas", "backward")
+def _backward(
+    x: Tensor,
+    dy: Tensor,
+    parameters: list[Maybe],
+    name: str,
+    s: Settings,
+    spread: Spread,
+    dtype: torch.dtype,
+    needs: list[bool],
+) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
+    """dx in `dtype`, and the gradients of up to four parameters."""
+    d0, d1, d2, d3, *_ = *map(gradient_like, parameters, needs[1:]), None, None, None, None
+    return dense_like(x, dtype) if needs[0] else None, d0, d1, d2, d3
 
 
 class _OverRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, x: Tensor, *parameters: Any) -> Any:
-        y = _forward(x, list(parameters), call.name, list(call.numbers), *call.spread, call.dtype)
-        ctx.save_for_backward(y if call.name in ("softmax", "sparsemax") else x, *parameters)
+    def forward(ctx: Any, call: tuple[str, Settings, Spread], x: Tensor, *parameters: Any) -> Any:
+        y = _forward(x, list(parameters), *call)
+        ctx.save_for_backward(y if call[0] in ("softmax", "sparsemax") else x, *parameters)
         ctx.call, ctx.dtype = call, x.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        call, (x, *parameters) = ctx.call, ctx.saved_tensors
-        first_derivative_only(call.name.split(",")[0])
-        settings = (call.name, list(call.numbers), *call.spread, ctx.dtype)
-        gradients = _backward(x, dy, parameters, *settings, list(ctx.needs_input_grad[1:]))
+        first_derivative_only(ctx.call[0])
+        x, *parameters = ctx.saved_tensors
+        gradients = _backward(x, dy, parameters, *ctx.call, ctx.dtype, list(ctx.needs_input_grad[1:]))
         return None, *gradients[: 1 + len(parameters)]
 
 
-def _run(call: _Call, x: Tensor, *parameters: Any) -> Tensor:
-    return _OverRows.apply(call, *distinct(x, *parameters))
+def _run(name: str, s: Settings, spread: Spread, x: Tensor, *parameters: Any) -> Tensor:
+    return _OverRows.apply((name, s, spread), *distinct(x, *parameters))
 
 
 def _check(x: Tensor, name: str, value: Tensor | None, shape: Any, because: str) -> None:
@@ -96,9 +92,9 @@ def group_norm(
     for name, vector in (("weight", weight), ("bias", bias)):
         _check(x, name, vector, x.shape[1:2], "the channels of x")
     repeat = x.shape[2:].numel()
-    spread, numbers = Spread("gg", num_groups, True, repeat), (checks.number("eps", eps, 0), 0.0)
+    s = Settings(_as_autocast_gives(x), eps=checks.number("eps", eps, 0), center=True)
     rows = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * repeat)
-    return _run(_Call("group_norm", _as_autocast_gives(x), spread, numbers), rows, weight, bias).view(x.shape)
+    return _run("group_norm", s, Spread("gg", num_groups, True, repeat), rows, weight, bias).view(x.shape)
 
 
 def modulated_rms_norm(
@@ -117,7 +113,7 @@ def modulated_rms_norm(
     few dimensions, as (batch, 1, features) does; or they are one vector.
     """
     checks.floating("x", x)
-    eps, offset, *_ = Norm(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
+    s = Norm(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
     checks.floating("scale", scale, ("x", x))
     ones = (1,) * (x.dim() - 1)
     shapes = [x.shape[-1:], *((*x.shape[:i], *ones[i:], x.shape[-1]) for i in range(x.dim()))]
@@ -125,11 +121,10 @@ def modulated_rms_norm(
         expected = ", ".join(str(tuple(shape)) for shape in shapes)
         raise ValueError(f"scale has shape {tuple(scale.shape)}, expected one of {expected}")
     _check(x, "shift", shift, scale.shape, "the shape of scale")
-    round_first, dtype = rounding(x.dtype, weight, casting_mode)
-    name = "modulated_rms_norm, rounded first" if round_first else "modulated_rms_norm"
-    spread = Spread("ccgg", scale.shape[:-1].numel())
-    call = _Call(name, torch.promote_types(dtype, _promoted(scale, shift)), spread, (eps, offset))
-    return _run(call, x, weight, None, scale, shift)
+    s = s._replace(dtype=torch.promote_types(s.dtype, _promoted(scale, shift)))
+    return _run(
+        "modulated_rms_norm", s, Spread("ccgg", scale.shape[:-1].numel()), x, weight, None, scale, shift
+    )
 
 
 def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float = 1e-6) -> Tensor:
@@ -138,8 +133,11 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float 
     checks.has_features("x", x)
     checks.floating("weight", weight)
     _check(x, "weight", weight, (3,), "one for each power")
-    call = _Call("poly_norm", x.dtype, Spread("rrrr"), (checks.number("eps", eps, 0), 0.0))
-    return _run(call, x, *weight.unbind(), None if bias is None else _scalar(x, "bias", bias))
+    s, bias = (
+        Settings(x.dtype, eps=checks.number("eps", eps, 0)),
+        None if bias is None else _scalar(x, "bias", bias),
+    )
+    return _run("poly_norm", s, Spread("rrrr"), x, *weight.unbind(), bias)
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -149,23 +147,22 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     checks.floating("weight", weight)
     for name, vector in (("weight", weight), ("bias", bias)):
         _check(x, name, vector, x.shape[-1:], "the last dimension of x")
-    call = _Call("dyt", _promoted(x, weight, bias), Spread("ccs"))
-    return _run(call, x, weight, bias, _scalar(x, "alpha", alpha))
+    s = Settings(_promoted(x, weight, bias))
+    return _run("dyt", s, Spread("ccs"), x, weight, bias, _scalar(x, "alpha", alpha))
 
 
 def relu_squared(x: Tensor) -> Tensor:
     """`relu(x)²`, in the dtype of `x`."""
     checks.floating("x", x)
-    return _run(_Call("relu_squared", x.dtype), x) if x.dim() else relu_squared(x[None])[0]
+    return _run("relu_squared", Settings(x.dtype), Spread(), x) if x.dim() else relu_squared(x[None])[0]
 
 
 def _along(name: str, x: Tensor, dim: int) -> Tensor:
     checks.floating("x", x)
     checks.has_features("x", x)
     checks.number("dim", checks.integer("dim", dim), -x.dim(), x.dim() - 1)
-    return _run(
-        _Call(name, _as_autocast_gives(x) if name == "softmax" else x.dtype), x.movedim(dim, -1)
-    ).movedim(-1, dim)
+    s = Settings(_as_autocast_gives(x) if name == "softmax" else x.dtype)
+    return _run(name, s, Spread(), x.movedim(dim, -1)).movedim(-1, dim)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:

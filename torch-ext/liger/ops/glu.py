@@ -7,25 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference import Maybe
 from ..reference.glu import halves
 from . import checks, linear
-from .dispatch import dense_like, distinct, first_derivative_only, gradient_like, kernel_op, tracks
+from .autograd import dense_like, distinct, first_derivative_only, gradient_like, tracks
+from .registry import kernel_op
 from .sharding import by_rows, is_dtensor
 
 
-@kernel_op("glu", "forward", "(Tensor gate, Tensor? up, str activation) -> Tensor")
+@kernel_op("glu", "forward")
 def _forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2)) if up is None else dense_like(gate)
 
 
-@kernel_op(
-    "glu",
-    "backward",
-    "(Tensor gate, Tensor? up, Tensor dy, str activation, bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
-)
-def _backward(gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, needs: list[bool]) -> Any:
+@kernel_op("glu", "backward")
+def _backward(
+    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool]
+) -> tuple[Maybe, Maybe, Maybe]:
     """The two gradients, and the product again."""
-    return tuple(map(gradient_like, (gate, up, dy), needs))
+    return gradient_like(gate, needs[0]), gradient_like(up, needs[1]), gradient_like(dy, needs[2])
 
 
 class _GLU(torch.autograd.Function):

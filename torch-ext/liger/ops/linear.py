@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as every
 
-from .dispatch import autocast_dtype, define
+from .autograd import autocast_dtype
+from .registry import op
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -77,20 +78,13 @@ def parameter_gradients(x: Any, dy: Any, needs: Sequence[bool]) -> tuple[Tensor 
     return dy.t().mm(x) if needs[0] else None, dy.sum(0) if needs[1] else None
 
 
-def _input_gradient(dy: Tensor, weight: Tensor, dys: list[Tensor], weights: list[Tensor]) -> Tensor:
+@op("linear_input_gradient", lambda dy, weight, *_: dy.new_empty((dy.shape[0], weight.shape[1])))
+def input_gradient(dy: Tensor, weight: Tensor, dys: list[Tensor], weights: list[Tensor]) -> Tensor:
+    """Σ dy @ weight over projections of one input, added up inside the GEMMs. The compiler would copy."""
     dx = torch.mm(dy, weight, out=dy.new_empty(dy.shape[0], weight.shape[1]))  # autocast leaves `out` alone
     for dy, weight in zip(dys, weights):
         dx.addmm_(dy, weight)
     return dx
-
-
-#: Σ dy @ weight over projections of one input, added up inside the GEMMs. The compiler would copy.
-input_gradient = define(
-    "linear_input_gradient",
-    "(Tensor dy, Tensor weight, Tensor[] dys, Tensor[] weights) -> Tensor",
-    _input_gradient,
-    lambda dy, weight, *_: dy.new_empty((dy.shape[0], weight.shape[1])),
-)
 
 
 class Ahead(NamedTuple):

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..reference import wide_dtype
+from ..reference import Maybe, wide_dtype
 from ..reference.cross_entropy import Options
 from ..reference.divergence import Measure
 from ..reference.linear_divergence import Side, Tokens
 from ..reference.logits import Finish
-from . import checks, cross_entropy
-from .dispatch import backend, define
+from . import checks
+from . import cross_entropy_terms as terms
+from .dispatch import backend
 from .divergence import REDUCTIONS
 from .head import arguments, chunks
+from .head.arguments import Memory, Scaling
 from .labels import counted_rows, flat_labels, row_factors
 from .loss import differentiate
+from .registry import op
 
 
 class Head(NamedTuple):
@@ -26,12 +29,7 @@ class Head(NamedTuple):
     x: Tensor
     weight: Any
     bias: Tensor | None = None
-    logit_scale: float = 1.0
-    softcap: float | None = None
-
-    def finish(self, side: str) -> tuple[float, float | None]:
-        softcap = None if self.softcap is None else checks.positive(f"{side}softcap", self.softcap)
-        return checks.number(f"{side}logit_scale", self.logit_scale), softcap
+    scaling: Scaling = Scaling()
 
 
 class Settings(NamedTuple):
@@ -43,30 +41,26 @@ class Settings(NamedTuple):
     fp32_logits: bool = False
 
 
-def _run(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    teacher_x: Tensor,
-    teacher_weight: Tensor | None,
-    teacher_bias: Tensor | None,
-    labels: Tensor | None,
-    upstream: Tensor | None,
-    needs: list[bool],
-    scratch_bytes: int,
-    accumulate_wide: bool,
-    *rest: Any,
-) -> tuple[Any, ...]:
+def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
+    losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
+    return *losses, *chunks.gradients_like((x, weight, bias), rest[5])
+
+
+@op("linear_divergence", _fake)
+def _op(
+    x: Tensor, weight: Tensor, bias: Maybe, teacher_x: Tensor, teacher_weight: Maybe, teacher_bias: Maybe,
+    labels: Maybe, upstream: Maybe, needs: list[bool],
+    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure, s: Settings,
+) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe]:  # fmt: skip
     """Each token's mixed loss, its soft and its hard part, and the student's gradients."""
-    finish, teacher_finish = Finish.of(bias, *rest[:2]), Finish.of(teacher_bias, *rest[2:4])
-    measure, s = Measure(*rest[4:7]), Settings(*rest[7:])
+    finish, teacher_finish = Finish.of(bias, *scaling), Finish.of(teacher_bias, *teacher_scaling)
     kernel, on_logits = backend("linear_divergence", weight), backend("cross_entropy", weight)
     heads = [weight] if teacher_weight is None else [weight, teacher_weight]
     # The student's gradient is formed in its buffer of logits, and the GEMMs need it in the head's dtype.
     dtypes = [wide_dtype(w.dtype) if s.fp32_logits else w.dtype for w in heads]
     apart = dtypes[0] != weight.dtype
     more = sum(dtype.itemsize - w.itemsize for dtype, w in zip(dtypes, heads)) + apart * weight.itemsize
-    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, scratch_bytes)
+    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, memory.scratch_bytes)
     buffers = [chunks.logits_buffer(w, size, dtype=dtype) for dtype, w in zip(dtypes, heads)]
 
     counted = counted_rows(labels, s.ignore_index, x)
@@ -75,9 +69,7 @@ def _run(
     tokens = Tokens(counted.long() - 1, s.soft_weight * pull, None, torch.empty_like(factors))
     hard = None
     if s.hard_weight is not None and labels is not None:
-        hard = cross_entropy.prepare_tokens(
-            labels, None, len(weight), x.dtype, cross_entropy.Settings(s.ignore_index, "sum")
-        )
+        hard = terms.prepare_tokens(labels, None, len(weight), x.dtype, terms.Settings(s.ignore_index, "sum"))
         weighted = hard._replace(weights=hard.weights * (s.hard_weight * pull[:, None]))
         tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
 
@@ -94,29 +86,10 @@ def _run(
             scratch.copy_(logits)
 
     scratch = chunks.logits_buffer(weight, size, any(needs)) if apart else buffers[0]
-    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, accumulate_wide)
+    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, memory.accumulate_wide)
     soft_losses = torch.where(counted, tokens.losses * factors, 0)
-    hard_losses = torch.zeros_like(factors) if hard is None else cross_entropy.collect(hard)[0] * factors
+    hard_losses = torch.zeros_like(factors) if hard is None else terms.collect(hard)[0] * factors
     return s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses, soft_losses, hard_losses, *grads
-
-
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Any, ...]:
-    losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
-    return *losses, *chunks.gradients_like((x, weight, bias), rest[5])
-
-
-_op = define(
-    "linear_divergence",
-    "(Tensor x, Tensor weight, Tensor? bias, Tensor teacher_x, Tensor? teacher_weight, Tensor? teacher_bias,"
-    " Tensor? labels, Tensor? upstream, bool[] needs, int scratch_bytes, bool accumulate_wide,"
-    " float logit_scale, float? softcap, float teacher_logit_scale, float? teacher_softcap,"
-    " str kind, float beta, float eps,"
-    " int ignore_index, str reduction, float temperature, float soft_weight, float? hard_weight,"
-    " bool fp32_logits)"
-    " -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)",
-    _run,
-    _fake,
-)
 
 
 def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Any, ...]:
@@ -145,16 +118,14 @@ def evaluate(
     labels: Tensor | None,
     measure: Measure,
     s: Settings,
-    scratch_bytes: int | None,
-    accum_dtype: torch.dtype | None,
+    memory: Memory,
     teacher_may_be_wider: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, and each token's share of its soft and of its hard part, before their weights."""
     checks.one_of("reduction", s.reduction, REDUCTIONS)
     checks.integer("ignore_index", s.ignore_index)
-    s = Settings(s.ignore_index, s.reduction, checks.positive("temperature", s.temperature), *s[3:])
-    memory = arguments.memory(scratch_bytes, accum_dtype, 2 * chunks.DEFAULT_SCRATCH_BYTES)
-    settings = (*memory, *student.finish(""), *teacher.finish("teacher_"), *measure, *s)
+    s = s._replace(temperature=checks.positive("temperature", s.temperature))
+    settings = (memory, student.scaling.checked(), teacher.scaling.checked("teacher_"), measure, s)
 
     x, weight, bias = arguments.linear_operands(*student[:3])
     taught = _teacher_operands(teacher, x, weight.shape[0], teacher_may_be_wider)
@@ -195,14 +166,12 @@ def linear_jsd(
     which hides the difference from a teacher that is close.
     """
     checks.floating("teacher_weight", teacher_weight)
-    student = Head(x, weight, bias, logit_scale, softcap)
-    teacher = Head(teacher_x, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
-    measure, s = (
-        Measure.jsd(checks.number("beta", beta, 0, 1)),
-        Settings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits)),
-    )
+    student = Head(x, weight, bias, Scaling(logit_scale, softcap))
+    teacher = Head(teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap))
+    measure = Measure.jsd(checks.number("beta", beta, 0, 1))
+    s = Settings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits))
     name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
-    return evaluate(name, student, teacher, labels, measure, s, scratch_bytes, accum_dtype)[0]
+    return evaluate(name, student, teacher, labels, measure, s, Memory.of(scratch_bytes, accum_dtype, 2))[0]
 
 
 def linear_kl_div(

@@ -13,7 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .dispatch import backend, define, distinct, first_derivative_only
+from .autograd import distinct, first_derivative_only
+from .dispatch import backend
+from .registry import op
 
 
 class Plan(NamedTuple):
@@ -30,12 +32,9 @@ def can_be_early(differentiated: Sequence[Tensor | None]) -> bool:
     return all(t is None or t.dtype != torch.float16 for t in differentiated)
 
 
-_scale_in_place = define(
-    "scale_in_place",
-    "(Tensor(a!) x, Tensor factor) -> ()",
-    lambda x, factor: backend("scale", x).scale_rows(x, factor, x),
-    lambda x, factor: None,
-)
+@op("scale_in_place", lambda *_: None)
+def _scale_in_place(x: Tensor, factor: Tensor) -> None:
+    backend("scale", x).scale_rows(x, factor, x)
 
 
 class _Loss(torch.autograd.Function):

@@ -7,17 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..reference.norm import rounding
+from ..reference import Maybe
+from ..reference.norm import Settings, rounding
 from . import checks
-from .dispatch import (
-    autocast_dtype,
-    dense_like,
-    distinct,
-    first_derivative_only,
-    gradient_like,
-    kernel_op,
-    tracks,
-)
+from .autograd import autocast_dtype, dense_like, distinct, first_derivative_only, gradient_like, tracks
+from .registry import kernel_op
 from .sharding import by_rows, is_dtensor
 
 CASTING_MODES = ("llama", "gemma", "none")
@@ -34,61 +28,48 @@ class Norm(NamedTuple):
     casting_mode: str
     follows_autocast: bool = False  # it gives fp32 where autocast gives that to `F.layer_norm`
 
-    def settings(self, x: Tensor, dtype: torch.dtype) -> tuple[Any, ...]:
-        """What the kernel takes after the vectors, for rows like `x` in `dtype`. The last is y's dtype."""
+    def settings(self, x: Tensor, dtype: torch.dtype) -> Settings:
+        """Checks the norm against rows like `x`, which will be in `dtype`."""
         checks.has_features("x", x)
         checks.one_of("casting_mode", self.casting_mode, CASTING_MODES)
         for name, vector in (("weight", self.weight), ("bias", self.bias)):
             if vector is not None:
                 checks.floating(name, vector, ("x", x))
                 checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
-        round_first, dtype = rounding(dtype, self.weight, self.casting_mode)
+        dtype, round_first = rounding(dtype, self.weight, self.casting_mode)
         if self.follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
             dtype = torch.float32
         eps, offset = checks.number("eps", self.eps, 0), checks.number("offset", self.offset)
-        return eps, offset, self.center, round_first, dtype
+        return Settings(dtype, round_first, eps, offset, self.center)
 
 
-_SETTINGS = "float eps, float offset, bool center, bool round_first"
-
-
-@kernel_op(
-    "norm",
-    "forward",
-    f"(Tensor x, Tensor? residual, Tensor? weight, Tensor? bias, {_SETTINGS}, ScalarType dtype)"
-    " -> (Tensor, Tensor?)",
-)
-def forward(x: Tensor, residual: Tensor | None, *arguments: Any) -> Any:
+@kernel_op("norm", "forward")
+def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings) -> tuple[Tensor, Maybe]:
     """y, and the sum that it is the norm of."""
-    y = dense_like(x, arguments[-1])
-    if residual is None:
-        return y, None
-    return y, dense_like(x, torch.promote_types(x.dtype, residual.dtype))
+    summed = None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
+    return dense_like(x, s.dtype), summed
 
 
-@kernel_op(
-    "norm",
-    "backward",
-    f"(Tensor x, Tensor? weight, Tensor? bias, Tensor dy, Tensor? dsummed, {_SETTINGS}, bool[] needs)"
-    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
-)
-def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+@kernel_op("norm", "backward")
+def backward(
+    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, s: Settings, needs: list[bool]
+) -> tuple[Maybe, Maybe, Maybe, Maybe]:
     """The three gradients, and y again."""
-    return tuple(map(gradient_like, arguments[:4], arguments[-1]))
+    dx, dweight, dbias, y = map(gradient_like, (x, weight, bias, dy), needs)
+    return dx, dweight, dbias, y
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, s: Settings) -> Any:
         ctx.save_for_backward(x, weight, bias)
-        ctx.settings = settings[:4]
-        return forward(x, None, weight, bias, *settings)[0]
+        ctx.settings = s
+        return forward(x, None, weight, bias, s)[0]
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        first_derivative_only("layer_norm" if ctx.settings[2] else "rms_norm")
-        gradients = backward(*ctx.saved_tensors, dy, None, *ctx.settings, [*ctx.needs_input_grad[:3], False])
-        return *gradients, None, None, None, None
+        first_derivative_only("layer_norm" if ctx.settings.center else "rms_norm")
+        return backward(*ctx.saved_tensors, dy, None, ctx.settings, ctx.needs_input_grad)
 
 
 def norm(x: Tensor, n: Norm) -> Tensor:
@@ -101,8 +82,8 @@ def norm(x: Tensor, n: Norm) -> Tensor:
         return norm(x.transpose(-2, -3), n).transpose(-2, -3)
     settings = n.settings(x, x.dtype)
     if tracks(x) or tracks(n.weight) or tracks(n.bias):
-        return _Norm.apply(*distinct(x, n.weight, n.bias), *settings)
-    return forward(x, None, n.weight, n.bias, *settings)[0]
+        return _Norm.apply(*distinct(x, n.weight, n.bias), settings)
+    return forward(x, None, n.weight, n.bias, settings)[0]
 
 
 def rms_norm(

@@ -10,45 +10,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..reference import Maybe
+from ..reference.norm import Settings
+from ..reference.rope import Pairing
 from . import rope
-from .dispatch import distinct, first_derivative_only, kernel_op, tracks
+from .autograd import distinct, first_derivative_only, tracks
 from .norm import Norm, norm
 from .recompute import recomputed
+from .registry import kernel_op
 from .sharding import is_dtensor
 
-_TABLES = "Tensor cos, Tensor sin"
-_SETTINGS = "bool interleaved, bool half_width, float eps, float offset"
+
+@kernel_op("norm_rope", "forward")
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    p: Pairing,
+    s: Settings,
+) -> tuple[Tensor, Tensor]:
+    dtype = torch.promote_types(s.dtype, cos.dtype)
+    return rope.heads_like(q, q.is_contiguous(), dtype), rope.heads_like(k, k.is_contiguous(), dtype)
 
 
-@kernel_op(
-    "norm_rope",
-    "forward",
-    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, {_TABLES}, {_SETTINGS}, bool round_first,"
-    " ScalarType dtype) -> (Tensor, Tensor)",
-)
-def _forward(q: Tensor, k: Tensor, *rest: Any) -> Any:
-    """`dtype` is that of the norms' results."""
-    dtype = torch.promote_types(rest[-1], rest[2].dtype)
-    return tuple(rope.heads_like(x, x.is_contiguous(), dtype) for x in (q, k))
-
-
-@kernel_op(
-    "norm_rope",
-    "backward",
-    f"(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, {_TABLES}, Tensor dq_out, Tensor dk_out,"
-    f" {_SETTINGS}, bool[] needs) -> (Tensor?, Tensor?, Tensor?)",
-)
-def _backward(q: Tensor, k: Tensor, weight: Tensor, *rest: Any) -> Any:
-    needs = rest[-1]
+@kernel_op("norm_rope", "backward")
+def _backward(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+) -> tuple[Maybe, Maybe, Maybe]:  # fmt: skip
     dq, dk = (rope.heads_like(x if needs[0] else None, x.is_contiguous(), q.dtype) for x in (q, k))
-    return dq, dk, weight.new_empty((2, weight.shape[0])) if needs[1] else None
+    return dq, dk, q_weight.new_empty((2, q_weight.shape[0])) if needs[1] else None
 
 
 class _NormRope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Any, ...], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, settings: tuple[Pairing, Settings], *tensors: Tensor) -> Any:
         ctx.save_for_backward(*tensors)
-        ctx.settings = settings[:4]
+        ctx.settings = settings
         return _forward(*tensors, *settings)
 
     @staticmethod
@@ -87,8 +88,8 @@ def norm_rope(
     ):
         q, k = rope.rotate(list(map(norm, xs, norms)), cos, sin, unsqueeze_dim, interleaved, half_width)
         return q, k, contextlib.nullcontext()
-    (eps, offset, _, *rounding), _ = (n.settings(x, x.dtype) for x, n in zip(xs, norms))
-    settings = (interleaved, half_width, eps, offset, *rounding)
+    s, _ = (n.settings(x, x.dtype) for x, n in zip(xs, norms))
+    settings = (Pairing(interleaved, half_width), s)
     tensors = distinct(q, k, norms[0].weight, norms[1].weight, cos, sin)
     ys = _NormRope.apply(settings, *tensors)
     return ys[0], ys[1], recomputed(ys, partial(_forward, *tensors, *settings))

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..reference.rope import table_gradients
+from ..reference import Maybe
+from ..reference.rope import Pairing, Turn, table_gradients
 from . import checks
-from .dispatch import distinct, first_derivative_only, kernel_op, tracks
+from .autograd import distinct, first_derivative_only, tracks
+from .registry import kernel_op
 
 
 def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
@@ -23,43 +25,22 @@ def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
     return None if x is None else torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
 
 
-@kernel_op(
-    "rope",
-    "rotate",
-    "(Tensor q, Tensor? k, Tensor cos, Tensor sin, bool interleaved, bool half_width,"
-    " bool transposed, bool heads_first, ScalarType dtype) -> (Tensor, Tensor?)",
-)
-def _rotate(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    half_width: bool,
-    transposed: bool,
-    heads_first: bool,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor | None]:
-    return heads_like(q, heads_first, dtype), heads_like(k, heads_first, dtype)
+@kernel_op("rope", "rotate")
+def _rotate(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing, t: Turn) -> tuple[Tensor, Maybe]:
+    return heads_like(q, t.heads_first, t.dtype), heads_like(k, t.heads_first, t.dtype)
 
 
-def _forward(
-    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool
-) -> Any:
-    dtype = torch.promote_types(q.dtype, cos.dtype)
-    return _rotate(q, k, cos, sin, interleaved, half_width, False, q.is_contiguous(), dtype)
+def _forward(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
+    return _rotate(q, k, cos, sin, p, Turn(False, q.is_contiguous(), torch.promote_types(q.dtype, cos.dtype)))
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool
-    ) -> Any:
+    def forward(ctx: Any, q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
         inputs = (q, k) if cos.requires_grad or sin.requires_grad else ()
         ctx.save_for_backward(cos, sin, *inputs)
-        ctx.layout = (interleaved, half_width)
-        ctx.heads_first, ctx.dtype = q.is_contiguous(), q.dtype
-        return _forward(q, k, cos, sin, interleaved, half_width)
+        ctx.pairing, ctx.back = p, Turn(True, q.is_contiguous(), q.dtype)
+        return _forward(q, k, cos, sin, p)
 
     @staticmethod
     def backward(ctx: Any, dq_out: Tensor, dk_out: Tensor | None) -> Any:
@@ -67,30 +48,30 @@ class _Rope(torch.autograd.Function):
         cos, sin, *inputs = ctx.saved_tensors
         dq = dk = dcos = dsin = None
         if ctx.needs_input_grad[0]:
-            dq, dk = _rotate(dq_out, dk_out, cos, sin, *ctx.layout, True, ctx.heads_first, ctx.dtype)
+            dq, dk = _rotate(dq_out, dk_out, cos, sin, ctx.pairing, ctx.back)
         if inputs:
-            dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.layout)
+            dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.pairing)
             if inputs[1] is not None and dk_out is not None:
-                from_k = table_gradients(inputs[1], dk_out, cos, *ctx.layout)
+                from_k = table_gradients(inputs[1], dk_out, cos, *ctx.pairing)
                 dcos, dsin = dcos + from_k[0], dsin + from_k[1]
             dcos, dsin = dcos.to(cos.dtype), dsin.to(sin.dtype)
-        return dq, dk, dcos, dsin, None, None
+        return dq, dk, dcos, dsin, None
 
 
-def _run(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, interleaved: bool, half_width: bool) -> Any:
+def _run(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
     """Rotate (batch, heads, length, features) by tables of (batch or 1, length or 1, angles)."""
     run = _Rope.apply if tracks(q) or tracks(cos) or tracks(sin) else _forward
     q, k, cos, sin = distinct(q, k, cos, sin)
-    return run(q, k, cos, sin, interleaved, half_width)
+    return run(q, k, cos, sin, p)
 
 
-def _run_any_layout(x: Tensor, cos: Tensor, sin: Tensor, heads: int, layout: tuple[bool, bool]) -> Tensor:
+def _run_any_layout(x: Tensor, cos: Tensor, sin: Tensor, heads: int, p: Pairing) -> Tensor:
     """Rotate one tensor whose heads are the dimension `heads`, counted from the end."""
     tokens = x.movedim(heads, -2)
     leading = tokens.shape[:-2]
     flat = (math.prod(leading[:-1]), leading[-1] if leading else 1)
     cos, sin = (t.expand(*leading, -1).reshape(*flat, t.shape[-1]) for t in (cos, sin))
-    y, _ = _run(tokens.reshape(*flat, *tokens.shape[-2:]).transpose(1, 2), None, cos, sin, *layout)
+    y, _ = _run(tokens.reshape(*flat, *tokens.shape[-2:]).transpose(1, 2), None, cos, sin, p)
     return y.transpose(1, 2).reshape(tokens.shape).movedim(-2, heads)
 
 
@@ -141,10 +122,10 @@ def rotate(
     xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, half_width: bool
 ) -> tuple[Tensor, ...]:
     """`rope` for q and k, or for q alone."""
-    heads, layout = check(xs, cos, sin, unsqueeze_dim, half_width), (bool(interleaved), bool(half_width))
+    heads, p = check(xs, cos, sin, unsqueeze_dim, half_width), Pairing(bool(interleaved), bool(half_width))
     if heads is None:
-        return _run(xs[0], xs[1], cos, sin, *layout)
-    return tuple(_run_any_layout(x, cos, sin, heads, layout) for x in xs)
+        return _run(xs[0], xs[1], cos, sin, p)
+    return tuple(_run_any_layout(x, cos, sin, heads, p) for x in xs)
 
 
 def rope(

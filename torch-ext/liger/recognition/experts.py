@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import linear
-from ..ops.dispatch import autocast_dtype
+from ..ops.autograd import autocast_dtype
 from ..ops.experts import mixture
 from ..reference.experts import Gate
 from . import probe

@@ -47,8 +47,9 @@ class Recipe(NamedTuple):
         return norm(x, self.of(module))
 
     def reference(self, module: nn.Module, x: Tensor) -> Tensor:
-        arguments = self._arguments(module)
-        return reference.norm(x, *arguments, *reference.rounding(x.dtype, arguments[0], self.casting_mode))
+        weight, bias, *numbers = self._arguments(module)
+        s = reference.Settings(*reference.rounding(x.dtype, weight, self.casting_mode), *numbers)  # type: ignore[arg-type]
+        return reference.norm(x, weight, bias, s)
 
 
 def _vectors(module: nn.Module) -> tuple[Any, Any]:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import widen
+from . import Maybe, widen
 
 
 class Measure(NamedTuple):
@@ -64,12 +64,13 @@ def divergence(
     a: Tensor,
     b: Tensor,
     factors: Tensor,
-    upstream: Tensor | None,
-    measure: Measure,
+    upstream: Maybe,
+    needs: list[bool],
     reduce: bool,
-    loss: Tensor | None,
-    da: Tensor | None,
-    db: Tensor | None,
+    measure: Measure,
+    loss: Maybe,
+    da: Maybe,
+    db: Maybe,
 ) -> None:
     """Fill the outputs that are not None. `factors` weighs each row; one of 0 is not looked at."""
     column = factors.view(*a.shape[:-1], 1)

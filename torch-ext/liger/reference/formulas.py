@@ -4,13 +4,13 @@ share of the parameters' gradients.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .norm import normalised, through_norm
+from . import Maybe
+from .norm import Settings, normalised, through_norm
 from .rows import Spread
 
 
@@ -18,24 +18,24 @@ def _or(value: Any, default: float) -> Any:
     return default if value is None else value
 
 
-def _norm(x: Tensor, parameters: list[Any], numbers: list[float], center: bool, dtypes: Any = None) -> Any:
+def _norm(x: Tensor, parameters: list[Any], s: Settings, dtypes: Any = None) -> Any:
     """`dtypes` are those to which the normed x and the gain are rounded before they meet."""
     w, b, scale, shift = (*parameters, None, None)[:4]
-    normed, rstd = normalised(x, numbers[0], center)
-    gain: Any = 1 if w is None else numbers[1] + w
+    normed, rstd = normalised(x, s.eps, s.center)
+    gain: Any = 1 if w is None else s.offset + w
     product = normed.to(dtypes[0]).to(x.dtype) * gain.to(dtypes[1]) if dtypes else normed * gain
     affine, factor = product + _or(b, 0), 1 + _or(scale, 0)
 
     def gradients(dy: Tensor) -> Any:
         g = dy * factor
-        return through_norm(g * gain, normed, rstd, center), g * normed, g, dy * affine, dy
+        return through_norm(g * gain, normed, rstd, s.center), g * normed, g, dy * affine, dy
 
     return affine * factor + _or(shift, 0), gradients
 
 
-def _poly_norm(x: Tensor, parameters: list[Any], numbers: list[float]) -> Any:
+def _poly_norm(x: Tensor, parameters: list[Any], s: Settings) -> Any:
     """y = w₀ rms(x³) + w₁ rms(x²) + w₂ rms(x) + b."""
-    terms = [(power, w, *normalised(x**power, numbers[0], False)) for power, w in zip((3, 2, 1), parameters)]
+    terms = [(power, w, *normalised(x**power, s.eps, False)) for power, w in zip((3, 2, 1), parameters)]
 
     def gradients(dy: Tensor) -> Any:
         dx = sum(through_norm(w * dy, n, rstd, False) * p * x ** (p - 1) for p, w, n, rstd in terms)
@@ -64,8 +64,8 @@ def _centred_on(weights: Tensor, total: Any) -> Any:
 
 
 _FORWARD: dict[str, Any] = {
-    "group_norm": partial(_norm, center=True),
-    "modulated_rms_norm": partial(_norm, center=False),
+    "group_norm": _norm,
+    "modulated_rms_norm": _norm,
     "poly_norm": _poly_norm,
     "dyt": _dyt,
     "relu_squared": lambda x, *_: (x.relu().square(), lambda dy: (torch.where(x <= 0, 0, 2 * x * dy),)),
@@ -80,35 +80,35 @@ _BACKWARD: dict[str, Any] = {
 }
 
 
-def _evaluate(
-    table: dict[str, Any], x: Tensor, parameters: list[Any], name: str, numbers: list[float], s: Spread
-) -> Any:
-    arguments = (
-        s.rows(x),
-        [s.broadcast(p, kind, x.shape[-1]) for p, kind in zip(parameters, s.kinds)],
-        numbers,
-    )
+def _evaluate(formula: Any, x: Tensor, parameters: list[Any], s: Settings, spread: Spread) -> Any:
+    rows = spread.rows(x)
     if x.numel() == 0:
-        return arguments[0], lambda dy: (dy,) * 5
-    if name == "modulated_rms_norm, rounded first":
-        return _norm(*arguments, False, (x.dtype, parameters[0].dtype))
-    return table[name](*arguments)
+        return rows, lambda dy: (dy,) * 5
+    values = [spread.broadcast(p, kind, x.shape[-1]) for p, kind in zip(parameters, spread.kinds)]
+    return (
+        _norm(rows, values, s, (x.dtype, parameters[0].dtype)) if s.round_first else formula(rows, values, s)
+    )
 
 
-def forward(x: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any) -> None:
-    """Then come the spread's fields, y's dtype, and y."""
-    y = rest[-1]
-    y.copy_(_evaluate(_FORWARD, x, parameters, name, numbers, Spread(*rest[:4]))[0].reshape(y.shape))
+def forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread, y: Tensor) -> None:
+    y.copy_(_evaluate(_FORWARD[name], x, parameters, s, spread)[0].reshape(y.shape))
 
 
 def backward(
-    x: Tensor, dy: Tensor, parameters: list[Any], name: str, numbers: list[float], *rest: Any
+    x: Tensor,
+    dy: Tensor,
+    parameters: list[Maybe],
+    name: str,
+    s: Settings,
+    spread: Spread,
+    dtype: torch.dtype,
+    needs: list[bool],
+    dx: Maybe,
+    *gradients: Maybe,
 ) -> None:
-    """Then come the spread's fields, dx's dtype, which gradients are needed, and those."""
-    s, dx = Spread(*rest[:4]), rest[6]
-    through, *shares = _evaluate(_BACKWARD, x, parameters, name, numbers, s)[1](s.rows(dy))
+    through, *shares = _evaluate(_BACKWARD[name], x, parameters, s, spread)[1](spread.rows(dy))
     if dx is not None:
         dx.copy_(through.reshape(dx.shape))
-    for share, kind, gradient in zip(shares, s.kinds, rest[7:]):
+    for share, kind, gradient in zip(shares, spread.kinds, gradients):
         if gradient is not None:
-            s.gather(share, kind, gradient)
+            spread.gather(share, kind, gradient)

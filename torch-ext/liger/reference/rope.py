@@ -2,10 +2,25 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from . import widen
+from . import Maybe, widen
+
+
+class Pairing(NamedTuple):
+    interleaved: bool  # a pair is two neighbours, not one feature from each half
+    half_width: bool  # the tables have a value for each pair, not for each feature
+
+
+class Turn(NamedTuple):
+    """One launch's direction, and its results' order in memory and dtype."""
+
+    transposed: bool
+    heads_first: bool
+    dtype: torch.dtype
 
 
 def _pairs(x: Tensor, interleaved: bool) -> tuple[Tensor, ...]:
@@ -36,21 +51,11 @@ def rope(
 
 
 def rotate(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-    half_width: bool,
-    transposed: bool,
-    heads_first: bool,
-    dtype: object,
-    q_out: Tensor,
-    k_out: Tensor | None,
+    q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing, t: Turn, q_out: Tensor, k_out: Maybe
 ) -> None:
     for x, out in ((q, q_out), (k, k_out)):
         if x is not None and out is not None:
-            out.copy_(rope(x, cos, sin, interleaved, half_width, transposed))
+            out.copy_(rope(x, cos, sin, p.interleaved, p.half_width, t.transposed))
 
 
 def table_gradients(

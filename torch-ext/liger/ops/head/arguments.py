@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import checks
-from ..dispatch import autocast_dtype, tracks
+from ..autograd import autocast_dtype, tracks
 from ..loss import Plan, can_be_early
+
+#: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
+DEFAULT_SCRATCH_BYTES = 640 << 20
 
 Operands = tuple[Tensor, Tensor, Any]  # x, weight, and a bias or None
 
@@ -51,12 +54,28 @@ def flat(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-def memory(scratch_bytes: int | None, accum_dtype: torch.dtype | None, default: int) -> tuple[int, bool]:
-    """The budget for logits, and whether dW is to be summed in fp32 over however few chunks."""
-    checks.one_of("accum_dtype", accum_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
-    budget = default if scratch_bytes is None else scratch_bytes
-    checks.number("scratch_bytes", budget, 1, 2**62)
-    return int(budget), accum_dtype == torch.float32
+class Memory(NamedTuple):
+    scratch_bytes: int  # the budget for logits
+    accumulate_wide: bool  # whether dW is summed in fp32 over however few chunks
+
+    @staticmethod
+    def of(scratch_bytes: int | None, accum_dtype: torch.dtype | None, heads: int = 1) -> Memory:
+        checks.one_of("accum_dtype", accum_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
+        budget = heads * DEFAULT_SCRATCH_BYTES if scratch_bytes is None else scratch_bytes
+        checks.number("scratch_bytes", budget, 1, 2**62)
+        return Memory(int(budget), accum_dtype == torch.float32)
+
+
+class Scaling(NamedTuple):
+    logit_scale: float = 1.0
+    softcap: float | None = None
+
+    def checked(self, side: str = "", temperature: float = 1.0) -> Scaling:
+        """A division by `temperature` after the softcap is the same as one of both numbers."""
+        softcap = (
+            None if self.softcap is None else checks.positive(f"{side}softcap", self.softcap) / temperature
+        )
+        return Scaling(checks.number(f"{side}logit_scale", self.logit_scale) / temperature, softcap)
 
 
 def plan(name: str, op: Any, settings: tuple[Any, ...], operands: Operands, reduction: str) -> Plan:

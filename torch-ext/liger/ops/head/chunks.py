@@ -8,13 +8,12 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ...reference import wide_dtype
+from ...reference import Maybe, wide_dtype
+from ...reference.cross_entropy import Options
 from ...reference.ragged import Groups
-from ..dispatch import backend, gradient_like
+from ..autograd import gradient_like
+from ..dispatch import backend, runs_kernels
 from .arguments import Operands
-
-#: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
-DEFAULT_SCRATCH_BYTES = 640 << 20
 
 # Every addition to a 16-bit dW rounds it again. Up to this many, the error stays near eager's.
 _MOST_ROUNDED_ADDITIONS = 8
@@ -23,14 +22,23 @@ _MOST_ROUNDED_ADDITIONS = 8
 #: dlogits in `scratch`; it may leave out a factor for each row, and return those factors.
 Step = Callable[[slice, Tensor, Tensor], Optional[Tensor]]
 
+Gradients = tuple[Maybe, Maybe, Maybe]  # of the operands
+
 
 def rows_of(tokens: Any, rows: slice) -> Any:
     """A named tuple of per-token tensors, cut to a chunk."""
     return type(tokens)(*(None if t is None else t[rows] for t in tokens))
 
 
-def gradients_like(operands: Operands, needs: list[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(map(gradient_like, operands, needs))
+def gradients_like(operands: Operands, needs: list[bool]) -> Gradients:
+    dx, dweight, dbias = map(gradient_like, operands, needs)
+    return dx, dweight, dbias
+
+
+def epilogue_for(weight: Tensor, o: Options) -> Any:
+    """The kernels whose GEMM does the loss's work in its epilogue, or None if they do not serve this head."""
+    kernels = backend("linear_cross_entropy", weight) if runs_kernels(weight) else None
+    return kernels if kernels is not None and kernels.supports(weight, o) else None
 
 
 def _padded(vocabulary: int) -> int:
@@ -127,7 +135,7 @@ def run(
     scratch: Tensor,
     accumulate_wide: bool,
     skipping: Skipping | None = None,
-) -> tuple[Tensor | None, ...]:
+) -> Gradients:
     """Run `step` over x, (tokens, hidden), in chunks of the rows of `scratch`. Returns the needed gradients.
 
     A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing. With `skipping`,
@@ -136,7 +144,7 @@ def run(
     x, weight, _ = operands
     dx, dweight, dbias = grads = gradients_like(operands, needs)
     if len(x) == 0:
-        return tuple(None if gradient is None else gradient.zero_() for gradient in grads)
+        return dx, *(None if gradient is None else gradient.zero_() for gradient in grads[1:])  # type: ignore[return-value]
     size = len(scratch)
     starts = range(0, len(x), size)
     wide = wide_dtype(x.dtype)

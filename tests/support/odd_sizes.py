@@ -1,0 +1,39 @@
+"""Runs a share of the ops at sizes that fill no tile, and prints the kernels that it launched.
+
+It is the program that `compute-sanitizer` watches: `-m support.odd_sizes SHARE SHARES`. With no arguments it
+reads one element too many, to show that such a read is reported.
+"""
+
+import sys
+
+import torch
+from triton.runtime.jit import KernelInterface
+
+import conftest
+from liger.kernels import scale
+from support.compare import run
+from support.table import OPS, RAGGED, to
+
+DEVICE = "cuda" if conftest.GPU else "cpu"
+
+
+def calls(op):
+    """An odd width; one that TMA takes; and rows that are cut up."""
+    heads = op.function.startswith(("linear", "token"))
+    for leading, width in (((3, 47), 37), ((131,), 72), ((3,), 33001)):
+        if width < 100 or not (heads or RAGGED <= op.kernels):
+            yield to(op.make(leading, width, *((301,) if heads else ())), DEVICE, torch.bfloat16)
+
+
+if __name__ == "__main__":
+    launched, stock = set(), KernelInterface.__getitem__
+    KernelInterface.__getitem__ = lambda kernel, grid: launched.add(kernel.fn.__name__) or stock(kernel, grid)
+    if sys.argv[1:]:
+        for op in list(OPS.values())[int(sys.argv[1]) :: int(sys.argv[2])]:
+            for inputs in calls(op):
+                assert all(t.isfinite().all() for t in run(op.ours, inputs).values()), op.function
+    else:
+        x = torch.ones((3, 37), device=DEVICE)
+        scale.scale_rows(x, torch.ones(2, device=DEVICE), x)
+        torch.cuda.synchronize()
+    print("launched", *launched)
