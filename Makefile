@@ -9,12 +9,26 @@ PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
 endif
 
-INSTALL := .venv/bin/python -m pip install --no-compile
+INSTALL = $(@D)/bin/python -m pip install --no-compile
 BUILD := build
 BUILDER := .tools/bin/kernel-builder
 CHECKERS := .tools/checkers
 
-.PHONY: build demo test sweep bench lint clean require-gpu tools check-tag release-build test-build publish load-back
+# What differs between versions: Triton's compiler and interpreter, Dynamo, the loader, transformers' models.
+CORE := \
+	tests/test_api.py \
+	tests/test_offline_compilation.py \
+	tests/faults/test_tensors.py::test_outputs_and_gradients_match_float64 \
+	tests/publishing/test_kernels_ci.py \
+	tests/models/test_lazy_logits.py \
+	"tests/models/test_apply.py::test_a_family_trains_as_stock_does[triton-qwen3]" \
+	"tests/models/test_experts.py::test_apply_reaches_the_kernels[mixtral]" \
+	"tests/models/test_kernelize.py::test_by_layer_name_in_every_mode[compile]" \
+	"tests/models/test_kernelize.py::test_our_helper_holds_after_train_and_eval[defaults]" \
+	-k "not (built_by_builder or triton-float16 or triton-float32 or compiled)"
+
+.PHONY: build demo test test-oldest sweep bench lint clean require-gpu
+.PHONY: tools check-tag release-build test-build publish load-back
 
 build:
 	python3 packaging/build_variants.py --out "$(BUILD)"
@@ -24,6 +38,10 @@ demo: build $(ENVIRONMENT)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
+
+# Always in an environment of its own.
+test-oldest: .venv-oldest/installed
+	$(<D)/bin/python -m pytest $(CORE) $(ARGS)
 
 sweep: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" PYTHONPATH=tests $(PYTHON) -m support.sweep $(ARGS)
@@ -75,6 +93,8 @@ $(CHECKERS)/bin/actionlint:
 		actionlint=1.7.12 nix=2.3.16
 
 .venv/installed: requirements.txt
-	python3 -m venv .venv
-	$(INSTALL) -r requirements.txt
+.venv-oldest/installed: requirements-oldest.txt
+.venv/installed .venv-oldest/installed:
+	python3 -m venv $(@D)
+	$(INSTALL) -r $<
 	touch $@
