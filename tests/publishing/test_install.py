@@ -1,30 +1,80 @@
-"""Each way of installing the package with pip gives one that trains."""
+"""Each way of installing the package with pip gives one that runs the README's example."""
 
+import os
+import re
+import site
 import subprocess
 import sys
+import venv
+from pathlib import Path
 
 import pytest
 
+pytest.importorskip("hatchling")
 
-def pip(*arguments):
-    options = ("--quiet", "--no-deps", "--no-index", "--no-build-isolation")
-    subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
-
-
-def installed(what, site):
-    pip("install", what, "--no-compile", "--target", site)
-    return {path.relative_to(site): path.read_bytes() for path in site.glob("liger/**/*.py")}
+ROOT = Path(__file__).parents[2]
 
 
-def test_pip_installs_one_package_from_a_checkout_a_wheel_and_git(checkout, user, trains, tmp_path):
-    pytest.importorskip("hatchling")
-    pip("wheel", checkout.path, "--wheel-dir", tmp_path)
-    (wheel,) = tmp_path.glob("liger-*.whl")
+def pip(*arguments, python=sys.executable):
+    options = ("--quiet", "--no-index", "--no-build-isolation")
+    subprocess.run([python, "-m", "pip", *arguments, *options], check=True)
+
+
+@pytest.fixture
+def wheel(checkout, tmp_path):
+    pip("wheel", checkout.path, "--no-deps", "--wheel-dir", tmp_path)
+    (path,) = tmp_path.glob("liger-*.whl")
+    return path.as_uri()
+
+
+@pytest.fixture
+def git(checkout):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (("init", "-q"), ("add", "."), ("commit", "-qm", "test")):
         subprocess.run(["git", *identity, *command], cwd=checkout.path, check=True)
+    return f"git+{checkout.path.as_uri()}"
 
-    package = installed(wheel, tmp_path / "site")
-    assert installed(checkout.path, tmp_path / "from-checkout") == package
-    assert installed(f"git+{checkout.path.as_uri()}", tmp_path / "from-git") == package
-    user(f"import liger\nassert '/site/' in liger.__file__\n{trains}", PYTHONPATH=str(tmp_path / "site"))
+
+def new_environment(folder):
+    """Its interpreter. It borrows our dependencies, which pip checks against those that liger declares."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()), encoding="utf-8")
+    return folder / "bin" / "python"
+
+
+def sources(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.glob("liger/**/*.py")}
+
+
+def test_a_checkout_a_wheel_and_git_install_the_sources(checkout, wheel, git, tmp_path):
+    expected = {
+        **sources(ROOT / "torch-ext"),
+        Path("liger/_ops.py"): (ROOT / "packaging/_ops.py").read_bytes(),
+    }
+    for name, source in {"folder": checkout.path, "wheel": wheel, "git": git}.items():
+        pip("install", source, "--no-deps", "--no-compile", "--target", tmp_path / name)
+        assert sources(tmp_path / name) == expected, name
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.long)])
+def test_a_newcomer_trains_a_model(source, request, tmp_path):
+    from support import manual
+
+    python = new_environment(tmp_path / "environment")
+    pip("install", f"liger[transformers] @ {request.getfixturevalue(source)}", "--no-compile", python=python)
+    assert list(tmp_path.glob("environment/lib/*/site-packages/liger/__init__.py"))
+
+    manual.save_stand_ins(tmp_path / "empty")
+    example = next(block.text for block in manual.blocks(ROOT / "README.md") if block.language == "python")
+    ours = ("TRITON_INTERPRET", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in ours}
+    printed = subprocess.check_output(
+        [python, "-W", "error:liger", "-c", example],
+        env={**environment, "OMP_NUM_THREADS": "1"},
+        cwd=tmp_path / "empty",
+        text=True,
+    )
+    assert re.match(r"liger on .*: \d+ swapped, 0 left", printed)
+    first, second, third = map(float, re.findall(r"^loss (\S+)", printed, re.MULTILINE))
+    assert first > second > third

@@ -1,0 +1,84 @@
+"""Reads the manual's fenced blocks. As a script, runs the Python of the pages that it is given."""
+
+import contextlib
+import io
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import kernel_config
+
+from support import models
+
+FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+
+#: A model that the manual loads from the Hub -> the tiny one in its place. A report counts the layers.
+STAND_INS = {
+    "HuggingFaceTB/SmolLM2-135M": ("llama", {"num_hidden_layers": 30, "initializer_range": 0.02}),
+    "allenai/OLMoE-1B-7B-0924": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
+}
+
+
+class Block(NamedTuple):
+    language: str
+    text: str
+    line: int  # of the opening fence
+
+
+def blocks(page):
+    text = page.read_text(encoding="utf-8")
+    return [Block(*found.groups(), text.count("\n", 0, found.start()) + 1) for found in FENCED.finditer(text)]
+
+
+def save_stand_ins(folder):
+    """transformers takes a name for a path if there is one, so a script that runs in `folder` gets these."""
+    for name, (model_type, changes) in STAND_INS.items():
+        models.small(model_type, **changes).save_pretrained(folder / name)
+        models.tokenizer().save_pretrained(folder / name)
+
+
+def functions_behind(loss):
+    """The modules of the `autograd.Function`s that computed it."""
+    seen, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [source for source, _ in node.next_functions]
+    return {node._forward_cls.__module__ for node in seen if hasattr(node, "_forward_cls")}
+
+
+def check_model(model):
+    """It trains on our ops, to the loss of a stock model with its weights."""
+    config = {**model.config.to_dict(), "experts_implementation": "eager"}
+    stock = AutoModelForCausalLM.from_config(type(model.config).from_dict(config))
+    stock.load_state_dict(model.state_dict())
+    ours, theirs = (each.train()(**models.batch("cpu"), use_cache=False).loss for each in (model, stock))
+    assert any("liger" in name for name in functions_behind(ours)), "the model does not run on our ops"
+    assert not functions_behind(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def run(page):
+    """A page is one script. A `text` block after a snippet is what that prints."""
+    names, found = {"__name__": "__main__"}, blocks(page)
+    for block, following in zip(found, [*found[1:], None]):
+        if block.language != "python":
+            continue
+        print(f"{page.name}:{block.line}", flush=True)
+        code = compile("\n" * block.line + block.text, str(page), "exec")
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            exec(code, names)
+        if following and following.language == "text":
+            assert printed.getvalue() == following.text, printed.getvalue()
+        if "model" in code.co_names:
+            check_model(names["model"])
+
+
+if __name__ == "__main__":
+    kernel_config.KERNELS_SUPPORTED_DEVICE_TYPES.append("cpu")  # a `KernelConfig` is for accelerators
+    torch.manual_seed(0)
+    for path in sys.argv[1:]:
+        run(Path(path))
