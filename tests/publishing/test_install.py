@@ -32,7 +32,7 @@ def git(checkout):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid")
     for command in (("init", "-q"), ("add", "."), ("commit", "-qm", "test")):
         subprocess.run(["git", *identity, *command], cwd=checkout.path, check=True)
-    return f"git+{checkout.path.as_uri()}"
+    return f"git+file://localhost{checkout.path}"  # without a host, pip 23 takes it for a path after "name @"
 
 
 def new_environment(folder):
