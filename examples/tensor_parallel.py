@@ -25,9 +25,12 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=128)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     args = parser.parse_args()
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if ranks < 2:
+        parser.error("start it with torchrun and at least two ranks")
 
     liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-    split = DistributedConfig(tp_size=int(os.environ["WORLD_SIZE"]))
+    split = DistributedConfig(tp_size=ranks)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, distributed_config=split)
     report = liger.apply(model.train())
     leads = dist.get_rank() == 0

@@ -67,6 +67,8 @@ def _fresh_state(monkeypatch):
     torch.backends.fp32_precision, torch.backends.cuda.matmul.fp32_precision = precision  # `Trainer` sets it
     if "torch._dynamo" in sys.modules:
         torch._dynamo.reset()
+    if GPU and torch.cuda.memory_reserved() > 1 << 30:  # the other workers need it
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture
@@ -126,7 +128,7 @@ def alone(tmp_path_factory):
         if GPU:
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # before the next one starts
 
 
 @pytest.fixture(scope="session")

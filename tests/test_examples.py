@@ -23,10 +23,9 @@ def save_model(folder, **changes):
 
 @pytest.fixture
 def run(built, tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
-
     def run(script, *args, launcher=()):
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
         command = [sys.executable, *launcher, EXAMPLES / script, *map(str, args)]
         return subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
@@ -66,11 +65,10 @@ def test_distillation_brings_the_student_closer(run, tmp_path):
 
 
 @pytest.mark.long
-def test_tensor_parallel_training_lowers_the_loss(run, tmp_path):
-    ranks = min(torch.cuda.device_count(), 2) or 2
-    launcher = (
-        f"-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node={ranks}".split()
-    )
+def test_tensor_parallel_training_lowers_the_loss(run, tmp_path, monkeypatch):
+    if torch.cuda.device_count() == 1:  # two ranks cannot share it
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    launcher = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2".split()
     options = ("--model", save_model(tmp_path), "--steps", 20, "--learning-rate", 1e-2)
     done = run("tensor_parallel.py", *options, launcher=launcher)
     assert done.returncode == 0, done.stderr

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.compare import assert_identical, is_float, run, upstream_for
+from support.compare import assert_identical, assert_right, is_float, run, upstream_for
 from support.layouts import FORMS, expanded_rows, expanded_scalar, packed
 from support.table import RAGGED, every_dtype, every_op, every_op_and_objective
 
@@ -49,7 +49,11 @@ def test_rows_that_lie_beyond_32_bit_offsets(op, triton_device, launches):
     inputs = op.inputs(triton_device, leading=(3,))
     name, first = next(iter(inputs.items()))
     apart = first.new_empty_strided(first.shape, (2**30, *first.stride()[1:])).copy_(first)
-    op.check({**inputs, name: apart})
+
+    def on_dense_rows(**inputs):  # cuBLASLt faults on such a stride
+        return op.formula(**{**inputs, name: inputs[name].contiguous()})
+
+    assert_right(op.ours, on_dense_rows, {**inputs, name: apart})
     assert launches
 
 

@@ -164,6 +164,8 @@ def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):
         return (0 * x + 0 * weight.view(-1, *[1] * (x.dim() - 2)) + bias.view(-1, *[1] * (x.dim() - 2))).to(
             x.dtype
         )
+    if weight is None and bias is not None:  # PyTorch's CUDA backward fails on a bias alone
+        weight = torch.ones_like(bias)
     return F.group_norm(x, num_groups, weight, bias, eps)
 
 
