@@ -64,7 +64,9 @@ def _op(
     counted = tokens.labels >= 0
     grads = chunks.run((x, weight, bias), needs, counted, step, scratch, memory.accumulate_wide, skipping)
     found: Any = terms.collect(tokens)
-    losses, z_losses, predicted = found if skipping is None else map(skipping.restored, found)
+    if skipping is not None:
+        found = map(skipping.restored, found)
+    losses, z_losses, predicted = found
     return losses, z_losses, predicted, *grads
 
 
