@@ -50,7 +50,7 @@ def test_rows_that_lie_beyond_32_bit_offsets(op, triton_device, launches):
     name, first = next(iter(inputs.items()))
     apart = first.new_empty_strided(first.shape, (2**30, *first.stride()[1:])).copy_(first)
 
-    def on_dense_rows(**inputs):  # cuBLASLt faults on such a stride
+    def on_dense_rows(**inputs):  # on a GPU, eager PyTorch faults on such a stride
         return op.formula(**{**inputs, name: inputs[name].contiguous()})
 
     assert_right(op.ours, on_dense_rows, {**inputs, name: apart})
