@@ -78,7 +78,7 @@ def with_budget(op, inputs, data):
     if "scratch_bytes" not in inspect.signature(op.bare).parameters:
         return op
     tokens = inputs["x"].shape[:-1].numel()
-    size = data.draw(st.integers(2 + tokens // 10, 2 + tokens), "tokens in a chunk")
+    size = data.draw(st.integers(2 + tokens // 10, 2 + tokens), label="tokens in a chunk")
     return op._replace(options={**op.options, "scratch_bytes": budget(inputs, size)})
 
 
@@ -123,7 +123,7 @@ def seeds(count):
 def test_any_call_gives_what_pytorch_does(number, device):
     def test(call, data):
         op, inputs, frozen = call
-        inputs = {name: data.draw(LAYOUTS, name)(t.to(device)) for name, t in inputs.items()}
+        inputs = {name: data.draw(LAYOUTS, label=name)(t.to(device)) for name, t in inputs.items()}
         assert_within_rounding(
             run(with_budget(op, inputs, data).ours, inputs, frozen), None, op, inputs, frozen
         )
