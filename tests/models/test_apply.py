@@ -160,6 +160,14 @@ def test_uneven_micro_batches_and_shifted_labels(items, device):
         assert_same_step(step(model, inputs), step(stock, inputs))
 
 
+def test_an_ignore_index_of_the_callers_own(reference_device):
+    stock, model = pair("llama")
+    liger.apply(model)
+    inputs = {**batch("cpu"), "ignore_index": 0}
+    inputs["labels"].clamp_(min=0)
+    assert_same_step(step(model, inputs), step(stock, inputs))
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(reentrant, device):
     stock, model = pair("qwen3", device)

@@ -104,6 +104,16 @@ def test_logits_that_the_pass_computed_come_out_as_a_tensor(return_dict, referen
     assert type(model(**batch("cpu"), return_dict=return_dict)[1]) is torch.Tensor
 
 
+def test_a_second_call_of_the_head_in_one_pass_gets_a_tensor(reference_device):
+    model, x, seen = small("llama"), torch.randn(3, 32), []
+    liger.apply(model)
+    ours = model.loss_function
+    model.loss_function = lambda logits, **rest: seen.append(model.lm_head(x)) or ours(logits, **rest)
+    assert type(model(**batch("cpu")).logits) is LazyLogits
+    assert type(seen[0]) is torch.Tensor
+    assert_identical(seen[0], F.linear(x, model.lm_head.weight))
+
+
 def test_logits_keep_the_autocast_dtype_of_their_forward_pass(reference_device):
     stock, model = pair("llama")
     liger.apply(model)
