@@ -70,7 +70,8 @@ def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
         require(f"{title}, {name},", worst, 3e-2)
         figures[name] = {"error": worst, "scratch_mib": (peak_bytes(work) - gradient_bytes) / 2**20}
 
-    times = elapsed({**works, "gemms": _dense(layer, LAYERS[title][3])}, rounds=3, repeats=4)
+    # A host that has waited for the last contender is slow for its next few calls, and these are short.
+    times = elapsed({**works, "gemms": _dense(layer, LAYERS[title][3])}, rounds=2, repeats=20)
     print(f"{title}: dense GEMMs {times['gemms']:.2f} ms")
     for name, f in figures.items():
         f.update(ms=times[name], over_gemms=times[name] / times["gemms"])

@@ -26,6 +26,17 @@ def test_group_norm(shape, groups, affine, device):
     )
 
 
+@every_dtype
+@pytest.mark.parametrize("pixels", [(56, 56), (64, 64), (55, 55)], ids=str)
+@pytest.mark.parametrize("start", [0, 200], ids=["even", "an outlying start"])
+def test_group_norm_of_groups_wider_than_a_block(dtype, pixels, start, device):
+    """In 16 bits a wide row's mean is first guessed from its start."""
+    x = torch.randn(3, 10, *pixels) + 3 * torch.randn(10, 1, 1) + 20
+    x[:, ::5, :3] += start
+    inputs = {"x": x, "weight": torch.randn(10), "bias": torch.randn(10)}
+    check("group_norm", to(inputs, device, dtype), num_groups=2)
+
+
 def test_poly_norm_of_rows_wider_than_a_block(device):
     check("poly_norm", to(poly_norm_inputs((2,), 9000), device, torch.bfloat16))
 

@@ -163,6 +163,8 @@ def variants(liger):
     both_ways(
         ops.group_norm(leaf(8, 32, 512), 8, leaf(32), leaf(32)), ops.group_norm(x, 2, leaf(16), leaf(16))
     )
+    for side in (55, 64):
+        both_ways(ops.group_norm(leaf(2, 16, side, side), 2, leaf(16), leaf(16)))
     both_ways(ops.modulated_rms_norm(x, vector, *leaf(2, 4, 1, 4096)), ops.poly_norm(x, leaf(3), number))
     both_ways(ops.dyt(x, number, vector, vector), ops.relu_squared(x), ops.softmax(x), ops.sparsemax(x))
     experts(liger, up_bias=leaf(4, 1536), down_bias=leaf(4, 256), layout="interleaved", limit=7.0)

@@ -1,7 +1,7 @@
 """Each token's cross entropy and its total variation distance from a teacher. See the reference.
 
-Forward reads both rows for their normalisers, and again from their ends, which are still in L2. Backward
-reads both once and writes the gradient.
+Forward reads both rows for their normalisers, and again from their ends, which are still in L2. That
+second read makes room there for other rows. Backward reads both once and writes the gradient.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from .tiles import row_and_columns, row_start
 
 @triton.jit
 def _probabilities(
-    student: tl.tensor, teacher: tl.tensor, cols: tl.tensor, normalisers: tl.tensor, VOCABULARY: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    student: tl.tensor, teacher: tl.tensor, cols: tl.tensor, normalisers: tl.tensor,
+    VOCABULARY: tl.constexpr, EVICT: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
     """q, q - p and the latter's sign; 0 past the row's end."""
-    s = tl.load(student + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
-    t = tl.load(teacher + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
+    s = tl.load(student + cols, cols < VOCABULARY, other=0.0, eviction_policy=EVICT).to(tl.float32)
+    t = tl.load(teacher + cols, cols < VOCABULARY, other=0.0, eviction_policy=EVICT).to(tl.float32)
     q = tl.where(cols < VOCABULARY, exp(s - normalisers[0] - normalisers[1]), 0.0)
     gap = q - tl.where(cols < VOCABULARY, exp(t - normalisers[2] - normalisers[3]), 0.0)
     return q, gap, tl.where(gap > 0, 1.0, tl.where(gap < 0, -1.0, gap))
@@ -57,7 +58,7 @@ def _losses(
     blocks: tl.constexpr = (VOCABULARY + 8 * LANES - 1) // (8 * LANES)
     for block in range(blocks):
         cols = columns((blocks - 1 - block) * (8 * LANES), LANES, VOCABULARY)
-        q, gap, sign = _probabilities(student, teacher, cols, normalisers, VOCABULARY)
+        q, gap, sign = _probabilities(student, teacher, cols, normalisers, VOCABULARY, "evict_first")
         distances += tl.sum(tl.abs(gap), 1)
         leads += tl.sum(sign * q, 1)
     picked = tl.load(student + tl.maximum(tl.load(labels + token), 0)).to(tl.float32)
@@ -84,7 +85,7 @@ def _student_gradient(
     summary += 5 * token
     normalisers = (tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), tl.load(summary + 3))
     q, _, sign = _probabilities(
-        row_start(students, token), row_start(teachers, token), cols, normalisers, VOCABULARY
+        row_start(students, token), row_start(teachers, token), cols, normalisers, VOCABULARY, ""
     )
     label = tl.load(labels + token).to(tl.int32)
     hard, soft = tl.load(upstream + token), 0.5 * tl.load(upstream + tokens + token)
@@ -93,7 +94,7 @@ def _student_gradient(
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
-    lanes, num_warps = walk(student.shape[-1])
+    lanes, num_warps = walk(student.shape[-1], 2048)  # fewer rows at a time, so more of each stays in L2
     launch(
         _losses, (len(labels),),
         as_long_rows(student), as_long_rows(teacher), labels, losses, summary, len(labels),
@@ -109,5 +110,5 @@ def backward(
     launch(
         _student_gradient, (len(labels) * cdiv(vocabulary, block),),
         as_long_rows(student), as_long_rows(teacher), labels, summary, upstream.contiguous(), out,
-        len(labels), vocabulary, block, num_warps=warps(block, 16),
+        len(labels), vocabulary, block, num_warps=warps(block, 8),
     )  # fmt: skip

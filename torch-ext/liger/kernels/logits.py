@@ -13,9 +13,9 @@ from .elementary import exp, tanh
 from .launch import cdiv, power_of_two, warps
 
 
-def walk(vocabulary: int) -> tuple[int, int]:
+def walk(vocabulary: int, most_lanes: int = 1024) -> tuple[int, int]:
     """The lanes and the warps of a program that takes a whole row."""
-    lanes = min(1024, power_of_two(cdiv(vocabulary, 8)))
+    lanes = min(most_lanes, power_of_two(cdiv(vocabulary, 8)))
     return lanes, warps(8 * lanes, 16)
 
 

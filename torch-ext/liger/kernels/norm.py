@@ -55,12 +55,12 @@ def _norm(
         xs = tl.where(row[0], xs - tl.div_rn(summed, tl.zeros(summed.shape, tl.float32) + row[1]), 0.0)
         # Only fp32 can show the rounding of a large mean. A wide row's mean may be a guess.
         if like[0].dtype.element_ty == tl.float32 or row[3] is not None:
-            rest = total(xs, row, 1, 3) * share
+            rest = total(xs, row, 1, 1) * share
     rstd = tl.rsqrt(tl.abs(total(xs * xs, row, LEVEL, 0) * share - rest * rest) + eps)
     rstd = tl.where(row[2], rstd, 0.0)  # with eps = 0, a row past the end would bring 0 * inf into dw
-    along = total(g * xs, row, LEVEL, 1) * share
+    along = total(g * xs, row, LEVEL, 3) * share
     if CENTER:
-        g_mean = total(g, row, 1, 2) * share
+        g_mean = total(g, row, 1, 4) * share
         xs, along = xs - rest, along - rest * g_mean
         # A lone feature has no gradient, but a fused multiply-add would leave it a residue.
         g = (g - g_mean) * (1.0 if row[1] > 1 else 0.0)

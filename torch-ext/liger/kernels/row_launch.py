@@ -67,7 +67,7 @@ class _Plan(NamedTuple):
     tiling: _Tiling
     blocks: int
     most_programs: int
-    fold: int  # columns whose shares of a parameter's gradient a program adds up
+    fold: int  # columns with one value of a parameter, whose shares of its gradient a program adds up
     width: Any
     constants: tuple[Any, ...]
     serial: object  # stands for all the rest, and is quick to hash
@@ -80,9 +80,9 @@ def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, de
     stays = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
     vectors = s.kinds.count("c") + s.kinds.count("g")
     t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
-    blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, 16)
+    blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, t.block)
     most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
-    constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold), t[:3])
+    constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold))
     # A width that changes with the data must not compile anew.
     return _Plan(
         t, blocks, most, fold, tl.constexpr(width) if s.kinds[:1] == "c" else width, constants, object()
@@ -127,21 +127,27 @@ def run(
     programs, strides = min(cdiv(n_rows, p.tiling.rows), p.most_programs), (x_stride, other_stride, dy_stride)
     four = (*map(dense, parameters), None, None, None, None)[:4]
 
-    def launch(outputs: Sequence[Any], partials: Sequence[Any], sums: Sequence[Any]) -> None:
+    def launch(
+        t: _Tiling, programs: int, outputs: Sequence[Any], partials: Sequence[Any], *sums: Any
+    ) -> None:
         launch_often(
             over_rows, (programs * p.blocks * s.groups,), (*reads, *outputs, *four, *partials, *sums),
-            strides, (s.groups, p.blocks, s.repeat), numbers, p.width, n_rows, programs, *p.constants,
-            key=(p.serial, strides, n_rows), num_warps=p.tiling.warps,
+            strides, (s.groups, p.blocks, s.repeat), numbers, p.width, n_rows, programs, *p.constants, t[:3],
+            key=(p.serial, strides, n_rows), num_warps=t.warps,
         )  # fmt: skip
 
     sums = [known, None]
     for level, reduction in enumerate(passes):
-        if level == 0 and f.guesses and x.itemsize == 2:  # from the first block, which spares a pass
-            first = x.view(-1, width)[:, : p.tiling.block].sum(1, keepdim=True, dtype=torch.float32)
-            sums[0] = first.expand(-1, SLOTS.value) * (width / p.tiling.block)
+        if level == 0 and f.guesses and x.itemsize == 2:  # from the row's start, which spares a pass
+            start = x.view(-1, width)[:, : width // 128]
+            found = start.sum(1, keepdim=True, dtype=torch.float32)
+            sums[0] = found.expand(-1, SLOTS.value) * (width / start.shape[1])
             continue
         own = x.new_empty((all_rows, p.blocks, SLOTS.value), dtype=torch.float32)
-        launch((None,) * 3, (None,) * 4, (*sums, own))
+        # Staying pays only where finding each column's parameter takes a division.
+        stays = p.fold < min(s.repeat, 16)
+        t, count = (p.tiling, programs) if stays else (_Tiling(1, p.tiling.block, 0, 4), n_rows)
+        launch(t, count, (None,) * 3, (None,) * 4, *sums, own)
         sums[level] = getattr(own, reduction)(1)
     partials: list[Any] = [None] * 4
     for i, gradient in enumerate(gradients):
@@ -149,7 +155,7 @@ def run(
             columns = p.blocks if s.kinds[i] in "sr" else width // p.fold
             shape = (programs, s.groups * columns) if s.kinds[i] == "g" else (programs * s.groups, columns)
             partials[i] = x.new_empty(shape, dtype=torch.float32)
-    launch(outputs, partials, (*sums, None))
+    launch(p.tiling, programs, outputs, partials, *sums, None)
     for partial, gradient, kind in zip(partials, gradients, s.kinds):
         if gradient is not None:
             _finish(partial, gradient, kind)

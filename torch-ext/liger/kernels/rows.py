@@ -19,8 +19,8 @@ import triton.language as tl
 
 from .tiles import indices, load_tile, rounded
 
-#: The sums that one level of a formula may have.
-SLOTS = tl.constexpr(8)
+#: The sums that one level of a formula may have. Forward gets only the first few.
+SLOTS, _FORWARD_SLOTS = tl.constexpr(8), tl.constexpr(3)
 
 
 @triton.jit
@@ -29,25 +29,32 @@ def total(
 ) -> tl.tensor:
     """Each row's sum or maximum, as a column.
 
-    `row` is the tile's mask, the width, which rows exist, each level's sums if a pass has found them, and
-    where this pass is to leave its block's.
+    `row` is the tile's mask, the width, which rows exist, each level's sums if a pass has found them,
+    where this pass is to leave its block's, and dy.
     """
     if row[3 + LEVEL] is not None:
         found = tl.load(row[3 + LEVEL] + SLOT, row[2], other=0.0)
     else:
         found = tl.max(values, 1)[:, None] if LARGEST else tl.sum(values, 1)[:, None]
-        if row[5] is not None and (LEVEL == 0 or row[3] is not None):
+        wanted: tl.constexpr = SLOT < _FORWARD_SLOTS or row[6] is not None
+        if row[5] is not None and (LEVEL == 0 or row[3] is not None) and wanted:
             tl.store(row[5] + SLOT, found, row[2])
     return found
 
 
 @triton.jit
-def _parameter(p: tl.tensor, cols: tl.tensor, place: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def _parameter(
+    p: tl.tensor, place: tl.tensor, KIND: tl.constexpr, BLOCK: tl.constexpr, FOLD: tl.constexpr
+) -> tl.tensor:
+    """`place` is (the group, the block, the width, the columns that one value serves)."""
     if KIND == "s" or KIND == "r":
         values = tl.load(p).to(tl.float32)
     else:
-        index = cols if KIND == "c" else (place[0] * place[1] + cols) // place[2]
-        values = tl.load(p + index, cols < place[1], other=0.0).to(tl.float32)[None, :]
+        folds, in_a_row = indices(place[1], BLOCK // FOLD), place[2] // FOLD
+        index = folds if KIND == "c" else (place[0] * in_a_row + folds) // (place[3] // FOLD)
+        values = tl.load(p + index, folds < in_a_row, other=0.0).to(tl.float32)[None, :]
+        if FOLD > 1:
+            values = tl.reshape(tl.broadcast_to(values[:, :, None], (1, BLOCK // FOLD, FOLD)), (1, BLOCK))
     return values
 
 
@@ -104,6 +111,7 @@ def _tile(
         sums[0] if sums[0] is None else sums[0] + rows[:, None] * SLOTS,
         sums[1] if sums[1] is None else sums[1] + rows[:, None] * SLOTS,
         sums[2] if sums[2] is None else sums[2] + rows[:, None] * sums[3] * SLOTS,
+        dy,
     )
     ys, dxs, shares = FORMULA(xs, dys, parameters, row, like, numbers, FLAGS)
     if y is not None:
@@ -147,15 +155,15 @@ def over_rows(
     KIND2: tl.constexpr = SPREAD[2]
     KIND3: tl.constexpr = SPREAD[3]
     groups, blocks = sizes[0], sizes[1]
-    program = tl.program_id(0) % programs
-    block = (tl.program_id(0) // programs % sizes[1]).to(tl.int64)
-    group = (tl.program_id(0) // programs // sizes[1] % sizes[0]).to(tl.int64)
-    cols = block * BLOCK + tl.arange(0, BLOCK)
+    block = (tl.program_id(0) % blocks).to(tl.int64)  # neighbouring programs read neighbouring memory
+    group = (tl.program_id(0) // blocks % groups).to(tl.int64)
+    program = tl.program_id(0) // blocks // groups
+    cols = indices(block, BLOCK)
     parameters = (  # Triton 3.6 takes an argument that is None into a tuple, but not the literal
-        p0 if p0 is None else _parameter(p0, cols, (group, width, sizes[2]), KIND0),
-        p1 if p1 is None else _parameter(p1, cols, (group, width, sizes[2]), KIND1),
-        p2 if p2 is None else _parameter(p2, cols, (group, width, sizes[2]), KIND2),
-        p3 if p3 is None else _parameter(p3, cols, (group, width, sizes[2]), KIND3),
+        p0 if p0 is None else _parameter(p0, (group, block, width, sizes[2]), KIND0, BLOCK, SPREAD[5]),
+        p1 if p1 is None else _parameter(p1, (group, block, width, sizes[2]), KIND1, BLOCK, SPREAD[5]),
+        p2 if p2 is None else _parameter(p2, (group, block, width, sizes[2]), KIND2, BLOCK, SPREAD[5]),
+        p3 if p3 is None else _parameter(p3, (group, block, width, sizes[2]), KIND3, BLOCK, SPREAD[5]),
     )
     inputs, outputs = (x, residual, dy, dsummed), (y, summed, dx)
     sums = (known0, known1, own if own is None else own + block * SLOTS, blocks)
@@ -163,20 +171,9 @@ def over_rows(
     if STAGES == 0:
         rows, inside = _rows_of(program, group, groups, n_rows, ROWS, SPREAD[4])
         _tile(
-            inputs,
-            outputs,
-            parameters,
-            sums,
-            like,
-            strides,
-            rows,
-            inside,
-            cols,
-            width,
-            numbers,
-            FORMULA,
-            FLAGS,
-        )
+            inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
+            FORMULA, FLAGS,
+        )  # fmt: skip
     else:
         zeros = tl.zeros((ROWS, 1 if KIND0 == "r" else BLOCK), tl.float32)
         a0, a1, a2, a3 = zeros, zeros, zeros, zeros
@@ -185,20 +182,9 @@ def over_rows(
             # From the end: what was written last is still in L2.
             rows, inside = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, SPREAD[4])
             s0, s1, s2, s3 = _tile(
-                inputs,
-                outputs,
-                parameters,
-                sums,
-                like,
-                strides,
-                rows,
-                inside,
-                cols,
-                width,
-                numbers,
-                FORMULA,
-                FLAGS,
-            )
+                inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
+                FORMULA, FLAGS,
+            )  # fmt: skip
             a0, a1, a2, a3 = a0 + s0, a1 + s1, a2 + s2, a3 + s3
         at = program.to(tl.int64) * groups + group
         _store_share(d0, a0, (at, block, blocks, width), KIND0, SPREAD[5])
