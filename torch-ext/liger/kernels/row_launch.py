@@ -139,7 +139,7 @@ def run(
     sums = [known, None]
     for level, reduction in enumerate(passes):
         if level == 0 and f.guesses and x.itemsize == 2:  # from the row's start, which spares a pass
-            start = x.view(-1, width)[:, : width // 128]
+            start = x.view(-1, width)[:, : power_of_two(width // 128)]  # so a constant row stays exact
             found = start.sum(1, keepdim=True, dtype=torch.float32)
             sums[0] = found.expand(-1, SLOTS.value) * (width / start.shape[1])
             continue
