@@ -65,6 +65,7 @@ def _tiling(
 
 class _Plan(NamedTuple):
     tiling: _Tiling
+    summing: _Tiling  # of a pass that only finds the sums of wide rows
     blocks: int
     most_programs: int
     fold: int  # columns with one value of a parameter, whose shares of its gradient a program adds up
@@ -81,12 +82,13 @@ def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, de
     vectors = s.kinds.count("c") + s.kinds.count("g")
     t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
     blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, t.block)
+    # In a pass for sums, staying pays only where finding each column's parameter takes a division.
+    summing = t if fold < min(s.repeat, 16) else _Tiling(1, t.block, 0, 4)
     most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
     constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold))
     # A width that changes with the data must not compile anew.
-    return _Plan(
-        t, blocks, most, fold, tl.constexpr(width) if s.kinds[:1] == "c" else width, constants, object()
-    )
+    given_width = tl.constexpr(width) if s.kinds[:1] == "c" else width
+    return _Plan(t, summing, blocks, most, fold, given_width, constants, object())
 
 
 def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
@@ -144,10 +146,7 @@ def run(
             sums[0] = found.expand(-1, SLOTS.value) * (width / start.shape[1])
             continue
         own = x.new_empty((all_rows, p.blocks, SLOTS.value), dtype=torch.float32)
-        # Staying pays only where finding each column's parameter takes a division.
-        stays = p.fold < min(s.repeat, 16)
-        t, count = (p.tiling, programs) if stays else (_Tiling(1, p.tiling.block, 0, 4), n_rows)
-        launch(t, count, (None,) * 3, (None,) * 4, *sums, own)
+        launch(p.summing, programs if p.summing.stages else n_rows, (None,) * 3, (None,) * 4, *sums, own)
         sums[level] = getattr(own, reduction)(1)
     partials: list[Any] = [None] * 4
     for i, gradient in enumerate(gradients):
