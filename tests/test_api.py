@@ -1,6 +1,6 @@
-"""The public names and their signatures. A program written against a release must keep working.
+"""Today's public names and their signatures, so that each change to them shows in `api.txt`.
 
-A line of `api.txt` may be added, and may gain an optional argument. Any other change is a break.
+`tests/released/` holds what earlier releases promised.
 `pytest tests/test_api.py` prints the lines that differ.
 """
 

@@ -2,12 +2,8 @@
 
 import ast
 import inspect
-import os
 import re
 import shlex
-import shutil
-import subprocess
-import sys
 import tomllib
 from functools import reduce
 from pathlib import Path
@@ -16,7 +12,6 @@ import pytest
 
 import liger
 from support import manual
-from support.hub import TOKEN, Hub
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CARD.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,32 +40,8 @@ PUBLIC = re.findall(r"^liger\.([\w.]+)\(", read("tests/api.txt"), re.MULTILINE)
 
 @pytest.mark.first
 def test_the_python_runs(built, tmp_path):
-    """As for a user on a CPU: the package is installed, and its release is on the (stand-in) Hub."""
-    shutil.copytree(ROOT / "torch-ext" / "liger", tmp_path / "liger")
-    shutil.copy(ROOT / "packaging" / "_ops.py", tmp_path / "liger")
-    manual.save_stand_ins(tmp_path)
     pages = [built / page.name if page.name == "CARD.md" else page for page in PAGES]  # a template
-    environment = {
-        **{
-            name: value
-            for name, value in os.environ.items()
-            if not re.match("HF_|HUGGING|TRITON|.*KERNELS", name)
-        },
-        "CUDA_VISIBLE_DEVICES": "",
-        "HF_HOME": str(tmp_path / "hf-home"),
-        "HF_TOKEN": TOKEN,
-        "OMP_NUM_THREADS": "1",
-        "PYTHONPATH": str(ROOT / "tests"),
-        "no_proxy": "127.0.0.1",
-    }
-    with Hub() as hub:
-        options = {"env": {**environment, "HF_ENDPOINT": hub.url}, "cwd": tmp_path, "text": True}
-        publish = [sys.executable, ROOT / "packaging" / "publish.py", "org/liger", "--build", built]
-        subprocess.run(publish, check=True, **options)
-        command = [sys.executable, "-W", "error:liger", "-m", "support.manual", *pages]
-        done = subprocess.run(command, capture_output=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
-    assert len(done.stdout.splitlines()) == sum(read(page).count("```py") for page in PAGES) > 0
+    manual.run_as_a_user(pages, built, tmp_path)
 
 
 @each_page

@@ -2,7 +2,10 @@
 
 import contextlib
 import io
+import os
 import re
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +15,9 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import kernel_config
 
 from support import models
+from support.hub import TOKEN, Hub
 
+ROOT = Path(__file__).parents[2]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 #: A model that the manual loads from the Hub -> the tiny one in its place.
@@ -76,6 +81,34 @@ def run(page):
             assert real == shown, printed.getvalue()
         if "model" in code.co_names:
             check_model(names["model"])
+
+
+def run_as_a_user(pages, built, folder):
+    """As for a user on a CPU: the package is installed, and its release is on the (stand-in) Hub."""
+    shutil.copytree(ROOT / "torch-ext" / "liger", folder / "liger")
+    shutil.copy(ROOT / "packaging" / "_ops.py", folder / "liger")
+    save_stand_ins(folder)
+    environment = {
+        **{
+            name: value
+            for name, value in os.environ.items()
+            if not re.match("HF_|HUGGING|TRITON|.*KERNELS", name)
+        },
+        "CUDA_VISIBLE_DEVICES": "",
+        "HF_HOME": str(folder / "hf-home"),
+        "HF_TOKEN": TOKEN,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(ROOT / "tests"),
+        "no_proxy": "127.0.0.1",
+    }
+    with Hub() as hub:
+        options = {"env": {**environment, "HF_ENDPOINT": hub.url}, "cwd": folder, "text": True}
+        publish = [sys.executable, ROOT / "packaging" / "publish.py", "org/liger", "--build", built]
+        subprocess.run(publish, check=True, **options)
+        command = [sys.executable, "-W", "error:liger", "-m", "support.manual", *pages]
+        done = subprocess.run(command, capture_output=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    assert len(done.stdout.splitlines()) == sum(page.read_text("utf-8").count("```py") for page in pages) > 0
 
 
 if __name__ == "__main__":
