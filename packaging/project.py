@@ -5,18 +5,32 @@ from __future__ import annotations
 import base64
 import hashlib
 import shutil
+import sys
 import tomllib
 from pathlib import Path
+from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 
-_GENERAL = tomllib.loads((ROOT / "build.toml").read_text(encoding="utf-8"))["general"]
-NAME: str = _GENERAL["name"]
-VERSION: int = _GENERAL["version"]
-LICENSE: str = _GENERAL["license"]
-BACKENDS: list[str] = _GENERAL["backends"]
-REPO_ID: str = _GENERAL["hub"]["repo-id"]
-RELEASE: str = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["version"]
+
+def _declared(file: str, key: str) -> Any:
+    try:
+        value = tomllib.loads((ROOT / file).read_text(encoding="utf-8"))
+        for part in key.split("."):
+            value = value[part]
+    except KeyError:
+        sys.exit(f"{file} has no {key}")
+    except (OSError, ValueError) as error:
+        sys.exit(f"{file} cannot be read: {error}")
+    return value
+
+
+NAME: str = _declared("build.toml", "general.name")
+VERSION: int = _declared("build.toml", "general.version")
+LICENSE: str = _declared("build.toml", "general.license")
+BACKENDS: list[str] = _declared("build.toml", "general.backends")
+REPO_ID: str = _declared("build.toml", "general.hub.repo-id")
+RELEASE: str = _declared("pyproject.toml", "project.version")
 
 Files = dict[str, bytes]
 

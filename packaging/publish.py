@@ -9,12 +9,19 @@ from __future__ import annotations
 import re
 import sys
 
-from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
-from huggingface_hub.utils import httpx
-
 import project
 import release
+
+try:
+    from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+    from huggingface_hub.errors import (
+        HfHubHTTPError,
+        HFValidationError,
+        OfflineModeIsEnabled,
+        RepositoryNotFoundError,
+    )
+except ImportError as missing:
+    sys.exit(f"{sys.executable} cannot publish: {missing}. Install huggingface_hub, or leave out PYTHON=.")
 
 KERNEL = "kernel"
 BRANCH = f"v{project.VERSION}"
@@ -79,7 +86,11 @@ def rehearse(api: HfApi, repo: str, files: project.Files) -> None:
         print(f"Would delete {path}")
 
 
-def _advice(error: httpx.HTTPError, repo: str) -> str:
+def _advice(error: BaseException, repo: str) -> str:
+    if isinstance(error, OfflineModeIsEnabled):
+        return "Publishing needs the Hub, and so does a dry run. Unset HF_HUB_OFFLINE."
+    if isinstance(error, HFValidationError):
+        return f"The Hub allows no repository to be named {repo}. Pass another REPO."
     status = error.response.status_code if isinstance(error, HfHubHTTPError) else None
     if status == 401:
         return f"The Hub does not accept the token. Make a new one that can write to {repo}. {_SET_TOKEN}"
@@ -88,18 +99,23 @@ def _advice(error: httpx.HTTPError, repo: str) -> str:
             f"The Hub refuses {repo}. Check its spelling, and that the token can write to it. Kernel "
             "repositories need Hugging Face's approval: ask `kernels-community` on the Hub."
         )
-    return f"Publishing stopped. {BRANCH} is as it was, or holds this whole release. Run the command again."
+    return (
+        f"Publishing stopped. {BRANCH} is as it was, or holds this whole release. "
+        "Run the command again, once any cause that is named above is mended."
+    )
 
 
 def main() -> None:
     parser = release.parser(__doc__)
     parser.add_argument("--dry-run", action="store_true", help="check the build and only read from the Hub")
     arguments = parser.parse_args()
-    files = release.files(arguments.build, arguments.repo)
     try:
+        if not re.fullmatch(r"[!-~]*", get_token() or ""):  # the HTTP client's refusal would print the token
+            sys.exit(f"The token holds a space or a character that is not ASCII. {_SET_TOKEN}")
+        files = release.files(arguments.build, arguments.repo)
         (rehearse if arguments.dry_run else publish)(HfApi(), arguments.repo, files)
-    except httpx.HTTPError as error:
-        sys.exit(f"{error}\n\n{_advice(error, arguments.repo)}")
+    except (Exception, KeyboardInterrupt) as error:  # whatever the cause, the maintainer needs the state
+        sys.exit(f"{type(error).__name__}: {error}\n\n{_advice(error, arguments.repo)}")
 
 
 if __name__ == "__main__":

@@ -31,11 +31,13 @@ def _repo_id(text: str) -> str:
 
 def _variant(folder: Path) -> project.Files:
     files = project.read(folder)
-    metadata = json.loads(files["metadata.json"])
-    if metadata["version"] != project.VERSION:
-        sys.exit(
-            f"{folder} is version {metadata['version']} but build.toml has {project.VERSION}. {_REBUILD}"
-        )
+    try:
+        metadata = json.loads(files["metadata.json"])
+        version = metadata["version"]
+    except (ValueError, KeyError, TypeError):
+        sys.exit(f"{folder / 'metadata.json'} is not JSON with a version. {_REBUILD}")
+    if version != project.VERSION:
+        sys.exit(f"{folder} is version {version} but build.toml has {project.VERSION}. {_REBUILD}")
     hashed = {name: content for name, content in files.items() if not name.startswith("metadata.json")}
     if metadata.get("digest") != project.digest(hashed):
         sys.exit(f"{folder} does not match its digest, so the loader would refuse it. {_REBUILD}")
@@ -48,6 +50,8 @@ def files(build: Path, repo: str) -> project.Files:
     declared = sorted(f"torch-{backend}" for backend in project.BACKENDS)
     if found != declared:
         sys.exit(f"{build} has the variants {found} but build.toml declares {declared}. {_REBUILD}")
+    if not (build / "CARD.md").is_file():
+        sys.exit(f"{build} has no CARD.md. {_REBUILD}")
 
     release = {
         "README.md": (build / "CARD.md").read_bytes().replace(project.REPO_ID.encode(), repo.encode()),

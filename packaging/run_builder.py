@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,11 @@ import tempfile
 from pathlib import Path
 
 import project
+
+
+def without_edition(config: str) -> str:
+    """kernel-builder 0.16.2 predates editions and refuses the key. It reads the rest of the file alike."""
+    return re.sub(r"^edition *=.*\n", "", config, flags=re.MULTILINE)
 
 
 def build(builder: Path, out: Path) -> None:
@@ -27,8 +33,9 @@ def build(builder: Path, out: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
         project.write(copy / "torch-ext" / project.NAME, sources)
-        for name in ("build.toml", "CARD.md"):
-            shutil.copy(project.ROOT / name, copy)
+        config = without_edition((project.ROOT / "build.toml").read_text(encoding="utf-8"))
+        project.write(copy, {"build.toml": config.encode()})
+        shutil.copy(project.ROOT / "CARD.md", copy)
         for step in steps:
             subprocess.run(step, cwd=copy, check=True)
         project.remove_variants(out)

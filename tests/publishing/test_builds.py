@@ -30,8 +30,18 @@ def test_a_variant_for_each_back_end(each_build):
         assert "kernels/norm.py" in metadata["digest"]["files"]
 
 
-def test_the_builder_accepts_the_checkout(tool):
-    subprocess.run([tool("kernel-builder"), "check-config", ROOT], check=True)
+def test_build_toml_has_the_edition_that_the_nix_builder_requires(capfd):
+    """The loader shares the builder's parser, which warns of any other edition."""
+    from kernels._rust import Build
+
+    Build.open(ROOT)
+    assert capfd.readouterr().err == ""
+
+
+def test_the_released_builder_still_refuses_an_edition(tool):
+    """Once it does not, `run_builder.without_edition` can go. `built_by_builder` is the build without."""
+    done = subprocess.run([tool("kernel-builder"), "check-config", ROOT], capture_output=True, text=True)
+    assert "unknown field `edition`" in done.stderr
 
 
 def test_make_build_gives_the_builders_layout_and_metadata(built, built_by_builder):

@@ -1,6 +1,7 @@
 """`make publish` against the stand-in Hub: what it leaves there, and what it says when it cannot."""
 
 import runpy
+import sys
 
 import kernels
 import pytest
@@ -118,6 +119,8 @@ def test_a_new_version_appears_only_when_it_is_whole(hub, checkout):
         ("org/liger", None, "needs a Hugging Face token that can write to org/liger. Run `hf auth login`"),
         ("org/liger", "hf_revoked", "does not accept the token. Make a new one"),
         ("stranger/liger", "hf_stand_in", "need Hugging Face's approval"),
+        ("org/liger", "hf_revoked…", "a character that is not ASCII"),
+        ("org/liger.git", "hf_stand_in", "allows no repository to be named org/liger.git"),
         ("", "hf_stand_in", "expected REPO=owner/name"),
     ],
 )
@@ -126,6 +129,29 @@ def test_a_refusal_says_what_to_do(repo, token, advice, hub, checkout, built):
     assert advice in said
     assert "hf_revoked" not in said
     assert not hub.repositories
+
+
+@pytest.mark.parametrize(
+    ("setting", "advice"),
+    [
+        ("HF_HUB_OFFLINE=1", "Unset HF_HUB_OFFLINE"),
+        (f"PYTHON={sys.executable} -S", "Install huggingface_hub"),
+    ],
+    ids=["offline", "without the client"],
+)
+def test_a_machine_that_cannot_publish_says_why(setting, advice, hub, checkout, built):
+    assert advice in checkout.make("publish", REPO, f"BUILD={built}", setting, fails=True)
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("name", "complaint"), [("build/CARD.md", "has no CARD.md"), ("LICENSE", "No such file or directory")]
+)
+def test_a_missing_file_is_named(name, complaint, hub, checkout):
+    checkout.make("build")
+    (checkout.path / name).unlink()
+    assert complaint in checkout.make("publish", REPO, fails=True)
+    assert not hub.requests
 
 
 def test_a_dry_run_creates_nothing(hub, checkout, built):
@@ -139,6 +165,9 @@ def test_a_dry_run_creates_nothing(hub, checkout, built):
     ("name", "old", "new", "complaint"),
     [
         ("build/torch-rocm/layers.py", "import", "import ", "does not match its digest"),
+        ("build/torch-cpu/metadata.json", "{", "", "metadata.json is not JSON"),
+        ("build.toml", "[general]", "[general", "build.toml cannot be read"),
+        ("build.toml", "repo-id", "repo", "build.toml has no general.hub.repo-id"),
         ("build.toml", "version = 1", "version = 2", "is version 1 but build.toml has 2"),
         ("build.toml", '"cann"', '"cann", "neuron"', "but build.toml declares"),
     ],

@@ -22,6 +22,13 @@ def test_actionlint_accepts_the_workflows(tool):
     subprocess.run([tool("actionlint"), *PATHS], check=True)
 
 
+@pytest.mark.parametrize("name", WORKFLOWS)
+def test_each_action_is_pinned_to_a_commit(name):
+    steps = [step for job in WORKFLOWS[name]["jobs"].values() for step in job["steps"] if "uses" in step]
+    assert steps
+    assert [step["uses"] for step in steps if not re.search(r"@[0-9a-f]{40}$", step["uses"])] == []
+
+
 def test_each_pull_request_runs_the_checks():
     assert not WORKFLOWS["test"]["on"]["pull_request"]  # no filter
     assert commands(WORKFLOWS["test"]["jobs"]["test"]) == [".ci/run"]
