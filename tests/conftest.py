@@ -25,7 +25,7 @@ if (ROOT / "packaging").is_dir():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from liger.ops import dispatch
+    from liger.core import dispatch
     from support import interpreter, sampling
 
     if not GPU:
@@ -34,8 +34,6 @@ else:
     # kernel-builder's `ci-test` has a build and no checkout, and lacks what the other tests import.
     runs = ROOT / "tests" / "publishing" / "test_kernels_ci.py"
     collect_ignore = [path for path in (ROOT / "tests").rglob("*") if path not in (runs, runs.parent)]
-    # It puts the variant on the path, where our folder `kernels` would hide the loader.
-    sys.path[:] = [entry for entry in sys.path if not Path(entry, "metadata.json").exists()]
 
 
 def pytest_addoption(parser):
@@ -73,7 +71,7 @@ def _fresh_state(monkeypatch):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Counts Triton's launches by `module.kernel`, and those of the row kernel by formula and direction."""
+    """Counts Triton's launches by `op.kernel`, and those of the row kernel by formula and direction."""
     from triton import knobs
     from triton.runtime.jit import KernelInterface
 
@@ -83,7 +81,8 @@ def launches(monkeypatch):
         return f"{rest[-4].fn.__name__[1:]}._{'forward' if dy is None else 'backward'}"
 
     def counted(kernel, grid):
-        name, run = f"{kernel.fn.__module__.rpartition('.')[2]}.{kernel.fn.__name__}", stock(kernel, grid)
+        *_, folder, file = kernel.fn.__module__.split(".")
+        name, run = f"{folder if file.endswith('kernel') else file}.{kernel.fn.__name__}", stock(kernel, grid)
 
         def call(*args, **options):
             counts[name_of_formula(*args) if name == "rows.over_rows" else name] += 1

@@ -27,5 +27,5 @@ def mesh(ranks, device):
 @pytest.fixture
 def fast_mesh(ranks, monkeypatch):
     """On the GPU if there is one, and otherwise on the PyTorch path: whole models are slow to interpret."""
-    monkeypatch.setattr("liger.ops.dispatch._INTERPRET", False)
+    monkeypatch.setattr("liger.core.dispatch._INTERPRET", False)
     return init_device_mesh("cuda" if torch.cuda.is_available() else "cpu", (ranks,))

@@ -16,8 +16,8 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import liger
-from liger.ops import tiles
-from liger.ops.experts import mixture
+from liger.blocks import tiled as tiles
+from liger.ops.experts.op import mixture
 from support.models import assert_same_step, batch, pair, small, step
 
 before_or_after = pytest.mark.parametrize("order", ["before", "after"])

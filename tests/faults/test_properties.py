@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from liger.ops.dispatch import runs_kernels
+from liger.core.dispatch import runs_kernels
 from support import formulas
 from support.budget import budget
 from support.compare import in_float64, is_float, run, takes_gradient

@@ -12,7 +12,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger
-from liger.ops import registry
+from liger.core import registry
 from support.compare import assert_identical, run
 from support.models import batch, small, step
 from support.table import OPS, every_op, every_public_op
@@ -134,7 +134,7 @@ def held():
     ("where", "steps"), [("cpu", 60), pytest.param("cuda", 2000, marks=pytest.mark.gpu)], ids=["cpu", "cuda"]
 )
 def test_memory_stays_flat_over_changing_lengths(where, steps, reference_device, monkeypatch):
-    from liger.kernels import launch
+    from liger.core.kernels import launch
 
     monkeypatch.setattr("liger.ops.recompute._LEAST_BYTES", 0)
     monkeypatch.setattr(launch, "_compiled", {})

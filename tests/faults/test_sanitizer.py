@@ -44,7 +44,7 @@ def test_a_read_past_the_end_is_reported():
 
 
 def test_nothing_is_reported_at_odd_sizes():
-    from liger.kernels.launch import hardware
+    from liger.core.kernels.launch import hardware
 
     with ThreadPoolExecutor(SHARES) as threads:
         reports = list(threads.map(watched, range(SHARES), [SHARES] * SHARES))

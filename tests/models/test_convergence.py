@@ -54,7 +54,7 @@ def test_in_fp32_on_the_cpu(name, reference_device):
 @pytest.mark.long
 def test_in_bf16(name, monkeypatch, triton_device, launches):
     """On the GPU if there is one. At most twice as far from the fp32 run as the stock model in bf16 is."""
-    monkeypatch.setattr("liger.ops.dispatch._INTERPRET", False)
+    monkeypatch.setattr("liger.core.dispatch._INTERPRET", False)
     stock, model, template = models(name)
     truth = train(copy.deepcopy(stock).to(triton_device), template)
     ours, eager = (train(m.to(triton_device, torch.bfloat16), template) for m in (model, stock))

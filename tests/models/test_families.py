@@ -44,7 +44,7 @@ SAMPLE = {
 @pytest.fixture
 def where(monkeypatch, triton_device):
     """The GPU if there is one, and otherwise the PyTorch path."""
-    monkeypatch.setattr("liger.ops.dispatch._INTERPRET", False)
+    monkeypatch.setattr("liger.core.dispatch._INTERPRET", False)
     return triton_device
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from liger.functional import cross_entropy, linear_cross_entropy
 from liger.ops.head import arguments, chunks
-from liger.ops.linear_cross_entropy import Settings, evaluate
+from liger.ops.head.linear_cross_entropy.op import Settings, evaluate
 from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
@@ -34,7 +34,7 @@ def check(inputs, factors=None, op=linear_cross_entropy, **options):
 def test_the_route_taken(dtype, smoothing, triton_device, launches):
     check(make(triton_device, dtype), label_smoothing=smoothing)
     fused = dtype == torch.bfloat16 and not smoothing and on_hopper(triton_device)
-    assert ("head_gemm._exponentials" in launches) == fused
+    assert ("gemm._exponentials" in launches) == fused
     assert ("cross_entropy._statistics" in launches) != fused
 
 
@@ -98,7 +98,7 @@ def test_many_chunks_do_not_pile_up_rounding_errors(reference_device):
 
 
 def test_more_row_blocks_than_a_group_of_tiles(triton_device, monkeypatch):
-    from liger.kernels import head_gemm as fused
+    from liger.ops.gemm import logits_kernel as fused
 
     t = fused._Tiling()
     if triton_device.type == "cpu":  # the same walk over tiles, at a size that the interpreter bears
@@ -242,7 +242,7 @@ def test_a_row_masked_with_the_lowest_number(dtype, device):
 
 
 def test_shifted_logits_are_not_copied(triton_device):
-    from liger.kernels.launch import as_long_rows
+    from liger.core.kernels.launch import as_long_rows
 
     shifted = torch.ones(2, 5, 8, device=triton_device)[:, :-1]
     assert as_long_rows(shifted)[0] is shifted

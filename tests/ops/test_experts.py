@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from liger.functional import experts
-from liger.kernels import experts as kernels
+from liger.ops.experts import kernel as kernels
 from support import formulas
 from support.compare import assert_identical, assert_right, run
 from support.table import every_dtype, experts_inputs, to
@@ -70,7 +70,7 @@ def test_frozen_experts_cost_no_gradient(triton_device, launches):
     inputs = to(experts_inputs((9,), 24), triton_device, torch.bfloat16)
     frozen = ["up_weight", "down_weight", "up_bias", "down_bias"]
     assert_right(experts, formulas.experts, inputs, frozen=frozen)
-    assert (launches["ragged._multiply"], launches["ragged._outer"]) == (4, 0)
+    assert (launches["gemm._multiply"], launches["gemm._outer"]) == (4, 0)
 
 
 def test_a_nan_stays_with_its_token_and_its_experts(device):

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 import liger
-from liger.ops import tiles
+from liger.blocks import tiled as tiles
 from support import formulas
 from support.compare import assert_close
 from support.models import assert_same_step, pair, step

@@ -4,11 +4,11 @@ from functools import partial
 import pytest
 import torch
 
+from liger.core.dispatch import backend
 from liger.functional import TokenStats, token_stats
-from liger.ops import token_stats as op
-from liger.ops.dispatch import backend
+from liger.ops.cross_entropy.reference import Options
 from liger.ops.head import chunks
-from liger.reference.cross_entropy import Options
+from liger.ops.head.token_stats import op
 from support import formulas
 from support.budget import LiveLogits
 from support.compare import assert_identical, assert_right, in_float64, run, upstream_for
@@ -19,7 +19,10 @@ from support.table import every_dtype, floats_of
 def budget(inputs, tokens):
     weight = inputs["weight"]
     return (
-        tokens * -(-len(weight) // 64) * 64 * (weight.itemsize + backend("token_stats", weight).WORKING_BYTES)
+        tokens
+        * -(-len(weight) // 64)
+        * 64
+        * (weight.itemsize + backend("head.token_stats", weight).WORKING_BYTES)
     )
 
 
@@ -172,7 +175,7 @@ def test_logits_are_computed_again_only_when_they_must_be(
     inputs = make(triton_device, dtype)
     run(floats_of(partial(token_stats, stats=stats, scratch_bytes=budget(inputs, chunk))), inputs, frozen)
     # A pass that finds the statistics launches the fused GEMM twice; one that knows them, once.
-    fused = launches["head_gemm._exponentials"] - launches["linear_cross_entropy._finish"]
+    fused = launches["gemm._exponentials"] - launches["linear_cross_entropy._finish"]
     assert launches["cross_entropy._statistics"] + fused == passes
 
 

@@ -27,7 +27,7 @@ def test_a_variant_for_each_back_end(each_build):
     for backend in BACKENDS:
         metadata = json.loads((each_build / f"torch-{backend}" / "metadata.json").read_text())
         assert (metadata["name"], metadata["version"], metadata["backend"]) == ("liger", 1, {"type": backend})
-        assert "kernels/norm.py" in metadata["digest"]["files"]
+        assert "ops/norm/kernel.py" in metadata["digest"]["files"]
 
 
 def test_build_toml_has_the_edition_that_the_nix_builder_requires(capfd):

@@ -101,9 +101,9 @@ def test_a_lock_and_a_revision_outlast_the_next_release(hub, release, checkout, 
 
 def test_a_changed_file_fails_its_digest(release):
     files = release.files("v1")
-    changed = {path: content + b"\n" for path, content in files.items() if path.endswith("/ops/norm.py")}
+    changed = {path: content + b"\n" for path, content in files.items() if path.endswith("/ops/norm/op.py")}
     release.commit("v1", {**files, **changed})
-    with pytest.raises(RuntimeError, match=r"(?s)do not match the digest.*ops/norm\.py"):
+    with pytest.raises(RuntimeError, match=r"(?s)do not match the digest.*ops/norm/op\.py"):
         load(version=1)
 
 

@@ -8,14 +8,16 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from liger.ops import registry
-from liger.ops.dispatch import backend, runs_kernels
+from liger.core import registry
+from liger.core.dispatch import backend, runs_kernels
 
 
 def budget(inputs, tokens):
     """The `scratch_bytes` at which a chunk has that many tokens."""
     weights = [inputs[name] for name in ("weight", "teacher_weight") if name in inputs]
-    working = backend("cross_entropy" if len(weights) == 1 else "linear_divergence", weights[0]).WORKING_BYTES
+    working = backend(
+        "cross_entropy" if len(weights) == 1 else "head.linear_divergence", weights[0]
+    ).WORKING_BYTES
     return tokens * -(-len(weights[-1]) // 64) * 64 * (sum(w.itemsize for w in weights) + working)
 
 

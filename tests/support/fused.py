@@ -1,7 +1,7 @@
 """The fusions that only `apply` reaches, as functions of tensors."""
 
-from liger.ops import norm_rope as op
-from liger.ops.norm import Norm
+from liger.ops.norm.op import Norm
+from liger.ops.norm_rope import op
 
 
 def norm_rope(

@@ -50,7 +50,7 @@ def mend():
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-    from liger.kernels import launch
+    from liger.core.kernels import launch
 
     cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 

@@ -10,7 +10,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 import conftest
-from liger.kernels import scale
+from liger.ops.scale import kernel as scale
 from support.compare import run
 from support.table import OPS, RAGGED, to
 

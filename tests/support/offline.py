@@ -4,6 +4,7 @@ The real ops run on CPU tensors, and each launch stops after its compilation, so
 the very types, hints and launch parameters that they would get on the device.
 """
 
+import importlib
 import json
 import re
 import subprocess
@@ -29,11 +30,11 @@ LABELS = torch.arange(16)
 
 def kernels_in_source(hopper):
     """The names of all kernels that are launched on such a card."""
-    sources = (Path(__file__).parents[2] / "torch-ext" / "liger" / "kernels").glob("*.py")
+    sources = (Path(__file__).parents[2] / "torch-ext" / "liger").rglob("*.py")
     texts = (
         source.read_text(encoding="utf-8")
         for source in sources
-        if hopper or source.stem not in ("linear_cross_entropy", "head_gemm")
+        if hopper or not re.search("linear_cross_entropy|logits_kernel", str(source))
     )
     return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+|over_rows),", "".join(texts)))
 
@@ -69,8 +70,8 @@ def compile_only(liger, target):
         compiled[kernel.hash] = kernel
 
     JITFunction.run = record
-    liger.ops.dispatch._INTERPRET = True
-    launch = liger.ops.dispatch.backend("launch", torch.ones(1))
+    liger.core.dispatch._INTERPRET = True
+    launch = importlib.import_module(".core.kernels.launch", liger.__name__)
     launch.STAND_IN = launch.Hardware(132, nvidia=target.startswith("sm"), hopper=target == "sm90")
     return compiled
 
@@ -88,9 +89,9 @@ def layers_and_head(liger, dtype):
     both_ways(*ops.add_rms_norm(*new(2, 64, 4096), new(4096)))
     both_ways(ops.swiglu(new(4, 4096), new(4, 4096)))
     q, k = (new(2, 8, heads, 128).transpose(1, 2) for heads in (32, 8))
-    norms = [liger.ops.norm.Norm(new(128), None, 1e-6, 0.0, False, "llama")] * 2
+    norms = [liger.ops.norm.op.Norm(new(128), None, 1e-6, 0.0, False, "llama")] * 2
     tables = torch.zeros(2, 1, 8, 128, dtype=dtype)
-    both_ways(*liger.ops.norm_rope.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
+    both_ways(*liger.ops.norm_rope.op.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
     both_ways(ops.linear_cross_entropy(new(16, 256), new(50257, 256), LABELS, skip_ignored=True))
 
 

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .blocks.tiled import tiled
 from .nn.causal_loss import LigerForCausalLMLoss
 from .ops.linear import opened
-from .ops.rope import rope
-from .ops.tiles import tiled
+from .ops.rope.op import rope
 from .recognition import causal_loss as known_loss
 from .recognition import gated_norm as known_gated_norm
 from .recognition import glu as known_glu

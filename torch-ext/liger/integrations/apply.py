@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from .. import layers
-from ..ops import checks
-from ..ops.dispatch import uses_triton
+from ..core import checks
+from ..core.dispatch import uses_triton
 from ..recognition import experts as known_experts
 from ..recognition import formulas as known_formulas
 from ..recognition import gated_norm as known_gated_norm

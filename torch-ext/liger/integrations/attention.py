@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from ..ops import linear
-from ..ops.norm import Norm, norm
+from ..ops.norm.op import Norm, norm
 from . import rotary
 from .rewriting import as_global, code_of, definition, mentions, parsed
 from .swaps import fusable_norm

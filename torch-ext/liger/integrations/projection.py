@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.autograd import autocast_dtype
+from ..core.autograd import autocast_dtype
 from ..recognition import probe
 
 WAY_OUT = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."

@@ -25,7 +25,7 @@ from torch import nn
 
 from .._ops import add_op_namespace_prefix
 from ..ops import linear
-from ..ops.add_norm import add_norm
+from ..ops.norm.add_norm import add_norm
 from ..recognition.verdict import untraced
 from . import swaps
 from .rewriting import as_global, code_of, definition, mentions, parsed, rewrapped

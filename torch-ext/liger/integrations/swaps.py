@@ -17,7 +17,7 @@ from torch import nn
 
 from .. import layers
 from ..ops.linear import can_skip, saving_is_hooked
-from ..ops.norm import Norm
+from ..ops.norm.op import Norm
 from ..recognition.verdict import VERDICT
 
 _RECORD = "_liger_swaps"

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from ..ops.head.arguments import cast_to
-from ..ops.linear_divergence import linear_jsd
-from ..ops.token_stats import evaluate, token_stats
+from ..ops.head.linear_divergence.op import linear_jsd
+from ..ops.head.token_stats.op import evaluate, token_stats
 
 _TESTED = "1.20"
 _STATS = {"entropy": "entropy", "log_sum_sq_probs": "lse", "mean_logits": "mean_logit", "is_top1": "is_top1"}

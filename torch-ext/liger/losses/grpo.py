@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import checks
+from ..core import checks
 from .completions import global_token_mean, highest, sequence_means, token_mean
 
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")

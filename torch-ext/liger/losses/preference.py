@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from ..ops import checks
+from ..core import checks
 
 
 def logistic(margin: Tensor, flipped: float = 0.0) -> Tensor:

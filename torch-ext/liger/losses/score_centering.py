@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import checks
+from ..core import checks
 
 _DUAL_CLIP = 3.0
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ops import cross_entropy, linear_cross_entropy
-from ..ops.labels import as_count
+from ..ops.cross_entropy import op as cross_entropy
+from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
+from ..ops.logits.labels import as_count
 
 
 def LigerForCausalLMLoss(

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import checks, cross_entropy, linear_cross_entropy
-from ..ops.cross_entropy_terms import Result, Settings
-from ..ops.labels import to_device_of
+from ..core import checks
+from ..ops.cross_entropy import op as cross_entropy
+from ..ops.cross_entropy.terms import Result, Settings
+from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
+from ..ops.logits.labels import to_device_of
 from .options import Configured
 
 #: Which of the z-loss, the accuracy and the predicted tokens are wanted.

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..ops import checks
-from ..ops.cross_entropy_tvd import cross_entropy_tvd
-from ..ops.divergence import REDUCTIONS, jsd, kl_div, tvd
+from ..core import checks
+from ..ops.cross_entropy_tvd.op import cross_entropy_tvd
+from ..ops.divergence.op import REDUCTIONS, jsd, kl_div, tvd
 from .options import Configured
 
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .. import functional as ops
-from ..ops import cross_entropy, linear_cross_entropy
-from ..ops.split_stats import split_token_stats
+from ..ops.cross_entropy import op as cross_entropy
+from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
+from ..ops.head.token_stats.split import split_token_stats
 from .cross_entropy import CrossEntropyOutput, output_of, settings_of
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
 from .norm import modulated_by_runs

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import checks
-from ..ops.divergence import REDUCTIONS
+from ..core import checks
+from ..ops.divergence.op import REDUCTIONS
+from ..ops.divergence.reference import Measure
 from ..ops.head.arguments import Memory
-from ..ops.linear_divergence import Head, Settings, evaluate, fused_kl_div_loss, linear_jsd
-from ..reference.divergence import Measure
+from ..ops.head.linear_divergence.op import Head, Settings, evaluate, fused_kl_div_loss, linear_jsd
 from .options import Configured
 
 

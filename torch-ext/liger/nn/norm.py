@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops import checks, formulas
-from ..ops.add_norm import add_rms_norm
-from ..ops.norm import CASTING_MODES, layer_norm, rms_norm
+from ..core import checks
+from ..ops.formulas import op as formulas
+from ..ops.norm.add_norm import add_rms_norm
+from ..ops.norm.op import CASTING_MODES, layer_norm, rms_norm
 
 
 def _initial_weight(size: int, init_fn: str) -> nn.Parameter:

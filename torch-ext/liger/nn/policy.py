@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core import checks
 from ..losses.completions import global_token_mean, token_mean
 from ..losses.grpo import Batch, Grpo, grpo
 from ..losses.score_centering import ISCorrection, Sample, score_centering
-from ..ops import checks
-from ..ops.labels import as_count, classes_per_token
+from ..ops.logits.labels import as_count, classes_per_token
 from .sequences import SequenceLoss, given, head_operands, token_ids
 
 # Only the mask ignores a token. An id of -100 that it lets through is out of range, like any other.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core import checks
 from ..losses import preference
 from ..losses.completions import sequence_means
-from ..ops import checks
 from ..ops.head.arguments import Operands
 from .sequences import SequenceLoss, given, head_operands, token_ids
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..ops.rope import rope
+from ..ops.rope.op import rope
 
 
 def liger_rotary_pos_emb(

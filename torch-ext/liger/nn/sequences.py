@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import checks
+from ..core import checks
+from ..core.tensors import wide_dtype
 from ..ops.head import arguments
-from ..ops.labels import flat_labels, to_device_of
-from ..ops.token_stats import TokenStats, evaluate
-from ..reference import wide_dtype
+from ..ops.head.token_stats.op import TokenStats, evaluate
+from ..ops.logits.labels import flat_labels, to_device_of
 from .options import Configured
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 from torch.nn.modules import module as every
 
-from .autograd import autocast_dtype
-from .registry import op
+from ..core.autograd import autocast_dtype
+from ..core.registry import op
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .autograd import distinct, first_derivative_only
-from .dispatch import backend
-from .registry import op
+from ..core.autograd import distinct, first_derivative_only
+from ..core.dispatch import backend
+from ..core.registry import op
 
 
 class Plan(NamedTuple):

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.autograd import autocast_dtype
 from ..ops import linear
-from ..ops.autograd import autocast_dtype
-from ..ops.experts import mixture
-from ..reference.experts import Gate
+from ..ops.experts.op import mixture
+from ..ops.experts.reference import Gate
 from . import probe
 
 

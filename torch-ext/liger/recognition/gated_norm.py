@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.glu import promoting_glu
-from ..ops.norm import rms_norm
-from ..reference import glu as reference_glu
-from ..reference import norm as reference_norm
+from ..ops.glu import reference as reference_glu
+from ..ops.glu.op import promoting_glu
+from ..ops.norm import reference as reference_norm
+from ..ops.norm.op import rms_norm
 from . import norm, probe
 
 

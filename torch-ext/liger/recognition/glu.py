@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from ..ops import linear
-from ..ops.glu import projected_glu
-from ..reference import glu as reference
+from ..ops.glu import reference
+from ..ops.glu.op import projected_glu
 from . import probe
 
 #: Gate, up and down; or gate and up packed into one, and down.

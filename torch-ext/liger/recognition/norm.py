@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..ops.norm import CASTING_MODES, Norm, norm
-from ..reference import norm as reference
+from ..ops.norm import reference
+from ..ops.norm.op import CASTING_MODES, Norm, norm
 from . import probe
 
 _DTYPES = (

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..ops.norm import Norm
-from ..ops.norm_rope import norm_rope
-from ..ops.rope import rotate
-from ..reference import rope as reference
+from ..ops.norm.op import Norm
+from ..ops.norm_rope.op import norm_rope
+from ..ops.rope import reference
+from ..ops.rope.op import rotate
 from . import probe
 
 _FEATURES = 32

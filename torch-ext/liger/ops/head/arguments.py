@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import checks
-from ..autograd import autocast_dtype, tracks
+from ...core import checks
+from ...core.autograd import autocast_dtype, tracks
 from ..loss import Plan, can_be_early
 
 #: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
-from ...reference import Maybe, wide_dtype
-from ...reference.cross_entropy import Options
-from ...reference.ragged import Groups
-from ..autograd import gradient_like
-from ..dispatch import backend, runs_kernels
+from ...core.autograd import gradient_like
+from ...core.dispatch import backend, runs_kernels
+from ...core.tensors import Maybe, wide_dtype
+from ..cross_entropy.reference import Options
+from ..gemm.reference import Groups
 from .arguments import Operands
 
 # Every addition to a 16-bit dW rounds it again. Up to this many, the error stays near eager's.
@@ -37,7 +37,7 @@ def gradients_like(operands: Operands, needs: list[bool]) -> Gradients:
 
 def epilogue_for(weight: Tensor, o: Options) -> Any:
     """The kernels whose GEMM does the loss's work in its epilogue, or None if they do not serve this head."""
-    kernels = backend("linear_cross_entropy", weight) if runs_kernels(weight) else None
+    kernels = backend("head.linear_cross_entropy", weight) if runs_kernels(weight) else None
     return kernels if kernels is not None and kernels.supports(weight, o) else None
 
 
@@ -119,7 +119,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
 
 
 def _used_dx(dlogits: Tensor, weight: Tensor, factors: Any, groups: Groups) -> Tensor:
-    ragged, shape = backend("ragged", weight), (len(dlogits), weight.shape[1])
+    ragged, shape = backend("gemm", weight), (len(dlogits), weight.shape[1])
     parts = weight.new_empty((ragged.splits(dlogits, shape[1]), *shape), dtype=wide_dtype(weight.dtype))
     ragged.multiply(dlogits, weight[None], groups, parts)
     dx = weight.new_empty(shape)
@@ -180,7 +180,7 @@ def run(
                 if skipping is None:
                     _multiply(dlogits.T, chunk, dw, add=start > 0)
                 else:
-                    backend("ragged", x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
+                    backend("gemm", x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
             if db is not None:
                 column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
                 _multiply(dlogits.T, column[:, None], db, add=start > 0)

@@ -1,0 +1,1 @@
+"""What every op needs: registration, dispatch, argument checks and launching."""

@@ -1,0 +1,1 @@
+"""What every Triton kernel needs. Imported at an op's first call, never at load."""

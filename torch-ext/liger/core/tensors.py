@@ -1,0 +1,24 @@
+"""Small helpers for dtypes and optional tensors."""
+
+from __future__ import annotations
+
+from typing import Optional
+
+import torch
+from torch import Tensor
+
+#: A tensor that may be absent, such as a gradient that nobody needs.
+Maybe = Optional[Tensor]
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of statistics and losses: fp32, or float64 for float64."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x.dtype))
+
+
+def dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()

@@ -1,1 +1,0 @@
-"""Triton kernels and their launch heuristics. Imported on an op's first call, never at load."""

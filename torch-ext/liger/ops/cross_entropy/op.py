@@ -1,0 +1,103 @@
+"""Cross entropy on logits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import checks, sharding
+from ...core.autograd import dense_like, first_derivative_only
+from ...core.registry import op
+from ...core.tensors import Maybe
+from ..logits.reference import Finish
+from . import terms
+from .terms import Result, Settings
+
+
+def _fake_forward(logits: Tensor, target: Tensor, class_weight: Maybe, s: Settings) -> Any:
+    collected = terms.collected_like(target, logits.dtype, s)
+    return *collected, target.new_empty(target.shape), collected[0].new_empty((target.shape[0], 4))
+
+
+@op("cross_entropy_forward", _fake_forward)
+def _forward(
+    logits: Tensor, target: Tensor, class_weight: Maybe, s: Settings
+) -> tuple[Tensor, Tensor, Maybe, Tensor, Tensor]:
+    """What `terms.collect` gives, and the labels and slopes for backward."""
+    tokens = terms.prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
+    with torch.autocast(logits.device.type, enabled=False):
+        labels = terms.statistics(logits, Finish.of(None, s.logit_scale, s.softcap), tokens, class_weight, s)
+    return *terms.collect(tokens), labels, tokens.slopes
+
+
+@op("cross_entropy_backward", lambda logits, *_: dense_like(logits))
+def _backward(
+    logits: Tensor, labels: Tensor, slopes: Tensor, upstream: Tensor, class_weight: Maybe, s: Settings
+) -> Tensor:
+    out, scaled = dense_like(logits), torch.cat((slopes[:, :1], slopes[:, 1:] * upstream[:, None]), 1)
+    terms.gradient(logits, Finish.of(None, s.logit_scale, s.softcap), labels, scaled, class_weight, s, out)
+    return out
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The gradient waits for backward. It needs a second pass over the logits in any case."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: Settings) -> Any:
+        losses, z_losses, predicted, labels, slopes = _forward(logits, target, class_weight, s)
+        ctx.save_for_backward(logits, labels, slopes, class_weight)
+        ctx.settings = s
+        ctx.mark_non_differentiable(z_losses)
+        return losses, z_losses, predicted
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
+        first_derivative_only("cross_entropy")
+        logits, labels, slopes, class_weight = ctx.saved_tensors
+        return _backward(logits, labels, slopes, upstream, class_weight, ctx.settings), None, None, None
+
+
+def evaluate(
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, token_weight: Tensor | None, s: Settings
+) -> Result:
+    """`cross_entropy`, with what it finds out about each token on the way."""
+    s = s.checked()
+    if sharding.is_dtensor(logits):
+        vocabulary = logits.shape[-1]
+        logits, group = sharding.vocabulary_part("logits", logits, logits.dim() - 1)
+        s = s._replace(group=group, split_vocabulary=vocabulary)
+    checks.logits(logits)
+    target, class_weight, token_weight = terms.token_arguments(
+        "logits", logits, logits.shape[-1], target, class_weight, token_weight, s
+    )
+    losses, z_losses, predicted = _CrossEntropy.apply(logits, target, class_weight, s)
+    if token_weight is not None:
+        losses = losses * token_weight
+    return Result(losses if s.reduction == "none" else losses.sum(), z_losses, predicted).shaped(
+        logits.shape[:-1]
+    )
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    *,
+    class_weight: Tensor | None = None,
+    token_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Cross entropy of `logits`, (..., vocabulary), against the classes `target`, (...), in fp32.
+
+    The logits are multiplied by `logit_scale`, then capped to `softcap * tanh(logits / softcap)`.
+    `z_loss` adds that multiple of logsumexp². `token_weight` multiplies each token's loss and
+    leaves the mean's divisor alone. The other options are those of `F.cross_entropy`.
+    """
+    s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    return evaluate(logits, target, class_weight, token_weight, s).loss

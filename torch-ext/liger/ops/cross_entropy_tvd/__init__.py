@@ -1,0 +1,1 @@
+"""Cross entropy together with the total variation distance from a teacher."""

@@ -1,0 +1,73 @@
+"""Cross entropy together with the total variation distance from a teacher, on logits."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core import checks
+from ...core.autograd import dense_like, distinct, first_derivative_only
+from ...core.dispatch import backend
+from ...core.registry import kernel_op, op
+from ...core.tensors import wide_dtype
+from ..logits.labels import flat_labels, sorted_out
+
+
+def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
+    """Both losses, the summary, what multiplies a token's gradient (1, 0 or NaN), and the labels."""
+    tokens, dtype = target.shape[0], wide_dtype(student.dtype)
+    floats = (student.new_empty(shape, dtype=dtype) for shape in ((2, tokens), (tokens, 5), (tokens,)))
+    return *floats, target.new_empty(tokens)
+
+
+@op("cross_entropy_tvd_forward", _allocate)
+def _forward(
+    student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    losses, summary, factors, _ = _allocate(student, teacher, target, ignore_index)
+    labels, counted, stray = sorted_out(target, student.shape[-1], ignore_index)
+    labels = torch.where(counted, labels, -1)
+    backend("cross_entropy_tvd", student).forward(student, teacher, labels, losses, summary)
+    factors.copy_(counted).masked_fill_(stray, math.nan)
+    return torch.where(counted, losses * factors, 0), summary, factors, labels
+
+
+@kernel_op("cross_entropy_tvd", "backward")
+def _backward(student: Tensor, teacher: Tensor, labels: Tensor, summary: Tensor, upstream: Tensor) -> Tensor:
+    return dense_like(student)
+
+
+class _CrossEntropyTVD(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
+        losses, summary, factors, labels = _forward(student, teacher, target, ignore_index)
+        ctx.save_for_backward(student, teacher, labels, summary, factors)
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> Any:
+        first_derivative_only("cross_entropy_tvd")
+        *tensors, factors = ctx.saved_tensors
+        return _backward(*tensors, upstream * factors), None, None, None
+
+
+def cross_entropy_tvd(
+    logits: Tensor, teacher_logits: Tensor, target: Tensor, *, ignore_index: int = -100
+) -> tuple[Tensor, Tensor]:
+    """Each token's cross entropy, and the total variation distance of its softmax from the teacher's.
+
+    Both are in fp32, and 0 for an ignored token. The teacher is frozen.
+    """
+    checks.logits(logits)
+    checks.floating("teacher_logits", teacher_logits, ("logits", logits))
+    checks.shape("teacher_logits", teacher_logits, logits.shape, "the shape of logits")
+    if teacher_logits.requires_grad:
+        raise RuntimeError("teacher_logits requires a gradient, but the teacher is frozen: detach it")
+    target = flat_labels("target", target, "logits", logits)
+    losses = _CrossEntropyTVD.apply(
+        *distinct(logits, teacher_logits), target, checks.integer("ignore_index", ignore_index)
+    )
+    return losses[0].reshape(logits.shape[:-1]).clone(), losses[1].reshape(logits.shape[:-1]).clone()

@@ -1,0 +1,36 @@
+"""Each token's cross entropy, and the total variation distance of two softmaxes q and p, from logits.
+
+With σ = sign(q - p), the distance's gradient is q (σ - Σ σ q) / 2. A token's `summary` is each side's
+largest logit and its log Σ exp(z - largest), and then Σ σ q.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...core.tensors import widen
+
+
+def _rows(logits: Tensor) -> Tensor:
+    return widen(logits).reshape(-1, logits.shape[-1])
+
+
+def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
+    """`labels` are -1 for an ignored token, whose outputs are arbitrary."""
+    log_q, p = _rows(student).log_softmax(1), _rows(teacher).log_softmax(1).exp_()
+    losses[0] = -log_q.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    q = log_q.exp_()
+    losses[1] = (q - p).abs().sum(1) / 2
+    summary[:, 4] = ((q - p).sign() * q).sum(1)
+    summary[:, :4] = 0  # backward here takes the softmaxes anew
+
+
+def backward(
+    student: Tensor, teacher: Tensor, labels: Tensor, summary: Tensor, upstream: Tensor, out: Tensor
+) -> None:
+    q, p = _rows(student).log_softmax(1).exp_(), _rows(teacher).log_softmax(1).exp_()
+    hard, soft = upstream[:, :, None]
+    dz = q * (hard + soft * ((q - p).sign() - summary[:, 4:]) / 2)
+    dz.scatter_add_(1, labels.clamp(min=0)[:, None], -hard)
+    out.copy_(torch.where(labels[:, None] < 0, 0, dz).view(out.shape))

@@ -1,0 +1,154 @@
+"""The ops under a mixture of experts: the routing, and each of the two projections both ways."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.autograd import gradient_like
+from ...core.dispatch import backend
+from ...core.registry import op
+from ...core.tensors import Maybe, wide_dtype
+from ..gemm.reference import TILE
+from .reference import STRAY, Gate, Routes
+
+
+def _allocate_routes(x: Tensor, index: Tensor, experts: int) -> Routes:
+    tiles = (index.numel() + experts * (TILE - 1) + 1) // TILE
+    shapes = (index.shape, (tiles * TILE,), (1,), (experts,), (experts,), (tiles,))
+    return Routes(*(index.new_empty(shape, dtype=torch.int32) for shape in shapes))
+
+
+@op("experts_route", _allocate_routes)
+def route(x: Tensor, index: Tensor, experts: int) -> Routes:
+    if index.is_cpu and (stray := (index < 0) | (index.long() > experts)).any():
+        raise ValueError(f"index holds {index[stray][0].item()}, expected an expert from 0 to {experts - 1}")
+    routes = _allocate_routes(x, index, experts)
+    for unwritten in (routes.sources, routes.owners):  # past the used rows
+        unwritten.fill_(-1)
+    backend("experts", x).route(index, routes)
+    return routes
+
+
+class _Rows:
+    """The steps over one call's rows, in the dtype of `weight`, on the back end that serves `x`."""
+
+    def __init__(self, x: Tensor, weight: Tensor, routes: Routes) -> None:
+        self.routes, self.like = routes, weight
+        served = x if self.routes.slots.numel() else self.routes.slots
+        self.kernels, self.ragged = backend("experts", served), backend("gemm", served)
+
+    def new(self, width: int) -> Tensor:
+        return self.like.new_empty((len(self.routes.sources), width))
+
+    def gathered(self, x: Tensor) -> Tensor:
+        rows = self.new(x.shape[1])
+        self.kernels.gather(x, self.routes, rows)
+        return rows
+
+    def times(self, rows: Tensor, weights: Tensor) -> Tensor:
+        out = self.new(weights.shape[2])
+        self.ragged.multiply(rows, weights, self.routes.groups(), out[None])
+        return out
+
+    def combined(
+        self, rows: Tensor, bias: Tensor | None, weights: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        out = rows.new_empty((len(self.routes.slots), rows.shape[1]), dtype=dtype)
+        self.kernels.combine(rows, bias, weights, self.routes, out)
+        return out
+
+    def weight_gradient(self, dy: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        out = _gradient_of(weight)
+        a, b, target = (dy, x, out) if out.is_contiguous() else (x, dy, out.mT)
+        self.ragged.outer(a, b, self.routes.groups(), target)
+        return out
+
+    def bias_gradient(self, dy: Tensor, weights: Tensor | None) -> Tensor:
+        """Each expert's Σ weight * dy, as a product with a narrow matrix."""
+        sources = self.routes.sources
+        column = sources >= 0
+        if weights is not None and weights.numel():
+            column = torch.where(column, weights.flatten()[sources.clamp(min=0)], 0)
+        out = dy.new_empty((len(self.routes.counts), dy.shape[1], 8))
+        self.ragged.outer(dy, self.new(8).copy_(column[:, None]), self.routes.groups(), out)
+        return out[..., 0].clone(memory_format=torch.contiguous_format)
+
+
+def _gradient_of(weight: Tensor) -> Tensor:
+    """In the weight's own order, which for some models is the transposed one."""
+    transposed = not weight.is_contiguous() and weight.mT.is_contiguous()
+    return weight.new_empty(weight.mT.shape).mT if transposed else weight.new_empty(weight.shape)
+
+
+@op("experts_up", lambda x, weight, routes: weight.new_empty((routes.sources.shape[0], weight.shape[1])))
+def up(x: Tensor, weight: Tensor, routes: Routes) -> Tensor:
+    r = _Rows(x, weight, routes)
+    inner = r.times(r.gathered(x), weight.mT)
+    r.kernels.clear(inner, routes)
+    return inner
+
+
+def _fake_up_backward(x: Tensor, weight: Tensor, dy: Tensor, routes: Routes, needs: list[bool]) -> Any:
+    return gradient_like(x, needs[0]), _gradient_of(weight) if needs[1] else None
+
+
+@op("experts_up_backward", _fake_up_backward)
+def up_backward(
+    x: Tensor, weight: Tensor, dy: Tensor, routes: Routes, needs: list[bool]
+) -> tuple[Maybe, Maybe]:
+    r = _Rows(x, weight, routes)
+    dx = r.combined(r.times(dy, weight), None, None, x.dtype) if needs[0] else None
+    return dx, r.weight_gradient(dy, r.gathered(x), weight) if needs[1] else None
+
+
+def _fake_down(inner: Tensor, _: Maybe, weight: Tensor, bias: Maybe, weights: Tensor, *rest: Any) -> Tensor:
+    return inner.new_empty((weights.shape[0], weight.shape[1]), dtype=rest[-1])
+
+
+@op("experts_down", _fake_down)
+def down(
+    inner: Tensor, inner_bias: Maybe, weight: Tensor, bias: Maybe, weights: Tensor,
+    routes: Routes, gate: Gate, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    r = _Rows(inner, weight, routes)
+    active = r.new(weight.shape[2])
+    r.kernels.activation(inner, inner_bias, gate, routes, active)
+    return r.combined(r.times(active, weight.mT), bias, weights, dtype)
+
+
+def _fake_down_backward(*arguments: Any) -> Any:
+    gradients = list(map(gradient_like, arguments[:5], arguments[-1]))
+    gradients[2] = _gradient_of(arguments[2]) if arguments[-1][2] else None
+    return tuple(gradients)
+
+
+@op("experts_down_backward", _fake_down_backward)
+def down_backward(
+    inner: Tensor, inner_bias: Maybe, weight: Tensor, bias: Maybe, weights: Tensor, dy: Tensor,
+    routes: Routes, gate: Gate, needs: list[bool],
+) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    r = _Rows(inner, weight, routes)
+    rows, slots, wide = r.gathered(dy), routes.slots, wide_dtype(weight.dtype)
+    dinner, active = gradient_like(inner, needs[0] or needs[1]), r.new(weight.shape[2]) if needs[2] else None
+    dweights = torch.zeros_like(slots, dtype=wide).masked_fill_(slots == STRAY, math.nan)
+    r.kernels.activation_backward(
+        inner, inner_bias, gate, routes, weights, r.times(rows, weight), dinner, active, dweights
+    )
+    if needs[0]:
+        r.kernels.clear(dinner, routes)
+    if bias is not None and needs[4]:
+        with torch.autocast(dy.device.type, enabled=False):
+            of_bias = dy.to(wide) @ bias.to(wide).T
+        owners = routes.owners[slots.clamp(0, len(rows) - 1) // TILE].clamp(min=0).long()
+        dweights += torch.where(slots >= 0, of_bias.gather(1, owners), 0)
+    return (
+        dinner if needs[0] else None,
+        r.bias_gradient(dinner, None) if needs[1] else None,  # type: ignore[arg-type]
+        r.weight_gradient(rows, active, weight) if active is not None else None,
+        r.bias_gradient(rows, weights) if needs[3] else None,
+        dweights.to(weights.dtype) if needs[4] else None,
+    )

@@ -1,0 +1,1 @@
+"""The smaller ops over rows."""

@@ -1,0 +1,1 @@
+"""The head with cross entropy."""

@@ -1,0 +1,1 @@
+"""Distillation through the head."""

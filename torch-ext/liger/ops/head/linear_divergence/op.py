@@ -1,0 +1,222 @@
+"""Distillation through the head: a divergence between a student's logits and a frozen teacher's."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....core import checks
+from ....core.dispatch import backend
+from ....core.registry import op
+from ....core.tensors import Maybe, wide_dtype
+from ...cross_entropy import terms
+from ...cross_entropy.reference import Options
+from ...divergence.op import REDUCTIONS
+from ...divergence.reference import Measure
+from ...logits.labels import counted_rows, flat_labels, row_factors
+from ...logits.reference import Finish
+from ...loss import differentiate
+from .. import arguments, chunks
+from ..arguments import Memory, Scaling
+from .reference import Side, Tokens
+
+
+class Head(NamedTuple):
+    """One side. A teacher without a weight is given as probabilities, in `x`."""
+
+    x: Tensor
+    weight: Any
+    bias: Tensor | None = None
+    scaling: Scaling = Scaling()
+
+
+class Settings(NamedTuple):
+    ignore_index: int
+    reduction: str
+    temperature: float
+    soft_weight: float = 1.0
+    hard_weight: float | None = None  # of a cross entropy on the labels, if one is wanted
+    fp32_logits: bool = False
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
+    losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
+    return *losses, *chunks.gradients_like((x, weight, bias), rest[5])
+
+
+@op("linear_divergence", _fake)
+def _op(
+    x: Tensor, weight: Tensor, bias: Maybe, teacher_x: Tensor, teacher_weight: Maybe, teacher_bias: Maybe,
+    labels: Maybe, upstream: Maybe, needs: list[bool],
+    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure, s: Settings,
+) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe]:  # fmt: skip
+    """Each token's mixed loss, its soft and its hard part, and the student's gradients."""
+    finish, teacher_finish = Finish.of(bias, *scaling), Finish.of(teacher_bias, *teacher_scaling)
+    kernel, on_logits = backend("head.linear_divergence", weight), backend("cross_entropy", weight)
+    heads = [weight] if teacher_weight is None else [weight, teacher_weight]
+    # The student's gradient is formed in its buffer of logits, and the GEMMs need it in the head's dtype.
+    dtypes = [wide_dtype(w.dtype) if s.fp32_logits else w.dtype for w in heads]
+    apart = dtypes[0] != weight.dtype
+    more = sum(dtype.itemsize - w.itemsize for dtype, w in zip(dtypes, heads)) + apart * weight.itemsize
+    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, memory.scratch_bytes)
+    buffers = [chunks.logits_buffer(w, size, dtype=dtype) for dtype, w in zip(dtypes, heads)]
+
+    counted = counted_rows(labels, s.ignore_index, x)
+    factors = row_factors(counted, len(weight), s.reduction, wide_dtype(x.dtype))
+    pull = factors if upstream is None else factors * upstream
+    tokens = Tokens(counted.long() - 1, s.soft_weight * pull, None, torch.empty_like(factors))
+    hard = None
+    if s.hard_weight is not None and labels is not None:
+        hard = terms.prepare_tokens(labels, None, len(weight), x.dtype, terms.Settings(s.ignore_index, "sum"))
+        weighted = hard._replace(weights=hard.weights * (s.hard_weight * pull[:, None]))
+        tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
+
+    def step(rows: slice, chunk: Tensor, scratch: Tensor) -> None:
+        logits = chunks.project(chunk, weight, buffers[0][: len(chunk)])
+        if hard is not None:
+            on_logits.statistics(logits, finish, chunks.rows_of(weighted, rows), Options())
+        taught = teacher_x[rows]
+        if teacher_weight is not None:
+            taught = chunks.project(taught, teacher_weight, buffers[1][: len(chunk)])
+        sides = Side(logits, finish), Side(taught, teacher_finish)
+        kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs))
+        if apart and any(needs):
+            scratch.copy_(logits)
+
+    scratch = chunks.logits_buffer(weight, size, any(needs)) if apart else buffers[0]
+    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, memory.accumulate_wide)
+    soft_losses = torch.where(counted, tokens.losses * factors, 0)
+    hard_losses = torch.zeros_like(factors) if hard is None else terms.collect(hard)[0] * factors
+    return s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses, soft_losses, hard_losses, *grads
+
+
+def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Any, ...]:
+    if teacher.weight is None:
+        checks.floating("target", teacher.x, ("x", x))
+        checks.shape("target", teacher.x, (*x.shape[:-1], vocabulary), "a probability for each logit")
+        return arguments.flat(teacher.x), None, None
+    teacher_x, weight, bias = arguments.linear_operands(*teacher[:3], "teacher_")
+    checks.floating("teacher_x", teacher_x, ("x", x))
+    checks.shape("teacher_x", teacher_x, (*x.shape[:-1], teacher_x.shape[-1]), "the leading dimensions of x")
+    if weight.shape[0] < vocabulary or (weight.shape[0] > vocabulary and not may_be_wider):
+        raise ValueError(
+            f"teacher_weight has {weight.shape[0]} rows but weight has {vocabulary}; "
+            "if the extra rows are only padding, slice them off"
+        )
+    for name, tensor in zip(("teacher_x", "teacher_weight", "teacher_bias"), teacher):
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            raise RuntimeError(f"{name} requires a gradient, but the teacher is frozen: detach it")
+    return arguments.flat(teacher_x), weight, bias
+
+
+def evaluate(
+    name: str,
+    student: Head,
+    teacher: Head,
+    labels: Tensor | None,
+    measure: Measure,
+    s: Settings,
+    memory: Memory,
+    teacher_may_be_wider: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, and each token's share of its soft and of its hard part, before their weights."""
+    checks.one_of("reduction", s.reduction, REDUCTIONS)
+    checks.integer("ignore_index", s.ignore_index)
+    s = s._replace(temperature=checks.positive("temperature", s.temperature))
+    settings = (memory, student.scaling.checked(), teacher.scaling.checked("teacher_"), measure, s)
+
+    x, weight, bias = arguments.linear_operands(*student[:3])
+    taught = _teacher_operands(teacher, x, weight.shape[0], teacher_may_be_wider)
+    labels = None if labels is None else flat_labels("labels", labels, "x", x)
+    operands = (arguments.flat(x), weight, bias)
+    plan = arguments.plan(name, _op, settings, operands, s.reduction)
+    loss, soft, hard = differentiate(plan, None, *operands, *taught, labels)
+    return loss.reshape(x.shape[:-1]) if loss.dim() else loss, soft, hard
+
+
+def linear_jsd(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    *,
+    labels: Tensor | None = None,
+    temperature: float = 1.0,
+    beta: float = 0.5,
+    reduction: str = "batchmean",
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    ignore_index: int = -100,
+    scratch_bytes: int | None = None,
+    accum_dtype: torch.dtype | None = None,
+    fp32_logits: bool = False,
+) -> Tensor:
+    """`jsd` between the softmaxes of two heads' logits, without ever holding those logits.
+
+    Each side's logits get its bias, scale and softcap, and are then divided by `temperature`; the
+    loss is not multiplied by its square. The teacher is frozen, and may have another hidden size
+    and dtype. "none" gives one loss for each token. `scratch_bytes` bounds both sides' logits
+    together, at 1,280 MiB by default. `fp32_logits` spares 16-bit heads the rounding of their logits,
+    which hides the difference from a teacher that is close.
+    """
+    checks.floating("teacher_weight", teacher_weight)
+    student = Head(x, weight, bias, Scaling(logit_scale, softcap))
+    teacher = Head(teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap))
+    measure = Measure.jsd(checks.number("beta", beta, 0, 1))
+    s = Settings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits))
+    name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
+    return evaluate(name, student, teacher, labels, measure, s, Memory.of(scratch_bytes, accum_dtype, 2))[0]
+
+
+def linear_kl_div(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor,
+    *,
+    labels: Tensor | None = None,
+    temperature: float = 1.0,
+    reverse: bool = False,
+    reduction: str = "batchmean",
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_bias: Tensor | None = None,
+    teacher_logit_scale: float = 1.0,
+    teacher_softcap: float | None = None,
+    ignore_index: int = -100,
+    scratch_bytes: int | None = None,
+    accum_dtype: torch.dtype | None = None,
+    fp32_logits: bool = False,
+) -> Tensor:
+    """KL(teacher ‖ student) through two heads, or with `reverse` KL(student ‖ teacher).
+
+    These are the two ends of `linear_jsd`, whose options it takes.
+    """
+    return linear_jsd(
+        x, weight, teacher_x, teacher_weight,
+        labels=labels, temperature=temperature, beta=1.0 if reverse else 0.0, reduction=reduction,
+        bias=bias, logit_scale=logit_scale, softcap=softcap,
+        teacher_bias=teacher_bias, teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
+        ignore_index=ignore_index, scratch_bytes=scratch_bytes, accum_dtype=accum_dtype,
+        fp32_logits=fp32_logits,
+    )  # fmt: skip
+
+
+def fused_kl_div_loss(
+    x: Tensor,
+    target_x: Tensor,
+    weight: Tensor,
+    target_weight: Tensor,
+    reduction: str = "batchmean",
+    accumulate_grad_in_fp32: bool = True,
+) -> Tensor:
+    """`linear_kl_div` under flash-linear-attention's signature. The `target_` pair is the teacher."""
+    accum_dtype = torch.float32 if accumulate_grad_in_fp32 else None
+    return linear_kl_div(x, weight, target_x, target_weight, reduction=reduction, accum_dtype=accum_dtype)

@@ -1,0 +1,69 @@
+"""A divergence between a student's rows of logits and a teacher's, and its gradient in place.
+
+With q and p the two softmaxes at the temperature, a token's loss is the sum of `pointwise` of
+(log q, log p). With u its derivative with respect to log q, the gradient with respect to the
+student's logits is (u - q Σ u) / temperature. Two kinds differ:
+
+    "kl"       the teacher's row holds p itself
+    "cosine"   the loss is 1 - the cosine between the two rows of logits
+
+A student with fewer columns than the teacher has logits of 0 in the rest.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...cross_entropy.reference import label_gradient
+from ...divergence.reference import Measure, pointwise
+from ...logits.reference import Finish, finished
+
+#: Bytes that a pair of logits takes beside its slots in the scratch buffers: 12 temporaries in fp32.
+WORKING_BYTES = 48
+
+
+class Side(NamedTuple):
+    logits: Tensor
+    finish: Finish
+
+
+class Tokens(NamedTuple):
+    """One dense row for each token. The loss of an ignored token is arbitrary."""
+
+    labels: Tensor  # int64; -1 for an ignored token, whose gradient is 0
+    weights: Tensor  # the gradient is that of Σ weights * losses
+    slopes: Tensor | None  # those of a cross entropy on the labels, whose gradient is added
+    losses: Tensor  # written
+
+
+def _cosine(s: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+    s_scale, t_scale = (side.square().sum(1, keepdim=True).clamp(min=1e-24).rsqrt() for side in (s, t))
+    cosine = (s * t).sum(1, keepdim=True) * s_scale * t_scale
+    return 1 - cosine[:, 0], s_scale * (cosine * s_scale * s - t_scale * t)
+
+
+def _divergence(s: Tensor, t: Tensor, measure: Measure, temperature: float) -> tuple[Tensor, Tensor]:
+    log_q = (s / temperature).log_softmax(1)
+    loss, u, _ = pointwise(log_q, t if measure.kind == "kl" else t.div_(temperature).log_softmax(1), measure)
+    return loss.sum(1), (u - log_q.exp_().mul_(u.sum(1, keepdim=True))).div_(temperature)
+
+
+def distil(
+    student: Side, teacher: Side, tokens: Tokens, measure: Measure, temperature: float, gradient: bool
+) -> None:
+    """Fill `tokens.losses`. With `gradient`, the student's logits are overwritten by theirs."""
+    s, slope = finished(*student)
+    t = finished(*teacher)[0].to(s.dtype)
+    padded = s if s.shape == t.shape else F.pad(s, (0, t.shape[1] - s.shape[1]))
+    losses, ds = (
+        _cosine(padded, t) if measure.kind == "cosine" else _divergence(padded, t, measure, temperature)
+    )
+    tokens.losses.copy_(losses)
+    if gradient:
+        dz = ds[:, : s.shape[1]].mul_(tokens.weights[:, None])
+        if tokens.slopes is not None:
+            dz += label_gradient(s, tokens.labels, tokens.slopes)
+        student.logits.copy_(dz.mul_(slope).masked_fill_(tokens.labels[:, None] < 0, 0))

@@ -1,0 +1,1 @@
+"""Each token's log-probability, entropy and the like, through the head."""

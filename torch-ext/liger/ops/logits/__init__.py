@@ -1,0 +1,1 @@
+"""What the losses over a vocabulary share: reading logits and labels."""

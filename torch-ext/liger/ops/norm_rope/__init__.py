@@ -1,0 +1,1 @@
+"""The norms of queries and keys, fused with their rotation."""

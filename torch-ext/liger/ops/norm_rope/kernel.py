@@ -1,0 +1,158 @@
+"""Each head's RMSNorm, and then the rotation of all its features, for q and k in one launch.
+
+Forward is the rotary kernel. Backward reads x and dy and writes dx. A program there stays with one
+block of heads for many tokens, with its share of the weight's gradient in registers.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.launch import cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.tiles import indices, partials, sum_partials
+from ...core.tensors import Maybe, dense
+from ..norm.reference import Settings
+from ..rope.kernel import dense_features, load_angles, load_pairs, rotate, store_pairs, table_strides
+from ..rope.reference import Pairing, Turn
+
+_TILE = 1024
+_PER_THREAD = 32
+_PROGRAMS_PER_PROCESSOR = 12
+_STAGES = 4
+
+
+@triton.jit
+def _through_heads(
+    side: tl.tensor,
+    strides: tl.tensor,
+    tables: tl.tensor,
+    head: tl.tensor,
+    sizes: tl.tensor,
+    norm: tl.tensor,
+    HEADS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Store dx for these heads of this program's tokens. Returns their share of the weight's gradient."""
+    x, dy, w, dx = side
+    x_strides, dy_strides, dx_strides = strides
+    cos, sin, cos_strides, sin_strides = tables
+    tokens, length = sizes
+    eps, offset = norm
+    mask = head < HEADS
+    w1, w2 = load_angles(w, PAIRS, BLOCK, INTERLEAVED, False)
+    dw1 = tl.zeros((head.shape[0], BLOCK), tl.float32)
+    dw2 = tl.zeros((head.shape[0], BLOCK), tl.float32)
+    for token in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STAGES):
+        batch, position = tl.cast(token // length, tl.int64), tl.cast(token % length, tl.int64)
+        cos_row = cos + batch * cos_strides[0] + position * cos_strides[1]
+        sin_row = sin + batch * sin_strides[0] + position * sin_strides[1]
+        x_heads = x + batch * x_strides[0] + position * x_strides[2] + head * x_strides[1]
+        dy_heads = dy + batch * dy_strides[0] + position * dy_strides[2] + head * dy_strides[1]
+        cos1, cos2 = load_angles(cos_row, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
+        sin1, sin2 = load_angles(sin_row, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
+        x1, x2 = load_pairs(x_heads, mask, PAIRS, BLOCK, INTERLEAVED)
+        dy1, dy2 = load_pairs(dy_heads, mask, PAIRS, BLOCK, INTERLEAVED)
+        d1, d2 = dy1 * cos1 + dy2 * sin2, dy2 * cos2 - dy1 * sin1
+        rstd = tl.where(mask, tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / (2 * PAIRS) + eps)[:, None], 0.0)
+        n1, n2 = x1 * rstd, x2 * rstd
+        dw1 += d1 * n1
+        dw2 += d2 * n2
+        if dx is not None:
+            g1, g2 = d1 * (offset + w1), d2 * (offset + w2)
+            along = tl.sum(g1 * n1 + g2 * n2, 1)[:, None] / (2 * PAIRS)
+            dx_heads = dx + batch * dx_strides[0] + position * dx_strides[2] + head * dx_strides[1]
+            store_pairs(
+                dx_heads, rstd * (g1 - n1 * along), rstd * (g2 - n2 * along), mask, PAIRS, INTERLEAVED
+            )
+    return tl.sum(dw1, 0)[None, :], tl.sum(dw2, 0)[None, :]
+
+
+@triton.jit(do_not_specialize=["tokens", "length"])
+def _backward(
+    q: tl.tensor,
+    dq_out: tl.tensor,
+    q_weight: tl.tensor,
+    dq: tl.tensor,
+    k: tl.tensor,
+    dk_out: tl.tensor,
+    k_weight: tl.tensor,
+    dk: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    dw_partial: tl.tensor,
+    q_strides: tl.tensor,
+    k_strides: tl.tensor,
+    cos_strides: tl.tensor,
+    sin_strides: tl.tensor,
+    norm: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+    HALF_WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """A row of `dw_partial` has q's weight and then k's. A program fills one, and the other with zeros."""
+    q_blocks: tl.constexpr = (Q_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
+    of_k = (tl.program_id(1) >= q_blocks).to(tl.int32)
+    head = indices(tl.program_id(1) - of_k * q_blocks, HEAD_BLOCK)[:, None]
+    tables = (cos, sin, cos_strides, sin_strides)
+    if of_k == 0:
+        dw1, dw2 = _through_heads(
+            (q, dq_out, q_weight, dq), q_strides, tables, head, (tokens, length), norm,
+            Q_HEADS, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
+        )  # fmt: skip
+    else:
+        dw1, dw2 = _through_heads(
+            (k, dk_out, k_weight, dk), k_strides, tables, head, (tokens, length), norm,
+            K_HEADS, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
+        )  # fmt: skip
+    if dw_partial is not None:
+        row = dw_partial + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (4 * PAIRS)
+        always, zeros = tl.full((1, 1), 1, tl.int1), tl.zeros((1, BLOCK), tl.float32)
+        store_pairs(row + of_k * (2 * PAIRS), dw1, dw2, always, PAIRS, INTERLEAVED)
+        store_pairs(row + (1 - of_k) * (2 * PAIRS), zeros, zeros, always, PAIRS, INTERLEAVED)
+
+
+def forward(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+    p: Pairing, s: Settings, q_out: Tensor, k_out: Tensor,
+) -> None:  # fmt: skip
+    weights, norm = (dense(q_weight), dense(k_weight)), (s.eps, s.offset, s.round_first, s.dtype != q.dtype)
+    rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, weights, norm)
+
+
+def backward(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq: Maybe, dk: Maybe, dweights: Maybe,
+) -> None:  # fmt: skip
+    batch, q_heads, length, width = q.shape
+    k_heads, block, device = k.shape[1], power_of_two(width // 2), hardware(q.device)
+    head_block = min(max(1, _TILE // (2 * block)), power_of_two(min(q_heads, k_heads)))
+    blocks = cdiv(q_heads, head_block) + cdiv(k_heads, head_block)
+    programs = min(batch * length, max(1, device.processors * _PROGRAMS_PER_PROCESSOR // blocks))
+    q, k, dq_out, dk_out, cos, sin = map(dense_features, (q, k, dq_out, dk_out, cos, sin))
+    q_strides, k_strides = (
+        (x.stride()[:3], dy.stride()[:3], (x if dx is None else dx).stride()[:3])
+        for x, dy, dx in ((q, dq_out, dq), (k, dk_out, dk))
+    )
+    partial = partials(programs * blocks, dweights)
+    launch_often(
+        _backward, (programs, blocks),
+        (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
+        q_strides, k_strides, table_strides(cos), table_strides(sin), (s.eps, s.offset),
+        batch * length, length, q_heads, k_heads, head_block, width // 2, block, *p,
+        _STAGES if device.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),
+    )  # fmt: skip
+    sum_partials(partial, dweights)

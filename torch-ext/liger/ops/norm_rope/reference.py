@@ -1,0 +1,29 @@
+"""Each head's RMSNorm, and then the rotation of all its features."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...core.tensors import Maybe
+from ..norm import reference as norm
+from ..norm.reference import Settings
+from ..rope.reference import Pairing, rope
+
+
+def forward(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+    p: Pairing, s: Settings, q_out: Tensor, k_out: Tensor,
+) -> None:  # fmt: skip
+    for x, weight, out in ((q, q_weight, q_out), (k, k_weight, k_out)):
+        out.copy_(rope(norm.norm(x, weight, None, s), cos, sin, *p))
+
+
+def backward(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq: Maybe, dk: Maybe, dweights: Maybe,
+) -> None:  # fmt: skip
+    dws = (None, None) if dweights is None else dweights.unbind()
+    for x, weight, dy, dx, dw in zip((q, k), (q_weight, k_weight), (dq_out, dk_out), (dq, dk), dws):
+        dnormed = rope(dy, cos, sin, *p, transposed=True)
+        norm.backward(x, weight, None, dnormed, None, s, needs, dx, dw, None, None)

@@ -1,0 +1,1 @@
+"""The one kernel behind the ops that treat each row apart."""

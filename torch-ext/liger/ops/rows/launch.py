@@ -1,0 +1,160 @@
+"""Launches the row kernel for a formula: the tiling, the passes over wide rows, and the partial sums."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.tiles import sum_partials
+from ...core.tensors import dense
+from .kernel import SLOTS, over_rows
+from .reference import Spread
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    function: Any
+    levels: tuple[str, ...]  # "sum" or "amax" for each round of sums; a round may use the one before
+    flags: tuple[Any, ...] = ()
+    guesses: bool = False  # the first round is Σ x, and the second makes up for an error in it
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    block: int
+    stages: int  # with 0 a program takes one tile
+    warps: int
+    programs_per_processor: int = 1
+
+
+def _tiling(
+    width: int, levels: int, vectors: int, read_bytes: int, stays: bool, backward: bool, nvidia: bool
+) -> _Tiling:
+    """`vectors` are parameters that take registers. `read_bytes` is one element of each input together."""
+    widest = 2048 if levels == 0 else 8192 if stays else 32768
+    block = power_of_two(width) if width <= widest else min(widest, 4096)
+    if not stays:
+        rows = max(1, 2048 // block)
+        return _Tiling(rows, block, 0, warps(rows * block, 16))
+    # A second level has as many barriers again, and each costs the less the fewer warps share a row.
+    tile = max(block, 4096 if levels == 1 else 2048)
+    # Tiles in flight hide the barriers, and are worth a fifth of the bandwidth.
+    # They wait in shared memory, of which AMD has too little and many NVIDIA cards 99 KB.
+    # Wide rows that cannot be read in vectors would spill their addresses.
+    room = (96 << 10) // (tile * read_bytes) if nvidia and (width <= widest or width % 4 == 0) else 0
+    per_thread, waiting, programs = 16, 2, 16384 // tile
+    if vectors > 2:  # their registers leave room for fewer programs
+        waiting, programs = (3, 1) if backward else (2, 3)
+    elif backward:
+        programs = 8192 // tile
+        if levels and read_bytes <= 6:
+            per_thread = 32
+        elif levels == 1 and block >= 4096:
+            per_thread = 8
+    stages = 1 + min(waiting, room) if room >= 2 else 1
+    return _Tiling(tile // block, block, stages, warps(tile, per_thread), programs)
+
+
+class _Plan(NamedTuple):
+    tiling: _Tiling
+    summing: _Tiling  # of a pass that only finds the sums of wide rows
+    blocks: int
+    most_programs: int
+    fold: int  # columns with one value of a parameter, whose shares of its gradient a program adds up
+    width: Any
+    constants: tuple[Any, ...]
+    serial: object  # stands for all the rest, and is quick to hash
+
+
+@functools.lru_cache(1024)
+def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, device: torch.device) -> _Plan:
+    machine = hardware(device)
+    # In forward too, if its group's parameters would cost a program more than its one tile.
+    stays = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
+    vectors = s.kinds.count("c") + s.kinds.count("g")
+    t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
+    blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, t.block)
+    # In a pass for sums, staying pays only where finding each column's parameter takes a division.
+    summing = t if fold < min(s.repeat, 16) else _Tiling(1, t.block, 0, 4)
+    most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
+    constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold))
+    # A width that changes with the data must not compile anew.
+    given_width = tl.constexpr(width) if s.kinds[:1] == "c" else width
+    return _Plan(t, summing, blocks, most, fold, given_width, constants, object())
+
+
+def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
+    if kind in "sr":
+        partial = partial.view(-1, 1)
+    if partial.shape[1] == out.numel():
+        sum_partials(partial, out)
+    else:
+        out.view(-1).copy_(partial.view(len(partial), out.numel(), -1).sum((0, 2)))
+
+
+def run(
+    f: Formula,
+    s: Spread,
+    numbers: tuple[float, ...],
+    inputs: Sequence[Any],
+    parameters: Sequence[Any],
+    outputs: Sequence[Any],
+    gradients: Sequence[Any] = (),
+    known: Tensor | None = None,
+) -> None:
+    """`inputs` are x, the residual, dy and the sum's gradient; `outputs` are y, the sum and dx.
+
+    Any but x may be None. `known` holds the first level's sums, (rows, SLOTS), if the caller has them.
+    """
+    x, residual, dy, dsummed = inputs
+    width, other = x.shape[-1], dsummed if residual is None else residual
+    read_bytes = x.itemsize + (0 if dy is None else dy.itemsize) + (0 if other is None else other.itemsize)
+    p = _plan(f, s, width, read_bytes, dy is not None, x.device)
+    all_rows = x.numel() // width
+    n_rows, passes = all_rows // s.groups, f.levels if p.blocks > 1 and known is None else ()
+    if residual is not None and passes:
+        x, other, outputs = torch.add(x, residual, out=outputs[1]), None, (outputs[0], None, None)
+    x, x_stride = as_rows(x)
+    dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
+    other, other_stride = (None, 0) if other is None else as_rows(other)
+    reads = (x, other, None, None) if dy is None else (x, None, dy, other)
+    programs, strides = min(cdiv(n_rows, p.tiling.rows), p.most_programs), (x_stride, other_stride, dy_stride)
+    four = (*map(dense, parameters), None, None, None, None)[:4]
+
+    def launch(
+        t: _Tiling, programs: int, outputs: Sequence[Any], partials: Sequence[Any], *sums: Any
+    ) -> None:
+        launch_often(
+            over_rows, (programs * p.blocks * s.groups,), (*reads, *outputs, *four, *partials, *sums),
+            strides, (s.groups, p.blocks, s.repeat), numbers, p.width, n_rows, programs, *p.constants, t[:3],
+            key=(p.serial, strides, n_rows), num_warps=t.warps,
+        )  # fmt: skip
+
+    sums = [known, None]
+    for level, reduction in enumerate(passes):
+        if level == 0 and f.guesses and x.itemsize == 2:  # from the row's start, which spares a pass
+            start = x.view(-1, width)[:, : power_of_two(width // 128)]  # so a constant row stays exact
+            found = start.sum(1, keepdim=True, dtype=torch.float32)
+            sums[0] = found.expand(-1, SLOTS.value) * (width / start.shape[1])
+            continue
+        own = x.new_empty((all_rows, p.blocks, SLOTS.value), dtype=torch.float32)
+        launch(p.summing, programs if p.summing.stages else n_rows, (None,) * 3, (None,) * 4, *sums, own)
+        sums[level] = getattr(own, reduction)(1)
+    partials: list[Any] = [None] * 4
+    for i, gradient in enumerate(gradients):
+        if gradient is not None:
+            columns = p.blocks if s.kinds[i] in "sr" else width // p.fold
+            shape = (programs, s.groups * columns) if s.kinds[i] == "g" else (programs * s.groups, columns)
+            partials[i] = x.new_empty(shape, dtype=torch.float32)
+    launch(p.tiling, programs, outputs, partials, *sums, None)
+    for partial, gradient, kind in zip(partials, gradients, s.kinds):
+        if gradient is not None:
+            _finish(partial, gradient, kind)

@@ -1,0 +1,1 @@
+"""Scales each row of a gradient."""
