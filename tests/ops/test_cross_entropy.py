@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from liger.functional import cross_entropy, linear_cross_entropy
 from liger.ops.head import arguments, chunks
-from liger.ops.head.linear_cross_entropy.op import Settings, evaluate
+from liger.ops.head.linear_cross_entropy.op import CrossEntropySettings, evaluate
 from support import formulas
 from support.budget import LiveLogits, budget
 from support.compare import assert_identical, assert_right, run
@@ -304,7 +304,7 @@ def test_skipping_the_ignored_tokens(ignored, options, dtype, device):
 def test_skipping_leaves_each_tokens_findings_in_its_place(device):
     x, weight, bias, target = make(device, torch.float32).values()
     target[0] = -100
-    s = Settings(-100, "none", z_loss=0.05, predict=True)
+    s = CrossEntropySettings(-100, "none", z_loss=0.05, predict=True)
     found = evaluate(x, weight, target, bias, None, None, s, None, None, skip_ignored=True)
     logits, counted = F.linear(x, weight, bias), target != -100
     torch.testing.assert_close(found.z_losses, counted * 0.05 * logits.logsumexp(-1).square())

@@ -28,7 +28,7 @@ def distinct(*tensors: Any) -> tuple[Any, ...]:
     )
 
 
-def tracks(x: Tensor | None) -> bool:
+def needs_grad(x: Tensor | None) -> bool:
     """Whether autograd will ask for the gradient of `x`."""
     return x is not None and x.requires_grad and torch.is_grad_enabled()
 

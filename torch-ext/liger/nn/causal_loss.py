@@ -34,7 +34,7 @@ def LigerForCausalLMLoss(
         raise ValueError("return_z_loss is True, but a model takes one loss: use nn.LigerCrossEntropyLoss")
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-    s = cross_entropy.Settings(
+    s = cross_entropy.CrossEntropySettings(
         ignore_index,
         "mean" if num_items_in_batch is None else "sum",
         kwargs.get("label_smoothing", 0.0),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..ops.cross_entropy import op as cross_entropy
-from ..ops.cross_entropy.terms import Result, Settings
+from ..ops.cross_entropy.terms import CrossEntropySettings, Result
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import to_device_of
 from .options import Configured
@@ -32,9 +32,9 @@ class CrossEntropyOutput:
 def settings_of(
     ignore_index: int, reduction: str, label_smoothing: float, lse_square_scale: float, softcap: float | None,
     by_probability: bool, returns: Returns, logit_scale: float = 1.0,
-) -> Settings:  # fmt: skip
+) -> CrossEntropySettings:  # fmt: skip
     options = (ignore_index, reduction, label_smoothing, lse_square_scale, logit_scale, softcap)
-    return Settings(*options, by_probability, predict=any(returns[1:]))
+    return CrossEntropySettings(*options, by_probability, predict=any(returns[1:]))
 
 
 def output_of(
@@ -70,7 +70,7 @@ class _CrossEntropy(Configured):
     def _returns(self) -> Returns:
         return self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens
 
-    def _check(self) -> Settings:
+    def _check(self) -> CrossEntropySettings:
         options = (
             self.ignore_index,
             self.reduction,
@@ -178,7 +178,7 @@ class LigerVocabParallelCrossEntropy(Configured):
     def _check(self) -> None:
         checks.one_of("label_smoothing_formula", self.label_smoothing_formula, ("pytorch", "megatron"))
         checks.one_of("label_smoothing_mode", self.label_smoothing_mode, ("global", "partition"))
-        Settings(self.ignore_index, self.reduction, self.label_smoothing).checked()
+        CrossEntropySettings(self.ignore_index, self.reduction, self.label_smoothing).checked()
 
     def forward(self, vocab_parallel_logits: Tensor, target: Tensor, tp_group: Any = None) -> Tensor:
         checks.floating("vocab_parallel_logits", vocab_parallel_logits)
@@ -191,7 +191,7 @@ class LigerVocabParallelCrossEntropy(Configured):
             )
         if self.label_smoothing_formula == "megatron" and vocabulary > 1:
             smoothing *= vocabulary / (vocabulary - 1)
-        s = Settings(self.ignore_index, self.reduction, smoothing)
+        s = CrossEntropySettings(self.ignore_index, self.reduction, smoothing)
         if ranks > 1:
             s = s._replace(group=tp_group.group_name, split_vocabulary=vocabulary)
         return cross_entropy.evaluate(vocab_parallel_logits, target, None, None, s).loss

@@ -12,7 +12,13 @@ from ..core import checks
 from ..ops.divergence.op import REDUCTIONS
 from ..ops.divergence.reference import Measure
 from ..ops.head.arguments import Memory
-from ..ops.head.linear_divergence.op import Head, Settings, evaluate, fused_kl_div_loss, linear_jsd
+from ..ops.head.linear_divergence.op import (
+    DistillationSettings,
+    Head,
+    evaluate,
+    fused_kl_div_loss,
+    linear_jsd,
+)
 from .options import Configured
 
 
@@ -93,7 +99,7 @@ class LigerFusedLinearKLDivLoss(Configured):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         sides = Head(student_input, student_weight), Head(_detached(target), None)
-        s = Settings(self.ignore_index, self.reduction, self.temperature)
+        s = DistillationSettings(self.ignore_index, self.reduction, self.temperature)
         memory = Memory.of(self.scratch_bytes, self.accum_dtype, 2)
         return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), s, memory)[0]
 
@@ -137,7 +143,7 @@ class _HardAndSoft(Configured):
         hard_weight = self.weight_hard_loss if self.weight_hard_loss or self.return_soft_hard_loss else None
         student = Head(student_input, student_weight, student_bias)
         teacher = Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias))
-        s = Settings(
+        s = DistillationSettings(
             self.ignore_index, "batchmean", self.temperature, self.weight_soft_loss * factor, hard_weight
         )
         memory = Memory.of(self.scratch_bytes, None, 2)

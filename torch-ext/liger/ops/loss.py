@@ -18,7 +18,7 @@ from ..core.dispatch import backend
 from ..core.registry import op
 
 
-class Plan(NamedTuple):
+class LossPlan(NamedTuple):
     name: str  # the function that the user called
     op: Any
     settings: tuple[Any, ...]
@@ -39,7 +39,7 @@ def _scale_in_place(x: Tensor, factor: Tensor) -> None:
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
         count = len(plan.needs)
         outputs = plan.op(*tensors, weights, [need and plan.early for need in plan.needs], *plan.settings)
         losses, extras, formed = outputs[0], outputs[1:-count], outputs[-count:]
@@ -85,6 +85,6 @@ class _Loss(torch.autograd.Function):
         return None, dweights, *grads, *[None] * (len(tensors) - count)
 
 
-def differentiate(plan: Plan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
+def differentiate(plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
     """The loss, with its gradient, and then the op's extras, without."""
     return _Loss.apply(plan, *distinct(weights, *tensors))

@@ -18,7 +18,7 @@ from . import norm, probe
 
 def _reference_norm(x: Tensor, weight: Tensor | None, eps: float, casting_mode: str) -> Tensor:
     rounding = reference_norm.rounding(x.dtype, weight, casting_mode)
-    return reference_norm.norm(x, weight, None, reference_norm.Settings(*rounding, eps))
+    return reference_norm.norm(x, weight, None, reference_norm.NormSettings(*rounding, eps))
 
 
 class Recipe(NamedTuple):

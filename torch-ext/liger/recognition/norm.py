@@ -48,7 +48,7 @@ class Recipe(NamedTuple):
 
     def reference(self, module: nn.Module, x: Tensor) -> Tensor:
         weight, bias, *numbers = self._arguments(module)
-        s = reference.Settings(*reference.rounding(x.dtype, weight, self.casting_mode), *numbers)  # type: ignore[arg-type]
+        s = reference.NormSettings(*reference.rounding(x.dtype, weight, self.casting_mode), *numbers)  # type: ignore[arg-type]
         return reference.norm(x, weight, bias, s)
 
 

@@ -14,7 +14,7 @@ from ...core.kernels.elementary import exp
 from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
 from ...core.kernels.tiles import row_and_columns, row_start
 from ..logits.kernel import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, times_exp, walk
-from ..logits.reference import Finish
+from ..logits.reference import LogitTransform
 from .reference import Options, Tokens
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer.
@@ -63,7 +63,7 @@ def _class_weights(class_weight: tl.tensor, cols: tl.tensor, VOCABULARY: tl.cons
 @triton.jit(do_not_specialize_on_alignment=["labels", "weights", "terms", "predicted"])
 def _statistics(
     logits: tl.tensor,
-    finish: tl.tensor,
+    transform: tl.tensor,
     class_weight: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
@@ -78,7 +78,7 @@ def _statistics(
     token = tl.program_id(0).to(tl.int64)
     row = row_start(logits, token)
     label = tl.maximum(tl.load(labels + token), 0).to(tl.int32)
-    picked, _ = load_logits(row, label, finish, VOCABULARY)
+    picked, _ = load_logits(row, label, transform, VOCABULARY)
 
     pivot = tl.where(picked > -float("inf"), picked, 0.0)  # keeps a common offset out of the sum
     peaks, sums = start_lanes(LANES)
@@ -87,7 +87,7 @@ def _statistics(
     class_dots = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, 8 * LANES):
         cols = columns(start, LANES, VOCABULARY)
-        z, _slope = load_logits(row, cols, finish, VOCABULARY)
+        z, _slope = load_logits(row, cols, transform, VOCABULARY)
         rivals = (cols < VOCABULARY) & (cols != label)
         tops, sums = add_to_lanes(peaks, sums, z, rivals, None)
         if predicted is not None:
@@ -126,7 +126,7 @@ def label_gradient(z: tl.tensor, cols: tl.tensor, label: tl.tensor, slopes: tl.t
 @triton.jit(do_not_specialize_on_alignment=["labels"])
 def _gradient(
     logits: tl.tensor,
-    finish: tl.tensor,
+    transform: tl.tensor,
     class_weight: tl.tensor,
     labels: tl.tensor,
     slopes: tl.tensor,
@@ -137,7 +137,7 @@ def _gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
-    z, slope = load_logits(row_start(logits, token), cols, finish, VOCABULARY)
+    z, slope = load_logits(row_start(logits, token), cols, transform, VOCABULARY)
     label = tl.load(labels + token).to(tl.int32)
     dz = label_gradient(z, cols, label, slopes + 4 * token)
     if tilts is not None:
@@ -148,19 +148,19 @@ def _gradient(
     tl.store(row_start(out, token) + cols, tl.where(label < 0, 0.0, dz * slope), cols < VOCABULARY)
 
 
-def statistics(logits: Tensor, finish: Finish, tokens: Tokens, o: Options) -> None:
+def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
     vocabulary = logits.shape[-1]
     lanes, num_warps = walk(vocabulary)
     launch(
         _statistics, (len(tokens.labels),),
-        as_long_rows(logits), tuple(finish), o.class_weight, *tokens,
+        as_long_rows(logits), tuple(transform), o.class_weight, *tokens,
         o.smooth, o.by_probability, vocabulary, lanes, num_warps=num_warps,
     )  # fmt: skip
 
 
 def gradient(
     logits: Tensor,
-    finish: Finish,
+    transform: LogitTransform,
     labels: Tensor,
     slopes: Tensor,
     o: Options,
@@ -171,6 +171,6 @@ def gradient(
     block = min(2048, power_of_two(vocabulary))
     launch(
         _gradient, (len(labels) * cdiv(vocabulary, block),),
-        as_long_rows(logits), tuple(finish), o.class_weight, labels, slopes, as_long_rows(out), tilts,
+        as_long_rows(logits), tuple(transform), o.class_weight, labels, slopes, as_long_rows(out), tilts,
         o.smooth, vocabulary, block, num_warps=warps(block, 16),
     )  # fmt: skip

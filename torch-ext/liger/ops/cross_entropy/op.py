@@ -11,33 +11,42 @@ from ...core import checks, sharding
 from ...core.autograd import dense_like, first_derivative_only
 from ...core.registry import op
 from ...core.tensors import Maybe
-from ..logits.reference import Finish
+from ..logits.reference import LogitTransform
 from . import terms
-from .terms import Result, Settings
+from .terms import CrossEntropySettings, Result
 
 
-def _fake_forward(logits: Tensor, target: Tensor, class_weight: Maybe, s: Settings) -> Any:
+def _fake_forward(logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossEntropySettings) -> Any:
     collected = terms.collected_like(target, logits.dtype, s)
     return *collected, target.new_empty(target.shape), collected[0].new_empty((target.shape[0], 4))
 
 
 @op("cross_entropy_forward", _fake_forward)
 def _forward(
-    logits: Tensor, target: Tensor, class_weight: Maybe, s: Settings
+    logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossEntropySettings
 ) -> tuple[Tensor, Tensor, Maybe, Tensor, Tensor]:
     """What `terms.collect` gives, and the labels and slopes for backward."""
     tokens = terms.prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
     with torch.autocast(logits.device.type, enabled=False):
-        labels = terms.statistics(logits, Finish.of(None, s.logit_scale, s.softcap), tokens, class_weight, s)
+        labels = terms.statistics(
+            logits, LogitTransform.of(None, s.logit_scale, s.softcap), tokens, class_weight, s
+        )
     return *terms.collect(tokens), labels, tokens.slopes
 
 
 @op("cross_entropy_backward", lambda logits, *_: dense_like(logits))
 def _backward(
-    logits: Tensor, labels: Tensor, slopes: Tensor, upstream: Tensor, class_weight: Maybe, s: Settings
+    logits: Tensor,
+    labels: Tensor,
+    slopes: Tensor,
+    upstream: Tensor,
+    class_weight: Maybe,
+    s: CrossEntropySettings,
 ) -> Tensor:
     out, scaled = dense_like(logits), torch.cat((slopes[:, :1], slopes[:, 1:] * upstream[:, None]), 1)
-    terms.gradient(logits, Finish.of(None, s.logit_scale, s.softcap), labels, scaled, class_weight, s, out)
+    terms.gradient(
+        logits, LogitTransform.of(None, s.logit_scale, s.softcap), labels, scaled, class_weight, s, out
+    )
     return out
 
 
@@ -45,7 +54,9 @@ class _CrossEntropy(torch.autograd.Function):
     """The gradient waits for backward. It needs a second pass over the logits in any case."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: Settings) -> Any:
+    def forward(
+        ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
+    ) -> Any:
         losses, z_losses, predicted, labels, slopes = _forward(logits, target, class_weight, s)
         ctx.save_for_backward(logits, labels, slopes, class_weight)
         ctx.settings = s
@@ -60,7 +71,11 @@ class _CrossEntropy(torch.autograd.Function):
 
 
 def evaluate(
-    logits: Tensor, target: Tensor, class_weight: Tensor | None, token_weight: Tensor | None, s: Settings
+    logits: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    token_weight: Tensor | None,
+    s: CrossEntropySettings,
 ) -> Result:
     """`cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
@@ -99,5 +114,5 @@ def cross_entropy(
     `z_loss` adds that multiple of logsumexp². `token_weight` multiplies each token's loss and
     leaves the mean's divisor alone. The other options are those of `F.cross_entropy`.
     """
-    s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    s = CrossEntropySettings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
     return evaluate(logits, target, class_weight, token_weight, s).loss

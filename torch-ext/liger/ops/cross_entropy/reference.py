@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ..head.token_stats.reference import times_exp
-from ..logits.reference import Finish, finished
+from ..logits.reference import LogitTransform, transformed
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer: a copy and a slope, in fp32.
 WORKING_BYTES = 8
@@ -45,9 +45,9 @@ def _class_weight(z: Tensor, o: Options) -> Tensor:
     return z.new_ones(z.shape[1]) if o.class_weight is None else o.class_weight
 
 
-def statistics(logits: Tensor, finish: Finish, tokens: Tokens, o: Options) -> None:
+def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
     """Fill the outputs in `tokens`."""
-    z, _ = finished(logits, finish)
+    z, _ = transformed(logits, transform)
     label = tokens.labels.clamp(min=0)[:, None]
     picked = z.gather(1, label)
     peak, best = z.max(1, keepdim=True)
@@ -81,7 +81,7 @@ def label_gradient(z: Tensor, labels: Tensor, slopes: Tensor) -> Tensor:
 
 def gradient(
     logits: Tensor,
-    finish: Finish,
+    transform: LogitTransform,
     labels: Tensor,
     slopes: Tensor,
     o: Options,
@@ -89,7 +89,7 @@ def gradient(
     tilts: Tensor | None = None,
 ) -> None:
     """`out` may be `logits`. `tilts` adds that multiple of d exp(d), with d = z - shift, for an entropy."""
-    z, slope = finished(logits, finish)
+    z, slope = transformed(logits, transform)
     tilted = None if tilts is None else times_exp(z - slopes[:, :1]).mul_(tilts[:, None])
     dz = label_gradient(z, labels, slopes)
     if tilted is not None:

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from ...core import checks, sharding
-from ...core.autograd import tracks
+from ...core.autograd import needs_grad
 from ...core.dispatch import backend
 from ...core.tensors import wide_dtype
-from ..logits.labels import flat_labels, sorted_out
-from ..logits.reference import Finish
+from ..logits.labels import classify_labels, flat_labels
+from ..logits.reference import LogitTransform
 from .reference import Options, Tokens
 from .vocab_parallel import Part
 
 
-class Settings(NamedTuple):
+class CrossEntropySettings(NamedTuple):
     ignore_index: int
     reduction: str
     label_smoothing: float = 0.0
@@ -30,9 +30,9 @@ class Settings(NamedTuple):
     group: str | None = None  # the process group over which the vocabulary is split
     split_vocabulary: int = 0  # its size over all those ranks
 
-    def checked(self) -> Settings:
+    def checked(self) -> CrossEntropySettings:
         checks.one_of("reduction", self.reduction, ("mean", "sum", "none"))
-        return Settings(
+        return CrossEntropySettings(
             checks.integer("ignore_index", self.ignore_index),
             self.reduction,
             checks.number("label_smoothing", self.label_smoothing, 0, 1),
@@ -75,7 +75,7 @@ def token_arguments(
     target: Tensor,
     class_weight: Tensor | None,
     token_weight: Tensor | None,
-    s: Settings,
+    s: CrossEntropySettings,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """`target` and the two weights for the tokens of `x`: checked, flat, and the weights in fp32."""
     if s.group is not None:
@@ -84,7 +84,7 @@ def token_arguments(
     if class_weight is not None:
         checks.floating("class_weight", class_weight, (name, x))
         checks.shape("class_weight", class_weight, (s.vocabulary(vocabulary),), "the vocabulary")
-        if tracks(class_weight):
+        if needs_grad(class_weight):
             raise ValueError("class_weight requires a gradient, expected a constant: detach it")
         class_weight = class_weight.to(wide).contiguous()
     if token_weight is not None:
@@ -95,11 +95,11 @@ def token_arguments(
 
 
 def prepare_tokens(
-    target: Tensor, class_weight: Tensor | None, vocabulary: int, dtype: torch.dtype, s: Settings
+    target: Tensor, class_weight: Tensor | None, vocabulary: int, dtype: torch.dtype, s: CrossEntropySettings
 ) -> Tokens:
     """The labels as the kernels take them, each token's weights for its terms, and room for the rest."""
     vocabulary = s.vocabulary(vocabulary)
-    labels, counted, stray = sorted_out(target, vocabulary, s.ignore_index)
+    labels, counted, stray = classify_labels(target, vocabulary, s.ignore_index)
     ones = counted.to(wide_dtype(dtype))
     nll = ones if class_weight is None else torch.where(counted, class_weight[labels], 0)
     flat = square = ones
@@ -122,33 +122,39 @@ def collect(tokens: Tokens) -> tuple[Tensor, Tensor, Tensor | None]:
     return shares.sum(1), shares[:, 2].clone(memory_format=torch.contiguous_format), predicted
 
 
-def collected_like(target: Tensor, dtype: torch.dtype, s: Settings) -> tuple[Tensor, Tensor, Tensor | None]:
+def collected_like(
+    target: Tensor, dtype: torch.dtype, s: CrossEntropySettings
+) -> tuple[Tensor, Tensor, Tensor | None]:
     """What the compiler is told that `collect` returns."""
     losses, z_losses = (target.new_empty(target.shape, dtype=wide_dtype(dtype)) for _ in range(2))
     return losses, z_losses, target.new_empty(target.shape) if s.predict else None
 
 
 def statistics(
-    logits: Tensor, finish: Finish, tokens: Tokens, class_weight: Tensor | None, s: Settings
+    logits: Tensor,
+    transform: LogitTransform,
+    tokens: Tokens,
+    class_weight: Tensor | None,
+    s: CrossEntropySettings,
 ) -> Tensor:
     """Fill the outputs in `tokens`. Returns the labels for `gradient`."""
     kernels, part = backend("cross_entropy", logits), s.part()
     if part is not None:
-        return part.statistics(kernels, logits, finish, tokens, s.options(class_weight))
-    kernels.statistics(logits, finish, tokens, s.options(class_weight))
+        return part.statistics(kernels, logits, transform, tokens, s.options(class_weight))
+    kernels.statistics(logits, transform, tokens, s.options(class_weight))
     return tokens.labels
 
 
 def gradient(
     logits: Tensor,
-    finish: Finish,
+    transform: LogitTransform,
     labels: Tensor,
     slopes: Tensor,
     class_weight: Tensor | None,
-    s: Settings,
+    s: CrossEntropySettings,
     out: Tensor,
 ) -> None:
     o, part = s.options(class_weight), s.part()
     backend("cross_entropy", logits).gradient(
-        logits, finish, labels, slopes, part.options(o) if part else o, out
+        logits, transform, labels, slopes, part.options(o) if part else o, out
     )

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..logits.reference import Finish
+from ..logits.reference import LogitTransform
 from .reference import Options, Tokens
 
 
@@ -44,13 +44,15 @@ class Part(NamedTuple):
         torch.distributed.all_gather(list(everyone), mine, self.group)
         return everyone.unbind(1)
 
-    def statistics(self, kernels: Any, logits: Tensor, finish: Finish, tokens: Tokens, o: Options) -> Tensor:
+    def statistics(
+        self, kernels: Any, logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options
+    ) -> Tensor:
         """Fill the outputs in `tokens`. Returns the labels to form this rank's gradient with."""
         owned = (tokens.labels >= self.start) & (tokens.labels < self.start + self.size)
         labels = torch.where(owned, tokens.labels - self.start, tokens.labels.clamp(max=0))
         unit = torch.zeros_like(tokens.weights)
         unit[:, 0] = 1  # makes the slope `soft` the reciprocal of Σ exp(z - shift)
-        kernels.statistics(logits, finish, tokens._replace(labels=labels, weights=unit), self.options(o))
+        kernels.statistics(logits, transform, tokens._replace(labels=labels, weights=unit), self.options(o))
 
         shift, soft = tokens.slopes[:, 0], tokens.slopes[:, 1]
         masked = (shift < -1e38) & ~soft.isfinite()  # every logit here is -inf

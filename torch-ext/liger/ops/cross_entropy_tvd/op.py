@@ -13,7 +13,7 @@ from ...core.autograd import dense_like, distinct, first_derivative_only
 from ...core.dispatch import backend
 from ...core.registry import kernel_op, op
 from ...core.tensors import wide_dtype
-from ..logits.labels import flat_labels, sorted_out
+from ..logits.labels import classify_labels, flat_labels
 
 
 def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
@@ -28,7 +28,7 @@ def _forward(
     student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     losses, summary, factors, _ = _allocate(student, teacher, target, ignore_index)
-    labels, counted, stray = sorted_out(target, student.shape[-1], ignore_index)
+    labels, counted, stray = classify_labels(target, student.shape[-1], ignore_index)
     labels = torch.where(counted, labels, -1)
     backend("cross_entropy_tvd", student).forward(student, teacher, labels, losses, summary)
     factors.copy_(counted).masked_fill_(stray, math.nan)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import gradient_like, tracks
+from ...core.autograd import gradient_like, needs_grad
 from ...core.registry import kernel_op
 from ...core.tensors import Maybe, wide_dtype
 from ..logits.labels import counted_rows, flat_labels, row_factors
-from ..loss import Plan, can_be_early, differentiate
+from ..loss import LossPlan, can_be_early, differentiate
 from .reference import Measure
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
@@ -40,9 +40,9 @@ def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torc
 def _evaluate(name: str, a: Tensor, b: Tensor, factors: Tensor, measure: Measure, reduction: str) -> Tensor:
     reduce, a = reduction != "none", a.double() if b.dtype == torch.float64 else a  # a picks the back end
     # KL's gradient needs the target alone, so backward forms it for the bytes of a mere rescaling.
-    cheap_later = measure.kind in ("kl", "log_kl") and not tracks(b)
+    cheap_later = measure.kind in ("kl", "log_kl") and not needs_grad(b)
     early = reduce and not cheap_later and can_be_early((a, b))
-    plan = Plan(name, _op, (reduce, measure), (tracks(a), tracks(b)), reduce, early)
+    plan = LossPlan(name, _op, (reduce, measure), (needs_grad(a), needs_grad(b)), reduce, early)
     return differentiate(plan, None, a, b, factors)[0]
 
 

@@ -11,10 +11,10 @@ from ...core.kernels.elementary import exp_of_any_size, tanh
 from ...core.kernels.launch import as_rows, launch, power_of_two, warps
 from ...core.tensors import Maybe
 from ..norm import kernel as norm
-from ..norm.reference import Settings
+from ..norm.reference import NormSettings
 from ..rows.kernel import SLOTS, total
 from ..rows.launch import Formula, run
-from ..rows.reference import Spread
+from ..rows.reference import ParamLayout
 
 
 @triton.jit
@@ -129,14 +129,16 @@ _BACKWARD = {
 }
 
 
-def forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread, y: Tensor) -> None:
+def forward(
+    x: Tensor, parameters: list[Maybe], name: str, s: NormSettings, layout: ParamLayout, y: Tensor
+) -> None:
     f, known = _FORWARD.get(name) or norm.formula(s.center, s.round_first), None
     if name == "sparsemax":
         (rows, stride), width = as_rows(x), x.shape[-1]
         known = x.new_empty((x.numel() // width, SLOTS.value), dtype=torch.float32)
         block = min(4096, power_of_two(width))
         launch(_thresholds, (len(known),), rows, known, stride, width, block, num_warps=warps(block, 16))
-    run(f, spread, (s.eps, s.offset), (x, None, None, None), parameters, (y, None, None), known=known)
+    run(f, layout, (s.eps, s.offset), (x, None, None, None), parameters, (y, None, None), known=known)
 
 
 def backward(
@@ -144,12 +146,12 @@ def backward(
     dy: Tensor,
     parameters: list[Maybe],
     name: str,
-    s: Settings,
-    spread: Spread,
+    s: NormSettings,
+    layout: ParamLayout,
     dtype: torch.dtype,
     needs: list[bool],
     dx: Maybe,
     *gradients: Maybe,
 ) -> None:
     f = _BACKWARD.get(name) or norm.formula(s.center, s.round_first)
-    run(f, spread, (s.eps, s.offset), (x, None, dy, None), parameters, (None, None, dx), gradients)
+    run(f, layout, (s.eps, s.offset), (x, None, dy, None), parameters, (None, None, dx), gradients)

@@ -12,12 +12,12 @@ from ...core.autograd import autocast_dtype, dense_like, distinct, first_derivat
 from ...core.registry import kernel_op
 from ...core.tensors import Maybe
 from ..norm.op import Norm
-from ..norm.reference import Settings
-from ..rows.reference import Spread
+from ..norm.reference import NormSettings
+from ..rows.reference import ParamLayout
 
 
 @kernel_op("formulas", "forward")
-def _forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread) -> Tensor:
+def _forward(x: Tensor, parameters: list[Maybe], name: str, s: NormSettings, layout: ParamLayout) -> Tensor:
     return dense_like(x, s.dtype)
 
 
@@ -27,8 +27,8 @@ def _backward(
     dy: Tensor,
     parameters: list[Maybe],
     name: str,
-    s: Settings,
-    spread: Spread,
+    s: NormSettings,
+    layout: ParamLayout,
     dtype: torch.dtype,
     needs: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:
@@ -39,7 +39,7 @@ def _backward(
 
 class _OverRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[str, Settings, Spread], x: Tensor, *parameters: Any) -> Any:
+    def forward(ctx: Any, call: tuple[str, NormSettings, ParamLayout], x: Tensor, *parameters: Any) -> Any:
         y = _forward(x, list(parameters), *call)
         ctx.save_for_backward(y if call[0] in ("softmax", "sparsemax") else x, *parameters)
         ctx.call, ctx.dtype = call, x.dtype
@@ -53,8 +53,8 @@ class _OverRows(torch.autograd.Function):
         return None, *gradients[: 1 + len(parameters)]
 
 
-def _run(name: str, s: Settings, spread: Spread, x: Tensor, *parameters: Any) -> Tensor:
-    return _OverRows.apply((name, s, spread), *distinct(x, *parameters))
+def _run(name: str, s: NormSettings, layout: ParamLayout, x: Tensor, *parameters: Any) -> Tensor:
+    return _OverRows.apply((name, s, layout), *distinct(x, *parameters))
 
 
 def _check(x: Tensor, name: str, value: Tensor | None, shape: Any, because: str) -> None:
@@ -92,9 +92,11 @@ def group_norm(
     for name, vector in (("weight", weight), ("bias", bias)):
         _check(x, name, vector, x.shape[1:2], "the channels of x")
     repeat = x.shape[2:].numel()
-    s = Settings(_as_autocast_gives(x), eps=checks.number("eps", eps, 0), center=True)
+    s = NormSettings(_as_autocast_gives(x), eps=checks.number("eps", eps, 0), center=True)
     rows = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * repeat)
-    return _run("group_norm", s, Spread("gg", num_groups, True, repeat), rows, weight, bias).view(x.shape)
+    return _run("group_norm", s, ParamLayout("gg", num_groups, True, repeat), rows, weight, bias).view(
+        x.shape
+    )
 
 
 def modulated_rms_norm(
@@ -123,7 +125,7 @@ def modulated_rms_norm(
     _check(x, "shift", shift, scale.shape, "the shape of scale")
     s = s._replace(dtype=torch.promote_types(s.dtype, _promoted(scale, shift)))
     return _run(
-        "modulated_rms_norm", s, Spread("ccgg", scale.shape[:-1].numel()), x, weight, None, scale, shift
+        "modulated_rms_norm", s, ParamLayout("ccgg", scale.shape[:-1].numel()), x, weight, None, scale, shift
     )
 
 
@@ -134,10 +136,10 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float 
     checks.floating("weight", weight)
     _check(x, "weight", weight, (3,), "one for each power")
     s, bias = (
-        Settings(x.dtype, eps=checks.number("eps", eps, 0)),
+        NormSettings(x.dtype, eps=checks.number("eps", eps, 0)),
         None if bias is None else _scalar(x, "bias", bias),
     )
-    return _run("poly_norm", s, Spread("rrrr"), x, *weight.unbind(), bias)
+    return _run("poly_norm", s, ParamLayout("rrrr"), x, *weight.unbind(), bias)
 
 
 def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -147,22 +149,24 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     checks.floating("weight", weight)
     for name, vector in (("weight", weight), ("bias", bias)):
         _check(x, name, vector, x.shape[-1:], "the last dimension of x")
-    s = Settings(_promoted(x, weight, bias))
-    return _run("dyt", s, Spread("ccs"), x, weight, bias, _scalar(x, "alpha", alpha))
+    s = NormSettings(_promoted(x, weight, bias))
+    return _run("dyt", s, ParamLayout("ccs"), x, weight, bias, _scalar(x, "alpha", alpha))
 
 
 def relu_squared(x: Tensor) -> Tensor:
     """`relu(x)²`, in the dtype of `x`."""
     checks.floating("x", x)
-    return _run("relu_squared", Settings(x.dtype), Spread(), x) if x.dim() else relu_squared(x[None])[0]
+    return (
+        _run("relu_squared", NormSettings(x.dtype), ParamLayout(), x) if x.dim() else relu_squared(x[None])[0]
+    )
 
 
 def _along(name: str, x: Tensor, dim: int) -> Tensor:
     checks.floating("x", x)
     checks.has_features("x", x)
     checks.number("dim", checks.integer("dim", dim), -x.dim(), x.dim() - 1)
-    s = Settings(_as_autocast_gives(x) if name == "softmax" else x.dtype)
-    return _run(name, s, Spread(), x.movedim(dim, -1)).movedim(-1, dim)
+    s = NormSettings(_as_autocast_gives(x) if name == "softmax" else x.dtype)
+    return _run(name, s, ParamLayout(), x.movedim(dim, -1)).movedim(-1, dim)
 
 
 def softmax(x: Tensor, dim: int = -1) -> Tensor:

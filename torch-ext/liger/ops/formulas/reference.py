@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from ...core.tensors import Maybe
-from ..norm.reference import Settings, normalised, through_norm
-from ..rows.reference import Spread
+from ..norm.reference import NormSettings, normalised, through_norm
+from ..rows.reference import ParamLayout
 
 
 def _or(value: Any, default: float) -> Any:
     return default if value is None else value
 
 
-def _norm(x: Tensor, parameters: list[Any], s: Settings, dtypes: Any = None) -> Any:
+def _norm(x: Tensor, parameters: list[Any], s: NormSettings, dtypes: Any = None) -> Any:
     """`dtypes` are those to which the normed x and the gain are rounded before they meet."""
     w, b, scale, shift = (*parameters, None, None)[:4]
     normed, rstd = normalised(x, s.eps, s.center)
@@ -33,7 +33,7 @@ def _norm(x: Tensor, parameters: list[Any], s: Settings, dtypes: Any = None) -> 
     return affine * factor + _or(shift, 0), gradients
 
 
-def _poly_norm(x: Tensor, parameters: list[Any], s: Settings) -> Any:
+def _poly_norm(x: Tensor, parameters: list[Any], s: NormSettings) -> Any:
     """y = w₀ rms(x³) + w₁ rms(x²) + w₂ rms(x) + b."""
     terms = [(power, w, *normalised(x**power, s.eps, False)) for power, w in zip((3, 2, 1), parameters)]
 
@@ -80,18 +80,20 @@ _BACKWARD: dict[str, Any] = {
 }
 
 
-def _evaluate(formula: Any, x: Tensor, parameters: list[Any], s: Settings, spread: Spread) -> Any:
-    rows = spread.rows(x)
+def _evaluate(formula: Any, x: Tensor, parameters: list[Any], s: NormSettings, layout: ParamLayout) -> Any:
+    rows = layout.rows(x)
     if x.numel() == 0:
         return rows, lambda dy: (dy,) * 5
-    values = [spread.broadcast(p, kind, x.shape[-1]) for p, kind in zip(parameters, spread.kinds)]
+    values = [layout.broadcast(p, kind, x.shape[-1]) for p, kind in zip(parameters, layout.kinds)]
     return (
         _norm(rows, values, s, (x.dtype, parameters[0].dtype)) if s.round_first else formula(rows, values, s)
     )
 
 
-def forward(x: Tensor, parameters: list[Maybe], name: str, s: Settings, spread: Spread, y: Tensor) -> None:
-    y.copy_(_evaluate(_FORWARD[name], x, parameters, s, spread)[0].reshape(y.shape))
+def forward(
+    x: Tensor, parameters: list[Maybe], name: str, s: NormSettings, layout: ParamLayout, y: Tensor
+) -> None:
+    y.copy_(_evaluate(_FORWARD[name], x, parameters, s, layout)[0].reshape(y.shape))
 
 
 def backward(
@@ -99,16 +101,16 @@ def backward(
     dy: Tensor,
     parameters: list[Maybe],
     name: str,
-    s: Settings,
-    spread: Spread,
+    s: NormSettings,
+    layout: ParamLayout,
     dtype: torch.dtype,
     needs: list[bool],
     dx: Maybe,
     *gradients: Maybe,
 ) -> None:
-    through, *shares = _evaluate(_BACKWARD[name], x, parameters, s, spread)[1](spread.rows(dy))
+    through, *shares = _evaluate(_BACKWARD[name], x, parameters, s, layout)[1](layout.rows(dy))
     if dx is not None:
         dx.copy_(through.reshape(dx.shape))
-    for share, kind, gradient in zip(shares, spread.kinds, gradients):
+    for share, kind, gradient in zip(shares, layout.kinds, gradients):
         if gradient is not None:
-            spread.gather(share, kind, gradient)
+            layout.gather(share, kind, gradient)

@@ -16,7 +16,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ...core.kernels.elementary import exp
 from ...core.kernels.launch import cdiv, hardware, launch_often
 from ..logits.kernel import capped, times_exp
-from ..logits.reference import Finish
+from ..logits.reference import LogitTransform
 from .kernel import halves, place
 
 
@@ -30,9 +30,9 @@ class _Tiling(NamedTuple):
     programs_per_processor: int = 1
 
 
-def _tiling(hidden: int, finish: Finish) -> _Tiling:
+def _tiling(hidden: int, transform: LogitTransform) -> _Tiling:
     """Over a short sum the epilogue counts, and a second program's products can hide it."""
-    short = hidden <= 1024 and finish.softcap is None  # which needs more registers
+    short = hidden <= 1024 and transform.softcap is None  # which needs more registers
     return _Tiling(n=128, warps=4, programs_per_processor=2) if short else _Tiling()
 
 
@@ -171,13 +171,13 @@ def _exponentials(
                 tl.store(summed + slots, left_summed + right_summed, inside)
 
 
-def column_tiles(weight: Tensor, finish: Finish) -> int:
-    return cdiv(weight.shape[0], _tiling(weight.shape[1], finish).n)
+def column_tiles(weight: Tensor, transform: LogitTransform) -> int:
+    return cdiv(weight.shape[0], _tiling(weight.shape[1], transform).n)
 
 
-def prepared(x: Tensor, weight: Tensor, finish: Finish, out: Tensor | None) -> Any:
+def prepared(x: Tensor, weight: Tensor, transform: LogitTransform, out: Tensor | None) -> Any:
     """A function that launches the GEMM, given its arguments from `labels` to `used`."""
-    t, (n_rows, hidden), vocabulary = _tiling(x.shape[1], finish), x.shape, weight.shape[0]
+    t, (n_rows, hidden), vocabulary = _tiling(x.shape[1], transform), x.shape, weight.shape[0]
     descriptors = (
         TensorDescriptor.from_tensor(x, [t.m, t.k]),
         TensorDescriptor.from_tensor(weight, [t.n, t.k]),
@@ -186,6 +186,6 @@ def prepared(x: Tensor, weight: Tensor, finish: Finish, out: Tensor | None) -> A
     most = hardware(x.device).processors * t.programs_per_processor
     return lambda *tensors: launch_often(
         _exponentials, (min(most, cdiv(n_rows, t.m) * cdiv(vocabulary, t.n)),),
-        (*tensors, finish.bias), n_rows, *finish[1:], vocabulary, hidden, t.m, t.n, t.k, t.group,
+        (*tensors, transform.bias), n_rows, *transform[1:], vocabulary, hidden, t.m, t.n, t.k, t.group,
         descriptors=descriptors, num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip

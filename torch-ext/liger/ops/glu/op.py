@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import dense_like, distinct, first_derivative_only, gradient_like, tracks
+from ...core.autograd import dense_like, distinct, first_derivative_only, gradient_like, needs_grad
 from ...core.registry import kernel_op
 from ...core.sharding import by_rows, is_dtensor
 from ...core.tensors import Maybe
@@ -57,7 +57,7 @@ def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     checks.floating("up", up, ("gate", gate))
     checks.same_dtype("up", up, "gate", gate)
     checks.shape("up", up, gate.shape, "the shape of gate")
-    if tracks(gate) or tracks(up):
+    if needs_grad(gate) or needs_grad(up):
         return _GLU.apply(*distinct(gate, up), None, None, activation)
     return _forward(gate, up, activation)
 
@@ -76,7 +76,7 @@ def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: torch.
         regular = gate.shape[-1] % 2 == 0
     else:
         regular = (up.shape, up.dtype, up.device) == (gate.shape, gate.dtype, gate.device)
-    if not (regular and tracks(gate) and linear.is_plain(gate) and (up is None or linear.is_plain(up))):
+    if not (regular and needs_grad(gate) and linear.is_plain(gate) and (up is None or linear.is_plain(up))):
         return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
     # A checkpoint stops its replay before a last `Linear`, but would have to run all of a `Function`.
     found = None if linear.saving_is_hooked() else linear.parameters([down], gate.dtype, gate)

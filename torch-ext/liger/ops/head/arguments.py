@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import autocast_dtype, tracks
-from ..loss import Plan, can_be_early
+from ...core.autograd import autocast_dtype, needs_grad
+from ..loss import LossPlan, can_be_early
 
 #: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
 DEFAULT_SCRATCH_BYTES = 640 << 20
@@ -78,9 +78,9 @@ class Scaling(NamedTuple):
         return Scaling(checks.number(f"{side}logit_scale", self.logit_scale) / temperature, softcap)
 
 
-def plan(name: str, op: Any, settings: tuple[Any, ...], operands: Operands, reduction: str) -> Plan:
+def plan(name: str, op: Any, settings: tuple[Any, ...], operands: Operands, reduction: str) -> LossPlan:
     """Gradients formed in forward can be scaled afterwards: all by a scalar, or dX alone by row."""
-    needs, reduced = tuple(tracks(t) for t in operands), reduction != "none"
-    return Plan(
+    needs, reduced = tuple(needs_grad(t) for t in operands), reduction != "none"
+    return LossPlan(
         name, op, settings, needs, reduced, can_be_early(operands) and (reduced or not any(needs[1:]))
     )

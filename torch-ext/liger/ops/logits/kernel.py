@@ -46,13 +46,13 @@ def capped(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tuple[tl.ten
 
 @triton.jit
 def load_logits(
-    row: tl.tensor, cols: tl.tensor, finish: tl.tensor, VOCABULARY: tl.constexpr
+    row: tl.tensor, cols: tl.tensor, transform: tl.tensor, VOCABULARY: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Logits in fp32, 0 past the row's end, and their slope. `finish` is (bias, scale, softcap)."""
+    """Logits in fp32, 0 past the row's end, and their slope. `transform` is (bias, scale, softcap)."""
     raw = tl.load(row + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
-    if finish[0] is not None:
-        raw += tl.load(finish[0] + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
-    return capped(raw, finish[1], finish[2])
+    if transform[0] is not None:
+        raw += tl.load(transform[0] + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
+    return capped(raw, transform[1], transform[2])
 
 
 @triton.jit
@@ -68,25 +68,25 @@ def start_lanes(LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def cooled(logits: tl.tensor, coolness: tl.tensor) -> tl.tensor:
-    """`coolness` is 1 / temperature, or None for 1."""
-    if coolness is not None:
-        logits = logits * coolness
+def tempered(logits: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
+    """`inv_temperature` is 1 / temperature, or None for 1."""
+    if inv_temperature is not None:
+        logits = logits * inv_temperature
     return logits
 
 
 @triton.jit
 def add_to_lanes(
-    peaks: tl.tensor, sums: tl.tensor, z: tl.tensor, mask: tl.tensor, coolness: tl.tensor
+    peaks: tl.tensor, sums: tl.tensor, z: tl.tensor, mask: tl.tensor, inv_temperature: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each lane's maximum and its Σ exp(cooled(z - maximum)), with the block's `z[mask]` added."""
+    """Each lane's maximum and its Σ exp(tempered(z - maximum)), with the block's `z[mask]` added."""
     z = tl.where(mask, z, -float("inf"))
     tops = tl.maximum(peaks, tl.max(z, 1))
-    added = tl.sum(exp(cooled(z - tops[:, None], coolness)), 1)
-    return tops, sums * exp(cooled(peaks - tops, coolness)) + added
+    added = tl.sum(exp(tempered(z - tops[:, None], inv_temperature)), 1)
+    return tops, sums * exp(tempered(peaks - tops, inv_temperature)) + added
 
 
 @triton.jit
-def merge_lanes(peaks: tl.tensor, sums: tl.tensor, coolness: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def merge_lanes(peaks: tl.tensor, sums: tl.tensor, inv_temperature: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     peak = tl.max(peaks)
-    return peak, tl.sum(sums * exp(cooled(peaks - peak, coolness)))
+    return peak, tl.sum(sums * exp(tempered(peaks - peak, inv_temperature)))

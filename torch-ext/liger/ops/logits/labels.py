@@ -24,7 +24,7 @@ def flat_labels(name: str, labels: Any, x_name: str, x: Tensor) -> Tensor:
     return to_device_of(x, labels).long().reshape(-1)
 
 
-def sorted_out(target: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+def classify_labels(target: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
     """A class to read for each token, whether the token counts, and whether its label is stray.
 
     To raise on an accelerator, the host would have to wait. There the caller gives a stray label NaN.

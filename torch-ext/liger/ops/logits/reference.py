@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.tensors import dense, wide_dtype
 
 
-class Finish(NamedTuple):
+class LogitTransform(NamedTuple):
     """None switches a step off."""
 
     bias: Tensor | None = None
@@ -17,17 +17,17 @@ class Finish(NamedTuple):
     softcap: float | None = None
 
     @staticmethod
-    def of(bias: Tensor | None, scale: float, softcap: float | None) -> Finish:
-        return Finish(dense(bias), None if scale == 1 else scale, softcap)
+    def of(bias: Tensor | None, scale: float, softcap: float | None) -> LogitTransform:
+        return LogitTransform(dense(bias), None if scale == 1 else scale, softcap)
 
 
-def finished(raw: Tensor, finish: Finish) -> tuple[Tensor, Tensor | float]:
+def transformed(raw: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor | float]:
     """z as a new matrix in fp32, and its derivative with respect to `raw`."""
     z = raw.new_empty(raw.shape, dtype=wide_dtype(raw.dtype)).copy_(raw).view(-1, raw.shape[-1])
-    scale = 1.0 if finish.scale is None else finish.scale
-    if finish.bias is not None:
-        z += finish.bias
-    if finish.softcap is None:
+    scale = 1.0 if transform.scale is None else transform.scale
+    if transform.bias is not None:
+        z += transform.bias
+    if transform.softcap is None:
         return z if scale == 1 else z.mul_(scale), scale
-    slope = z.mul_(scale / finish.softcap).tanh_().square().sub_(1).mul_(-scale)
-    return z.mul_(finish.softcap), slope
+    slope = z.mul_(scale / transform.softcap).tanh_().square().sub_(1).mul_(-scale)
+    return z.mul_(transform.softcap), slope

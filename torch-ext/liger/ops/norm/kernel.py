@@ -18,10 +18,10 @@ from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
 from ..rows.kernel import total
 from ..rows.launch import Formula, run
-from ..rows.reference import Spread
-from .reference import Settings
+from ..rows.reference import ParamLayout
+from .reference import NormSettings
 
-_SPREAD = Spread("cc")
+_LAYOUT = ParamLayout("cc")
 
 
 @triton.jit
@@ -79,10 +79,10 @@ def formula(center: bool, round_first: bool) -> Formula:
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings, y: Tensor, summed: Maybe
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Tensor, summed: Maybe
 ) -> None:
     f = formula(s.center, s.round_first)
-    run(f, _SPREAD, (s.eps, s.offset), (x, residual, None, None), (weight, bias), (y, summed, None))
+    run(f, _LAYOUT, (s.eps, s.offset), (x, residual, None, None), (weight, bias), (y, summed, None))
 
 
 def backward(
@@ -91,9 +91,9 @@ def backward(
     bias: Maybe,
     dy: Tensor,
     dsummed: Maybe,
-    s: Settings,
+    s: NormSettings,
     needs: list[bool],
     *outputs: Maybe,
 ) -> None:
     f, (dx, dw, db, y) = formula(s.center, s.round_first), outputs
-    run(f, _SPREAD, (s.eps, s.offset), (x, None, dy, dsummed), (weight, bias), (y, None, dx), (dw, db))
+    run(f, _LAYOUT, (s.eps, s.offset), (x, None, dy, dsummed), (weight, bias), (y, None, dx), (dw, db))

@@ -14,12 +14,12 @@ from ...core.autograd import (
     distinct,
     first_derivative_only,
     gradient_like,
-    tracks,
+    needs_grad,
 )
 from ...core.registry import kernel_op
 from ...core.sharding import by_rows, is_dtensor
 from ...core.tensors import Maybe
-from .reference import Settings, rounding
+from .reference import NormSettings, rounding
 
 CASTING_MODES = ("llama", "gemma", "none")
 
@@ -35,7 +35,7 @@ class Norm(NamedTuple):
     casting_mode: str
     follows_autocast: bool = False  # it gives fp32 where autocast gives that to `F.layer_norm`
 
-    def settings(self, x: Tensor, dtype: torch.dtype) -> Settings:
+    def settings(self, x: Tensor, dtype: torch.dtype) -> NormSettings:
         """Checks the norm against rows like `x`, which will be in `dtype`."""
         checks.has_features("x", x)
         checks.one_of("casting_mode", self.casting_mode, CASTING_MODES)
@@ -47,11 +47,11 @@ class Norm(NamedTuple):
         if self.follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
             dtype = torch.float32
         eps, offset = checks.number("eps", self.eps, 0), checks.number("offset", self.offset)
-        return Settings(dtype, round_first, eps, offset, self.center)
+        return NormSettings(dtype, round_first, eps, offset, self.center)
 
 
 @kernel_op("norm", "forward")
-def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings) -> tuple[Tensor, Maybe]:
+def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings) -> tuple[Tensor, Maybe]:
     """y, and the sum that it is the norm of."""
     summed = None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
     return dense_like(x, s.dtype), summed
@@ -59,7 +59,7 @@ def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings)
 
 @kernel_op("norm", "backward")
 def backward(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, s: Settings, needs: list[bool]
+    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, s: NormSettings, needs: list[bool]
 ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
     """The three gradients, and y again."""
     dx, dweight, dbias, y = map(gradient_like, (x, weight, bias, dy), needs)
@@ -68,7 +68,7 @@ def backward(
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, s: Settings) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, s: NormSettings) -> Any:
         ctx.save_for_backward(x, weight, bias)
         ctx.settings = s
         return forward(x, None, weight, bias, s)[0]
@@ -88,7 +88,7 @@ def norm(x: Tensor, n: Norm) -> Tensor:
         # Attention's heads-first view: norm the rows where they lie, and keep their layout.
         return norm(x.transpose(-2, -3), n).transpose(-2, -3)
     settings = n.settings(x, x.dtype)
-    if tracks(x) or tracks(n.weight) or tracks(n.bias):
+    if needs_grad(x) or needs_grad(n.weight) or needs_grad(n.bias):
         return _Norm.apply(*distinct(x, n.weight, n.bias), settings)
     return forward(x, None, n.weight, n.bias, settings)[0]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.tensors import Maybe, widen
 
 
-class Settings(NamedTuple):
+class NormSettings(NamedTuple):
     """What every op over rows is told. One that is no norm reads only `dtype`, and perhaps `eps`."""
 
     dtype: torch.dtype  # of y
@@ -21,7 +21,7 @@ class Settings(NamedTuple):
 
 
 def rounding(x: torch.dtype, weight: Tensor | None, casting_mode: str) -> tuple[torch.dtype, bool]:
-    """A casting mode as the first two of `Settings`."""
+    """A casting mode as the first two of `NormSettings`."""
     if weight is None or casting_mode == "gemma":
         return x, False
     return torch.promote_types(x, weight.dtype), casting_mode == "llama"
@@ -42,7 +42,7 @@ def through_norm(g: Tensor, normed: Tensor, rstd: Tensor, center: bool) -> Tenso
     return rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along)
 
 
-def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, s: Settings) -> Tensor:
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, s: NormSettings) -> Tensor:
     y, _ = normalised(x, s.eps, s.center)
     if weight is not None:
         y = y.to(x.dtype) * (s.offset + weight) if s.round_first else y * (s.offset + widen(weight))
@@ -50,7 +50,7 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, s: Settings) -> 
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: Settings, y: Tensor, summed: Maybe
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Tensor, summed: Maybe
 ) -> None:
     y.copy_(norm(x if residual is None else torch.add(x, residual, out=summed), weight, bias, s))
 
@@ -61,7 +61,7 @@ def backward(
     bias: Maybe,
     dy: Tensor,
     dsummed: Maybe,
-    s: Settings,
+    s: NormSettings,
     needs: list[bool],
     *outputs: Maybe,
 ) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...core.kernels.launch import cdiv, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import indices, partials, sum_partials
 from ...core.tensors import Maybe, dense
-from ..norm.reference import Settings
+from ..norm.reference import NormSettings
 from ..rope.kernel import dense_features, load_angles, load_pairs, rotate, store_pairs, table_strides
 from ..rope.reference import Pairing, Turn
 
@@ -126,7 +126,7 @@ def _backward(
 
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    p: Pairing, s: Settings, q_out: Tensor, k_out: Tensor,
+    p: Pairing, s: NormSettings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
     weights, norm = (dense(q_weight), dense(k_weight)), (s.eps, s.offset, s.round_first, s.dtype != q.dtype)
     rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, weights, norm)
@@ -134,7 +134,7 @@ def forward(
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
     dq: Maybe, dk: Maybe, dweights: Maybe,
 ) -> None:  # fmt: skip
     batch, q_heads, length, width = q.shape

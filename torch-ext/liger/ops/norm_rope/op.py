@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.autograd import distinct, first_derivative_only, tracks
+from ...core.autograd import distinct, first_derivative_only, needs_grad
 from ...core.registry import kernel_op
 from ...core.sharding import is_dtensor
 from ...core.tensors import Maybe
 from ..norm.op import Norm, norm
-from ..norm.reference import Settings
+from ..norm.reference import NormSettings
 from ..recompute import recomputed
 from ..rope import op as rope
 from ..rope.reference import Pairing
@@ -30,7 +30,7 @@ def _forward(
     cos: Tensor,
     sin: Tensor,
     p: Pairing,
-    s: Settings,
+    s: NormSettings,
 ) -> tuple[Tensor, Tensor]:
     dtype = torch.promote_types(s.dtype, cos.dtype)
     return rope.heads_like(q, q.is_contiguous(), dtype), rope.heads_like(k, k.is_contiguous(), dtype)
@@ -39,7 +39,7 @@ def _forward(
 @kernel_op("norm_rope", "backward")
 def _backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe]:  # fmt: skip
     dq, dk = (rope.heads_like(x if needs[0] else None, x.is_contiguous(), q.dtype) for x in (q, k))
     return dq, dk, q_weight.new_empty((2, q_weight.shape[0])) if needs[1] else None
@@ -47,7 +47,7 @@ def _backward(
 
 class _NormRope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Pairing, Settings], *tensors: Tensor) -> Any:
+    def forward(ctx: Any, settings: tuple[Pairing, NormSettings], *tensors: Tensor) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.settings = settings
         return _forward(*tensors, *settings)
@@ -84,7 +84,7 @@ def norm_rope(
         and not is_dtensor(q)
         and rope.check(xs, cos, sin, unsqueeze_dim, half_width) is None
         and cos.shape[-1] * (2 if half_width else 1) == q.shape[-1]
-        and not (tracks(cos) or tracks(sin))
+        and not (needs_grad(cos) or needs_grad(sin))
     ):
         q, k = rope.rotate(list(map(norm, xs, norms)), cos, sin, unsqueeze_dim, interleaved, half_width)
         return q, k, contextlib.nullcontext()

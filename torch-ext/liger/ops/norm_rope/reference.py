@@ -6,13 +6,13 @@ from torch import Tensor
 
 from ...core.tensors import Maybe
 from ..norm import reference as norm
-from ..norm.reference import Settings
+from ..norm.reference import NormSettings
 from ..rope.reference import Pairing, rope
 
 
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    p: Pairing, s: Settings, q_out: Tensor, k_out: Tensor,
+    p: Pairing, s: NormSettings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
     for x, weight, out in ((q, q_weight, q_out), (k, k_weight, k_out)):
         out.copy_(rope(norm.norm(x, weight, None, s), cos, sin, *p))
@@ -20,7 +20,7 @@ def forward(
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: Settings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
     dq: Maybe, dk: Maybe, dweights: Maybe,
 ) -> None:  # fmt: skip
     dws = (None, None) if dweights is None else dweights.unbind()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct, first_derivative_only, tracks
+from ...core.autograd import distinct, first_derivative_only, needs_grad
 from ...core.registry import kernel_op
 from ...core.tensors import Maybe
 from .reference import Pairing, Turn, table_gradients
@@ -60,7 +60,7 @@ class _Rope(torch.autograd.Function):
 
 def _run(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
     """Rotate (batch, heads, length, features) by tables of (batch or 1, length or 1, angles)."""
-    run = _Rope.apply if tracks(q) or tracks(cos) or tracks(sin) else _forward
+    run = _Rope.apply if needs_grad(q) or needs_grad(cos) or needs_grad(sin) else _forward
     q, k, cos, sin = distinct(q, k, cos, sin)
     return run(q, k, cos, sin, p)
 
@@ -93,7 +93,7 @@ def _check_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width
 
 def _share_a_launch(q: Tensor, k: Tensor) -> bool:
     same_tokens = q.dim() == k.dim() and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
-    return same_tokens and q.dtype == k.dtype and tracks(q) == tracks(k)
+    return same_tokens and q.dtype == k.dtype and needs_grad(q) == needs_grad(k)
 
 
 def check(xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, half_width: bool) -> int | None:

@@ -144,32 +144,32 @@ def over_rows(
     known0: tl.tensor, known1: tl.tensor, own: tl.tensor,
     strides: tl.tensor, sizes: tl.tensor, numbers: tl.tensor,
     width: tl.tensor, n_rows: tl.tensor, programs: tl.tensor,
-    FORMULA: tl.constexpr, FLAGS: tl.constexpr, SPREAD: tl.constexpr, TILING: tl.constexpr,
+    FORMULA: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, TILING: tl.constexpr,
 ) -> None:  # fmt: skip
     """`n_rows` are those of one group, and `programs` share one block of their columns."""
     ROWS: tl.constexpr = TILING[0]
     BLOCK: tl.constexpr = TILING[1]
     STAGES: tl.constexpr = TILING[2]
-    KIND0: tl.constexpr = SPREAD[0]
-    KIND1: tl.constexpr = SPREAD[1]
-    KIND2: tl.constexpr = SPREAD[2]
-    KIND3: tl.constexpr = SPREAD[3]
+    KIND0: tl.constexpr = LAYOUT[0]
+    KIND1: tl.constexpr = LAYOUT[1]
+    KIND2: tl.constexpr = LAYOUT[2]
+    KIND3: tl.constexpr = LAYOUT[3]
     groups, blocks = sizes[0], sizes[1]
     block = (tl.program_id(0) % blocks).to(tl.int64)  # neighbouring programs read neighbouring memory
     group = (tl.program_id(0) // blocks % groups).to(tl.int64)
     program = tl.program_id(0) // blocks // groups
     cols = indices(block, BLOCK)
     parameters = (  # Triton 3.6 takes an argument that is None into a tuple, but not the literal
-        p0 if p0 is None else _parameter(p0, (group, block, width, sizes[2]), KIND0, BLOCK, SPREAD[5]),
-        p1 if p1 is None else _parameter(p1, (group, block, width, sizes[2]), KIND1, BLOCK, SPREAD[5]),
-        p2 if p2 is None else _parameter(p2, (group, block, width, sizes[2]), KIND2, BLOCK, SPREAD[5]),
-        p3 if p3 is None else _parameter(p3, (group, block, width, sizes[2]), KIND3, BLOCK, SPREAD[5]),
+        p0 if p0 is None else _parameter(p0, (group, block, width, sizes[2]), KIND0, BLOCK, LAYOUT[5]),
+        p1 if p1 is None else _parameter(p1, (group, block, width, sizes[2]), KIND1, BLOCK, LAYOUT[5]),
+        p2 if p2 is None else _parameter(p2, (group, block, width, sizes[2]), KIND2, BLOCK, LAYOUT[5]),
+        p3 if p3 is None else _parameter(p3, (group, block, width, sizes[2]), KIND3, BLOCK, LAYOUT[5]),
     )
     inputs, outputs = (x, residual, dy, dsummed), (y, summed, dx)
     sums = (known0, known1, own if own is None else own + block * SLOTS, blocks)
     like = (x if summed is None else summed, p0)
     if STAGES == 0:
-        rows, inside = _rows_of(program, group, groups, n_rows, ROWS, SPREAD[4])
+        rows, inside = _rows_of(program, group, groups, n_rows, ROWS, LAYOUT[4])
         _tile(
             inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
             FORMULA, FLAGS,
@@ -180,14 +180,14 @@ def over_rows(
         tiles = tl.cdiv(n_rows, ROWS)
         for tile in tl.range(program, tiles, programs, num_stages=STAGES):
             # From the end: what was written last is still in L2.
-            rows, inside = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, SPREAD[4])
+            rows, inside = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, LAYOUT[4])
             s0, s1, s2, s3 = _tile(
                 inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
                 FORMULA, FLAGS,
             )  # fmt: skip
             a0, a1, a2, a3 = a0 + s0, a1 + s1, a2 + s2, a3 + s3
         at = program.to(tl.int64) * groups + group
-        _store_share(d0, a0, (at, block, blocks, width), KIND0, SPREAD[5])
-        _store_share(d1, a1, (at, block, blocks, width), KIND1, SPREAD[5])
-        _store_share(d2, a2, (at, block, blocks, width), KIND2, SPREAD[5])
-        _store_share(d3, a3, (at, block, blocks, width), KIND3, SPREAD[5])
+        _store_share(d0, a0, (at, block, blocks, width), KIND0, LAYOUT[5])
+        _store_share(d1, a1, (at, block, blocks, width), KIND1, LAYOUT[5])
+        _store_share(d2, a2, (at, block, blocks, width), KIND2, LAYOUT[5])
+        _store_share(d3, a3, (at, block, blocks, width), KIND3, LAYOUT[5])

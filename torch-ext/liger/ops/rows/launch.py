@@ -16,7 +16,7 @@ from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_
 from ...core.kernels.tiles import sum_partials
 from ...core.tensors import dense
 from .kernel import SLOTS, over_rows
-from .reference import Spread
+from .reference import ParamLayout
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,12 +36,12 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(
-    width: int, levels: int, vectors: int, read_bytes: int, stays: bool, backward: bool, nvidia: bool
+    width: int, levels: int, vectors: int, read_bytes: int, persistent: bool, backward: bool, nvidia: bool
 ) -> _Tiling:
     """`vectors` are parameters that take registers. `read_bytes` is one element of each input together."""
-    widest = 2048 if levels == 0 else 8192 if stays else 32768
+    widest = 2048 if levels == 0 else 8192 if persistent else 32768
     block = power_of_two(width) if width <= widest else min(widest, 4096)
-    if not stays:
+    if not persistent:
         rows = max(1, 2048 // block)
         return _Tiling(rows, block, 0, warps(rows * block, 16))
     # A second level has as many barriers again, and each costs the less the fewer warps share a row.
@@ -63,7 +63,7 @@ def _tiling(
     return _Tiling(tile // block, block, stages, warps(tile, per_thread), programs)
 
 
-class _Plan(NamedTuple):
+class _RowPlan(NamedTuple):
     tiling: _Tiling
     summing: _Tiling  # of a pass that only finds the sums of wide rows
     blocks: int
@@ -75,20 +75,24 @@ class _Plan(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _plan(f: Formula, s: Spread, width: int, read_bytes: int, backward: bool, device: torch.device) -> _Plan:
+def _plan(
+    f: Formula, s: ParamLayout, width: int, read_bytes: int, backward: bool, device: torch.device
+) -> _RowPlan:
     machine = hardware(device)
     # In forward too, if its group's parameters would cost a program more than its one tile.
-    stays = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
+    persistent = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
     vectors = s.kinds.count("c") + s.kinds.count("g")
-    t = _tiling(width, len(f.levels), vectors, read_bytes, stays, backward, machine.nvidia)
+    t = _tiling(width, len(f.levels), vectors, read_bytes, persistent, backward, machine.nvidia)
     blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, t.block)
     # In a pass for sums, staying pays only where finding each column's parameter takes a division.
     summing = t if fold < min(s.repeat, 16) else _Tiling(1, t.block, 0, 4)
-    most = max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if stays else 2**31
+    most = (
+        max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if persistent else 2**31
+    )
     constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold))
     # A width that changes with the data must not compile anew.
     given_width = tl.constexpr(width) if s.kinds[:1] == "c" else width
-    return _Plan(t, summing, blocks, most, fold, given_width, constants, object())
+    return _RowPlan(t, summing, blocks, most, fold, given_width, constants, object())
 
 
 def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
@@ -102,7 +106,7 @@ def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
 
 def run(
     f: Formula,
-    s: Spread,
+    s: ParamLayout,
     numbers: tuple[float, ...],
     inputs: Sequence[Any],
     parameters: Sequence[Any],

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...core.tensors import widen
 
 
-class Spread(NamedTuple):
+class ParamLayout(NamedTuple):
     """`kinds` has a letter for each parameter.
 
     "c" has a value for each column. "g" has values of its own for each group of rows, and each of them

@@ -1,6 +1,6 @@
 """Cross entropy's gradient straight from the epilogue of the logits' GEMM, on Hopper in bf16.
 
-`gemm/logits_kernel.py` stores exp(z - shift). The shift must be known before the row is: it is the label's logit,
+The logits' GEMM stores exp(z - shift). The shift must be known before the row is: it is the label's logit,
 computed first. A row's normalisation is returned as a factor for the caller to fold into the next GEMMs.
 
 Where another logit exceeds the label's by more than `_HEADROOM`, the exponentials would leave
@@ -23,7 +23,7 @@ from ...cross_entropy.kernel import finish_row
 from ...cross_entropy.reference import Options, Tokens
 from ...gemm import logits_kernel as head_gemm
 from ...logits.kernel import capped, times_exp
-from ...logits.reference import Finish
+from ...logits.reference import LogitTransform
 from ..token_stats.reference import Moments
 
 # e⁵⁰ is 2⁷², which leaves the row's factor, 1 / (sum * tokens), far above 2⁻¹²⁶.
@@ -162,16 +162,16 @@ def supports(weight: Tensor, o: Options) -> bool:
 
 
 def from_slopes(
-    x: Tensor, weight: Tensor, finish: Finish, labels: Tensor, slopes: Tensor, out: Tensor
+    x: Tensor, weight: Tensor, transform: LogitTransform, labels: Tensor, slopes: Tensor, out: Tensor
 ) -> None:
     """Fill `out` with the gradient. `slopes` holds each token's four, and then its tilt."""
-    head_gemm.prepared(x, weight, finish, out)(labels, slopes, *[None] * 6)
+    head_gemm.prepared(x, weight, transform, out)(labels, slopes, *[None] * 6)
 
 
 def from_hidden(
     x: Tensor,
     weight: Tensor,
-    finish: Finish,
+    transform: LogitTransform,
     tokens: Tokens,
     o: Options,
     out: Tensor | None,
@@ -182,9 +182,9 @@ def from_hidden(
 
     All tokens after the first `used` are ignored ones, and the GEMM leaves out their tiles.
     """
-    bias, scale, softcap = finish
+    bias, scale, softcap = transform
     n_rows, hidden = x.shape
-    tiles = head_gemm.column_tiles(weight, finish)
+    tiles = head_gemm.column_tiles(weight, transform)
     row = tiles, power_of_two(tiles)
     picked, shifts, factors = (x.new_empty(n_rows, dtype=torch.float32) for _ in range(3))
     sums, peaks = (x.new_empty((n_rows, tiles), dtype=torch.float32) for _ in range(2))
@@ -192,7 +192,14 @@ def from_hidden(
     summed = torch.empty_like(sums) if moments and moments.mean else None
     launches = x.new_empty(2, dtype=torch.int32)
     exponentials = partial(
-        head_gemm.prepared(x, weight, finish, out), tokens.labels, None, shifts, sums, peaks, tilted, summed
+        head_gemm.prepared(x, weight, transform, out),
+        tokens.labels,
+        None,
+        shifts,
+        sums,
+        peaks,
+        tilted,
+        summed,
     )
 
     launch_often(

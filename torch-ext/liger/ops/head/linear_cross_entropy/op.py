@@ -12,8 +12,8 @@ from ....core.dispatch import backend
 from ....core.registry import op
 from ....core.tensors import Maybe
 from ...cross_entropy import terms
-from ...cross_entropy.terms import Result, Settings
-from ...logits.reference import Finish
+from ...cross_entropy.terms import CrossEntropySettings, Result
+from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
 from ..arguments import Memory
@@ -27,14 +27,14 @@ def _fake(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *rest: Any) ->
 @op("linear_cross_entropy", _fake)
 def _op(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, class_weight: Maybe, token_weight: Maybe,
-    needs: list[bool], memory: Memory, skip_ignored: bool | None, s: Settings,
+    needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
 ) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
     """What `terms.collect` gives, and the three gradients."""
     part = s.part()
     widest = weight if part is None else weight[:1].expand(part.most, -1)  # all ranks cut the same chunks
     working = backend("cross_entropy", weight).WORKING_BYTES
     size = chunks.tokens_per_chunk(len(x), [widest], working, memory.scratch_bytes)
-    finish, o = Finish.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
+    transform, o = LogitTransform.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
     fused = chunks.epilogue_for(weight, o) if part is None and not s.predict else None
     skips = fused is not None if skip_ignored is None else skip_ignored
     skipping = chunks.Skipping.of(target != s.ignore_index, size) if skips else None
@@ -50,14 +50,14 @@ def _op(
         groups = None if skipping is None else skipping.groups(rows)
         if fused is not None:
             out, used = scratch if any(needs) else None, None if groups is None else groups.used
-            return fused.from_hidden(chunk, weight, finish, some, o, out, used=used)
+            return fused.from_hidden(chunk, weight, transform, some, o, out, used=used)
         if groups is None:
             torch.mm(chunk, weight.T, out=scratch)
         else:
             backend("gemm", weight).multiply(chunk, weight.T[None], groups, scratch[None])
-        labels = terms.statistics(scratch, finish, some, class_weight, s)
+        labels = terms.statistics(scratch, transform, some, class_weight, s)
         if any(needs):
-            terms.gradient(scratch, finish, labels, some.slopes, class_weight, s, scratch)
+            terms.gradient(scratch, transform, labels, some.slopes, class_weight, s, scratch)
         return None
 
     scratch = chunks.logits_buffer(weight, size, needed=fused is None or any(needs))
@@ -77,7 +77,7 @@ def evaluate(
     bias: Tensor | None,
     class_weight: Tensor | None,
     token_weight: Tensor | None,
-    s: Settings,
+    s: CrossEntropySettings,
     scratch_bytes: int | None,
     accum_dtype: torch.dtype | None,
     skip_ignored: bool | None = None,
@@ -125,7 +125,7 @@ def linear_cross_entropy(
     sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`, ignored tokens
     take no part in the GEMMs: by default on Hopper in bf16, where that is known to cost little.
     """
-    s = Settings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
+    s = CrossEntropySettings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
     return evaluate(
         x, weight, target, bias, class_weight, token_weight, s, scratch_bytes, accum_dtype, skip_ignored
     ).loss

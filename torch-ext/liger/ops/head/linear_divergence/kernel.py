@@ -14,7 +14,7 @@ from ....core.kernels.launch import as_rows, launch
 from ...cross_entropy.kernel import label_gradient
 from ...divergence.kernel import constants, pointwise
 from ...divergence.reference import Measure
-from ...logits.kernel import add_to_lanes, columns, cooled, load_logits, merge_lanes, start_lanes, walk
+from ...logits.kernel import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, tempered, walk
 from .reference import Side, Tokens
 
 #: Bytes that a pair of logits takes beside its slots in the scratch buffers.
@@ -27,16 +27,18 @@ def _compare(
     t: tl.tensor,
     mask: tl.tensor,
     normalisers: tl.tensor,
-    coolness: tl.tensor,
+    inv_temperature: tl.tensor,
     numbers: tl.tensor,
     KIND: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each element's loss, u = its derivative with respect to log q, and q."""
     s_peak, s_log_sum, t_peak, t_log_sum = normalisers
-    log_q = cooled(s - s_peak, coolness) - s_log_sum  # a large peak would round the sum's digits away
+    log_q = (
+        tempered(s - s_peak, inv_temperature) - s_log_sum
+    )  # a large peak would round the sum's digits away
     if KIND != "kl":
-        t = cooled(t - t_peak, coolness) - t_log_sum
+        t = tempered(t - t_peak, inv_temperature) - t_log_sum
     loss, u, _ = pointwise(log_q, t, numbers, KIND, FAST)
     if KIND == "reverse_log_kl":  # u = loss + q, and that q would cancel in u - q Σ u
         u = loss
@@ -55,7 +57,7 @@ def _distil(
     losses: tl.tensor,
     student_stride: tl.tensor,
     teacher_stride: tl.tensor,
-    coolness: tl.tensor,
+    inv_temperature: tl.tensor,
     numbers: tl.tensor,
     KIND: tl.constexpr,
     GRADIENT: tl.constexpr,
@@ -82,11 +84,11 @@ def _distil(
             t_sums += tl.sum(t * t, 1)
             terms += tl.sum(s * t, 1)
         else:
-            s_peaks, s_sums = add_to_lanes(s_peaks, s_sums, s, cols < VOCABULARY, coolness)
+            s_peaks, s_sums = add_to_lanes(s_peaks, s_sums, s, cols < VOCABULARY, inv_temperature)
             if KIND == "kl":
                 t_sums += tl.sum(t, 1)
             else:
-                t_peaks, t_sums = add_to_lanes(t_peaks, t_sums, t, cols < VOCABULARY, coolness)
+                t_peaks, t_sums = add_to_lanes(t_peaks, t_sums, t, cols < VOCABULARY, inv_temperature)
 
     # With either forward KL, Σ u is minus the teacher's mass, and the loss can wait for the last pass.
     KNOWN: tl.constexpr = KIND == "kl" or KIND == "log_kl"
@@ -95,8 +97,8 @@ def _distil(
         t_scale = tl.rsqrt(tl.maximum(tl.sum(t_sums), 1e-24))
         cosine = tl.sum(terms) * s_scale * t_scale
     else:
-        s_peak, s_sum = merge_lanes(s_peaks, s_sums, coolness)
-        t_peak, t_sum = merge_lanes(t_peaks, t_sums, coolness)
+        s_peak, s_sum = merge_lanes(s_peaks, s_sums, inv_temperature)
+        t_peak, t_sum = merge_lanes(t_peaks, t_sums, inv_temperature)
         normalisers = (s_peak, tl.log(s_sum), t_peak, tl.log(t_sum))
         u_sum = -t_sum if KIND == "kl" else -1.0
         if not KNOWN:
@@ -105,7 +107,9 @@ def _distil(
                 cols = columns(start, LANES, VOCABULARY)
                 s, _s = load_logits(student, cols, s_finish, STUDENT)
                 t, _t = load_logits(teacher, cols, t_finish, VOCABULARY)
-                loss, u, _q = _compare(s, t, cols < VOCABULARY, normalisers, coolness, numbers, KIND, FAST)
+                loss, u, _q = _compare(
+                    s, t, cols < VOCABULARY, normalisers, inv_temperature, numbers, KIND, FAST
+                )
                 terms += tl.sum(loss, 1)
                 us += tl.sum(u, 1)
             u_sum = tl.sum(us)
@@ -119,8 +123,10 @@ def _distil(
             if KIND == "cosine":
                 dz = weight * s_scale * (cosine * s_scale * s - t_scale * t)
             else:
-                loss, u, q = _compare(s, t, cols < VOCABULARY, normalisers, coolness, numbers, KIND, FAST)
-                dz = cooled(weight, coolness) * (u - q * u_sum)
+                loss, u, q = _compare(
+                    s, t, cols < VOCABULARY, normalisers, inv_temperature, numbers, KIND, FAST
+                )
+                dz = tempered(weight, inv_temperature) * (u - q * u_sum)
                 if KNOWN:
                     terms += tl.sum(loss, 1)
             if GRADIENT:
@@ -138,7 +144,7 @@ def distil(
     lanes, num_warps = walk(t.shape[1])
     launch(
         _distil, (len(s),),
-        s, tuple(student.finish), t, tuple(teacher.finish), *tokens, s.stride(0), teacher_stride,
+        s, tuple(student.transform), t, tuple(teacher.transform), *tokens, s.stride(0), teacher_stride,
         None if temperature == 1 else 1 / temperature, constants(measure), measure.kind, gradient,
         fast_suffices(s), s.shape[1], t.shape[1], lanes, num_warps=num_warps,
     )  # fmt: skip

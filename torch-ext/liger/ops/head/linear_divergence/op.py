@@ -16,7 +16,7 @@ from ...cross_entropy.reference import Options
 from ...divergence.op import REDUCTIONS
 from ...divergence.reference import Measure
 from ...logits.labels import counted_rows, flat_labels, row_factors
-from ...logits.reference import Finish
+from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
 from ..arguments import Memory, Scaling
@@ -32,7 +32,7 @@ class Head(NamedTuple):
     scaling: Scaling = Scaling()
 
 
-class Settings(NamedTuple):
+class DistillationSettings(NamedTuple):
     ignore_index: int
     reduction: str
     temperature: float
@@ -50,10 +50,13 @@ def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
 def _op(
     x: Tensor, weight: Tensor, bias: Maybe, teacher_x: Tensor, teacher_weight: Maybe, teacher_bias: Maybe,
     labels: Maybe, upstream: Maybe, needs: list[bool],
-    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure, s: Settings,
+    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure, s: DistillationSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe]:  # fmt: skip
     """Each token's mixed loss, its soft and its hard part, and the student's gradients."""
-    finish, teacher_finish = Finish.of(bias, *scaling), Finish.of(teacher_bias, *teacher_scaling)
+    transform, teacher_finish = (
+        LogitTransform.of(bias, *scaling),
+        LogitTransform.of(teacher_bias, *teacher_scaling),
+    )
     kernel, on_logits = backend("head.linear_divergence", weight), backend("cross_entropy", weight)
     heads = [weight] if teacher_weight is None else [weight, teacher_weight]
     # The student's gradient is formed in its buffer of logits, and the GEMMs need it in the head's dtype.
@@ -69,18 +72,20 @@ def _op(
     tokens = Tokens(counted.long() - 1, s.soft_weight * pull, None, torch.empty_like(factors))
     hard = None
     if s.hard_weight is not None and labels is not None:
-        hard = terms.prepare_tokens(labels, None, len(weight), x.dtype, terms.Settings(s.ignore_index, "sum"))
+        hard = terms.prepare_tokens(
+            labels, None, len(weight), x.dtype, terms.CrossEntropySettings(s.ignore_index, "sum")
+        )
         weighted = hard._replace(weights=hard.weights * (s.hard_weight * pull[:, None]))
         tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
 
     def step(rows: slice, chunk: Tensor, scratch: Tensor) -> None:
         logits = chunks.project(chunk, weight, buffers[0][: len(chunk)])
         if hard is not None:
-            on_logits.statistics(logits, finish, chunks.rows_of(weighted, rows), Options())
+            on_logits.statistics(logits, transform, chunks.rows_of(weighted, rows), Options())
         taught = teacher_x[rows]
         if teacher_weight is not None:
             taught = chunks.project(taught, teacher_weight, buffers[1][: len(chunk)])
-        sides = Side(logits, finish), Side(taught, teacher_finish)
+        sides = Side(logits, transform), Side(taught, teacher_finish)
         kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs))
         if apart and any(needs):
             scratch.copy_(logits)
@@ -117,7 +122,7 @@ def evaluate(
     teacher: Head,
     labels: Tensor | None,
     measure: Measure,
-    s: Settings,
+    s: DistillationSettings,
     memory: Memory,
     teacher_may_be_wider: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -169,7 +174,7 @@ def linear_jsd(
     student = Head(x, weight, bias, Scaling(logit_scale, softcap))
     teacher = Head(teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap))
     measure = Measure.jsd(checks.number("beta", beta, 0, 1))
-    s = Settings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits))
+    s = DistillationSettings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits))
     name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
     return evaluate(name, student, teacher, labels, measure, s, Memory.of(scratch_bytes, accum_dtype, 2))[0]
 

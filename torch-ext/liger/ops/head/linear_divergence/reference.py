@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ...cross_entropy.reference import label_gradient
 from ...divergence.reference import Measure, pointwise
-from ...logits.reference import Finish, finished
+from ...logits.reference import LogitTransform, transformed
 
 #: Bytes that a pair of logits takes beside its slots in the scratch buffers: 12 temporaries in fp32.
 WORKING_BYTES = 48
@@ -27,7 +27,7 @@ WORKING_BYTES = 48
 
 class Side(NamedTuple):
     logits: Tensor
-    finish: Finish
+    transform: LogitTransform
 
 
 class Tokens(NamedTuple):
@@ -55,8 +55,8 @@ def distil(
     student: Side, teacher: Side, tokens: Tokens, measure: Measure, temperature: float, gradient: bool
 ) -> None:
     """Fill `tokens.losses`. With `gradient`, the student's logits are overwritten by theirs."""
-    s, slope = finished(*student)
-    t = finished(*teacher)[0].to(s.dtype)
+    s, slope = transformed(*student)
+    t = transformed(*teacher)[0].to(s.dtype)
     padded = s if s.shape == t.shape else F.pad(s, (0, t.shape[1] - s.shape[1]))
     losses, ds = (
         _cosine(padded, t) if measure.kind == "cosine" else _divergence(padded, t, measure, temperature)

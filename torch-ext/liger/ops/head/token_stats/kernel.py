@@ -12,7 +12,7 @@ from torch import Tensor
 from ....core.kernels.elementary import exp
 from ....core.kernels.launch import launch
 from ...logits.kernel import columns, load_logits, times_exp, walk
-from ...logits.reference import Finish
+from ...logits.reference import LogitTransform
 from .reference import Moments
 
 #: Bytes that a logit takes beside its slot in a head's scratch buffer.
@@ -22,7 +22,7 @@ WORKING_BYTES = 0
 @triton.jit(do_not_specialize_on_alignment=["moments"])
 def _add_up(
     logits: tl.tensor,
-    finish: tl.tensor,
+    transform: tl.tensor,
     moments: tl.tensor,
     stride: tl.tensor,
     ENTROPY: tl.constexpr,
@@ -36,7 +36,7 @@ def _add_up(
     summed = tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, 8 * LANES):
         cols = columns(start, LANES, VOCABULARY)
-        z, _slope = load_logits(logits + token * stride, cols, finish, VOCABULARY)
+        z, _slope = load_logits(logits + token * stride, cols, transform, VOCABULARY)
         summed += tl.sum(z, 1)
         if ENTROPY:
             tilted += tl.sum(tl.where(cols < VOCABULARY, times_exp(z - shift, exp(z - shift)), 0.0), 1)
@@ -44,11 +44,11 @@ def _add_up(
     tl.store(moments + 3, tl.sum(summed))
 
 
-def add_up(logits: Tensor, finish: Finish, moments: Moments) -> None:
+def add_up(logits: Tensor, transform: LogitTransform, moments: Moments) -> None:
     vocabulary = logits.shape[1]
     lanes, num_warps = walk(vocabulary)
     launch(
         _add_up, (len(logits),),
-        logits, tuple(finish), moments.values, logits.stride(0), moments.entropy, vocabulary, lanes,
+        logits, tuple(transform), moments.values, logits.stride(0), moments.entropy, vocabulary, lanes,
         num_warps=num_warps,
     )  # fmt: skip

@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from ....core import checks
-from ....core.autograd import distinct, first_derivative_only, tracks
+from ....core.autograd import distinct, first_derivative_only, needs_grad
 from ...logits.labels import classes_per_token, flat_labels
 from ...loss import can_be_early
 from .. import arguments
 from . import passes
-from .passes import Settings, Wanted
+from .passes import TokenStatsSettings, Wanted
 from .statistics import Upstream
 
 
@@ -33,17 +33,17 @@ class TokenStats(NamedTuple):
     is_top1: Tensor | None
 
 
-class _Plan(NamedTuple):
+class _TokenStatsPlan(NamedTuple):
     wanted: Wanted
     differentiable: bool  # whether anything but the log-probabilities and the scores is
     prepare: str
     needs: tuple[bool, ...]
-    settings: Settings
+    settings: TokenStatsSettings
 
 
 class _TokenStats(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: _Plan, *tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, plan: _TokenStatsPlan, *tensors: Tensor | None) -> Any:
         *outputs, kept, factors, summary = passes.forward(*tensors, plan.wanted, plan.prepare, plan.settings)
         ctx.save_for_backward(*tensors, kept, factors, summary)
         ctx.plan = plan
@@ -72,7 +72,9 @@ class _TokenStats(torch.autograd.Function):
         return None, *grads, None, None
 
 
-def _what_to_prepare(operands: arguments.Operands, needs: tuple[bool, ...], others: bool, s: Settings) -> str:
+def _what_to_prepare(
+    operands: arguments.Operands, needs: tuple[bool, ...], others: bool, s: TokenStatsSettings
+) -> str:
     """A frozen head's dX takes one GEMM now, or two later. Logits that fit the budget are kept.
 
     Not if `others` may get gradients: backward would then compute the logits again, beside the kept ones.
@@ -110,17 +112,20 @@ def evaluate(
         checks.one_of("an entry of stats", name, TokenStats._fields)
     scaling = arguments.Scaling(logit_scale, softcap).checked("", checks.positive("temperature", temperature))
     memory = arguments.Memory.of(scratch_bytes, accum_dtype)
-    s = Settings(*memory, *scaling, checks.integer("ignore_index", ignore_index))
+    s = TokenStatsSettings(*memory, *scaling, checks.integer("ignore_index", ignore_index))
     x, weight, bias = arguments.linear_operands(x, weight, bias)
     target, leading = flat_labels("target", target, "x", x), x.shape[:-1]
     if score_ids is not None:
         score_ids = arguments.flat(classes_per_token("score_ids", score_ids, x))
 
     operands = (arguments.flat(x), weight, bias)
-    wanted, needs = Wanted(*[name in stats for name in TokenStats._fields[1:]]), tuple(map(tracks, operands))
+    wanted, needs = (
+        Wanted(*[name in stats for name in TokenStats._fields[1:]]),
+        tuple(map(needs_grad, operands)),
+    )
     others = differentiable and any(wanted[:3])
     prepare = "" if score_ids is not None else _what_to_prepare(operands, needs, others, s)
-    plan = _Plan(wanted, differentiable, prepare, needs, s)
+    plan = _TokenStatsPlan(wanted, differentiable, prepare, needs, s)
     outputs = list(_TokenStats.apply(plan, *distinct(*operands, target, score_ids)))
     if not differentiable:  # after a None, the compiler's `mark_non_differentiable` marks the wrong output
         outputs[1:4] = [None if y is None else y.detach() for y in outputs[1:4]]

@@ -13,14 +13,14 @@ from ....core.registry import op
 from ....core.tensors import Maybe, wide_dtype
 from ...cross_entropy import terms
 from ...cross_entropy.reference import Options
-from ...logits.reference import Finish
+from ...logits.reference import LogitTransform
 from .. import chunks
 from . import statistics
 from .reference import Moments
 from .statistics import Upstream
 
 
-class Settings(NamedTuple):
+class TokenStatsSettings(NamedTuple):
     scratch_bytes: int
     accumulate_wide: bool
     logit_scale: float
@@ -47,13 +47,15 @@ class Found(NamedTuple):
     summary: Maybe  # what `statistics.slopes_from` takes
 
 
-def chunk_size(x: Tensor, weight: Tensor, s: Settings) -> int:
+def chunk_size(x: Tensor, weight: Tensor, s: TokenStatsSettings) -> int:
     working = backend("head.token_stats", weight).WORKING_BYTES
     return chunks.tokens_per_chunk(len(x), [weight], working, s.scratch_bytes)
 
 
-def _start(x: Tensor, weight: Tensor, target: Tensor, s: Settings, predict: bool) -> tuple[Any, Tensor]:
-    settings = terms.Settings(s.ignore_index, "sum", predict=predict)
+def _start(
+    x: Tensor, weight: Tensor, target: Tensor, s: TokenStatsSettings, predict: bool
+) -> tuple[Any, Tensor]:
+    settings = terms.CrossEntropySettings(s.ignore_index, "sum", predict=predict)
     tokens = terms.prepare_tokens(target, None, len(weight), x.dtype, settings)
     return tokens, tokens.weights.new_empty((len(x), 5))
 
@@ -73,7 +75,7 @@ def _fake_forward(
     score_ids: Maybe,
     wanted: Wanted,
     prepare: str,
-    s: Settings,
+    s: TokenStatsSettings,
 ) -> Found:
     def floats(like: Maybe, want: bool = True) -> Any:
         return like.new_empty(like.shape, dtype=wide_dtype(x.dtype)) if want and like is not None else None
@@ -96,9 +98,9 @@ def forward(
     score_ids: Maybe,
     wanted: Wanted,
     prepare: str,
-    s: Settings,
+    s: TokenStatsSettings,
 ) -> Found:
-    finish, size = Finish.of(bias, s.logit_scale, s.softcap), chunk_size(x, weight, s)
+    transform, size = LogitTransform.of(bias, s.logit_scale, s.softcap), chunk_size(x, weight, s)
     fused = chunks.epilogue_for(weight, Options()) if score_ids is None else None
     tokens, moments = _start(x, weight, target, s, predict=wanted.is_top1 and fused is None)
     counted, factors = tokens.labels >= 0, torch.ones_like(tokens.weights[:, 0])
@@ -110,15 +112,15 @@ def forward(
         if fused is not None:
             out = scratch if prepare else None
             factors[rows] = fused.from_hidden(
-                chunk, weight, finish, some, Options(), out, sums if any(wanted) else None
+                chunk, weight, transform, some, Options(), out, sums if any(wanted) else None
             )
             return factors[rows]
-        statistics.measure(torch.mm(chunk, weight.T, out=scratch), finish, some, sums)
+        statistics.measure(torch.mm(chunk, weight.T, out=scratch), transform, some, sums)
         if ids is not None:
-            scores[rows] = statistics.picked(scratch, finish, ids[rows], sums.values)[0]
+            scores[rows] = statistics.picked(scratch, transform, ids[rows], sums.values)[0]
         if prepare:
             backend("cross_entropy", scratch).gradient(
-                scratch, finish, some.labels, some.slopes, Options(), scratch
+                scratch, transform, some.labels, some.slopes, Options(), scratch
             )
         return None
 
@@ -143,9 +145,9 @@ def forward(
 @op("token_stats_backward", lambda *args: chunks.gradients_like(args[:3], args[-2]))
 def backward(
     x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, score_ids: Maybe,
-    dlogits: Maybe, factors: Maybe, summary: Maybe, g: Upstream, needs: list[bool], s: Settings,
+    dlogits: Maybe, factors: Maybe, summary: Maybe, g: Upstream, needs: list[bool], s: TokenStatsSettings,
 ) -> chunks.Gradients:  # fmt: skip
-    finish = Finish.of(bias, s.logit_scale, s.softcap)
+    transform = LogitTransform.of(bias, s.logit_scale, s.softcap)
     tokens, moments = _start(x, weight, target, s, predict=False)
     fused = chunks.epilogue_for(weight, Options()) if score_ids is None else None
     slopes = None
@@ -158,13 +160,15 @@ def backward(
         if factors is not None:
             return -own.logp * factors[rows]
         if fused is not None and slopes is not None:
-            return fused.from_slopes(chunk, weight, finish, some.labels, slopes[rows], scratch)
+            return fused.from_slopes(chunk, weight, transform, some.labels, slopes[rows], scratch)
         if fused is not None and g.logp_alone():
             weighted = some._replace(weights=some.weights * -own.logp[:, None])
-            return fused.from_hidden(chunk, weight, finish, weighted, Options(), scratch)
+            return fused.from_hidden(chunk, weight, transform, weighted, Options(), scratch)
         sums = Moments(moments[rows], g.entropy is not None, False)
-        statistics.measure(torch.mm(chunk, weight.T, out=scratch), finish, some, sums)
-        statistics.differentiate(scratch, finish, some, sums.values, None if ids is None else ids[rows], own)
+        statistics.measure(torch.mm(chunk, weight.T, out=scratch), transform, some, sums)
+        statistics.differentiate(
+            scratch, transform, some, sums.values, None if ids is None else ids[rows], own
+        )
         return None
 
     scratch = chunks.logits_buffer(weight, chunk_size(x, weight, s)) if dlogits is None else dlogits

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...logits.reference import Finish, finished
+from ...logits.reference import LogitTransform, transformed
 
 #: As cross entropy's, and two more copies for d exp(d).
 WORKING_BYTES = 16
@@ -23,9 +23,9 @@ class Moments(NamedTuple):
     mean: bool  # the same for the fourth
 
 
-def add_up(logits: Tensor, finish: Finish, moments: Moments) -> None:
+def add_up(logits: Tensor, transform: LogitTransform, moments: Moments) -> None:
     """Fill the third and the fourth, given the first."""
-    z, _ = finished(logits, finish)
+    z, _ = transformed(logits, transform)
     moments.values[:, 3] = z.sum(1)
     if moments.entropy:
         moments.values[:, 2] = times_exp(z.sub_(moments.values[:, :1])).sum(1)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...logits.labels import flat_labels, sorted_out
+from ...logits.labels import classify_labels, flat_labels
 from .op import token_stats
 
 
@@ -32,7 +32,7 @@ def split_token_stats(
     """The ranks exchange the `token_stats` of their own classes. All get the same result."""
     rank, ranks, size = dist.get_rank(group), dist.get_world_size(group), weight.shape[0]
     flat = flat_labels("target", target, "x", x)
-    labels, counted, stray = (t.view(target.shape) for t in sorted_out(flat, ranks * size, ignore_index))
+    labels, counted, stray = (t.view(target.shape) for t in classify_labels(flat, ranks * size, ignore_index))
     local = torch.where(counted, labels % size, -100)
     own = token_stats(
         _SumsGradient.apply(x, group), weight, local, stats=("lse", "entropy")[: 1 + entropy], **options

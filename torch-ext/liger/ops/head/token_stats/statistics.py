@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....core.dispatch import backend
 from ...cross_entropy.reference import Options, Tokens
-from ...logits.reference import Finish, finished
+from ...logits.reference import LogitTransform, transformed
 from .reference import Moments, times_exp
 
 
@@ -33,20 +33,24 @@ class Upstream(NamedTuple):
         return self.logp is not None and all(other is None for other in self[1:])
 
 
-def measure(logits: Tensor, finish: Finish, tokens: Tokens, moments: Moments) -> None:
+def measure(logits: Tensor, transform: LogitTransform, tokens: Tokens, moments: Moments) -> None:
     """Fill `tokens` and `moments`. The tokens' weights are 1, so their slope `soft` is 1 / Σ exp(d)."""
-    backend("cross_entropy", logits).statistics(logits, finish, tokens, Options())
+    backend("cross_entropy", logits).statistics(logits, transform, tokens, Options())
     moments.values[:, 0], moments.values[:, 1] = tokens.slopes[:, 0], 1 / tokens.slopes[:, 1]
     if tokens.predicted is not None:
         moments.values[:, 4] = tokens.predicted == tokens.labels
     if moments.entropy or moments.mean:
-        backend("head.token_stats", logits).add_up(logits, finish, moments)
+        backend("head.token_stats", logits).add_up(logits, transform, moments)
 
 
-def picked(logits: Tensor, finish: Finish, ids: Tensor, moments: Tensor) -> tuple[Tensor, Tensor | float]:
+def picked(
+    logits: Tensor, transform: LogitTransform, ids: Tensor, moments: Tensor
+) -> tuple[Tensor, Tensor | float]:
     """d at the classes `ids`, (tokens, k), and the slope of the logits there."""
     raw = logits.gather(1, ids).to(moments.dtype)
-    z, slope = finished(raw if finish.bias is None else raw + finish.bias[ids], finish._replace(bias=None))
+    z, slope = transformed(
+        raw if transform.bias is None else raw + transform.bias[ids], transform._replace(bias=None)
+    )
     return z - moments[:, :1], slope
 
 
@@ -87,7 +91,12 @@ def slopes_from(summary: Tensor, counted: Tensor, g: Upstream, classes: int) -> 
 
 
 def differentiate(
-    logits: Tensor, finish: Finish, tokens: Tokens, moments: Tensor, ids: Tensor | None, g: Upstream
+    logits: Tensor,
+    transform: LogitTransform,
+    tokens: Tokens,
+    moments: Tensor,
+    ids: Tensor | None,
+    g: Upstream,
 ) -> None:
     """Overwrite the logits, which `measure` has seen, with their gradient."""
     known: Any = (*tokens.slopes.unbind(1)[:3], tokens.terms[:, 0], moments[:, 2])
@@ -96,12 +105,12 @@ def differentiate(
     exact = None
     if ids is not None and g.scores is not None:
         # A likely class's two parts nearly cancel, so they are added before they are rounded.
-        d, slope = picked(logits, finish, ids, moments)
+        d, slope = picked(logits, transform, ids, moments)
         exact = torch.where(ids == tokens.labels[:, None], hard[:, None], soft[:, None] * d.exp())
         exact = exact + _summed_by_id(ids, g.scores) - flat[:, None]
         exact = (exact if tilts is None else exact + tilts[:, None] * times_exp(d)) * slope
 
     slopes, o = torch.stack((shift, soft, hard, flat), 1), Options(smooth=g.mean_logit is not None)
-    backend("cross_entropy", logits).gradient(logits, finish, tokens.labels, slopes, o, logits, tilts)
+    backend("cross_entropy", logits).gradient(logits, transform, tokens.labels, slopes, o, logits, tilts)
     if ids is not None and exact is not None:
         logits.scatter_(1, ids, exact.masked_fill(tokens.labels[:, None] < 0, 0).to(logits.dtype))
