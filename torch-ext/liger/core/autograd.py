@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .activity import end_step
+
 
 def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """It takes the host half the time of `new_empty`."""
@@ -43,5 +45,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def first_derivative_only(op: str) -> None:
     """Call first in `backward`. `once_differentiable` can drop a second derivative in silence."""
+    end_step()
     if torch.is_grad_enabled():
         raise RuntimeError(f"{op} has no second derivative: got create_graph=True, expected False")

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.modules import has_hooks, is_plain
 from ..nn.causal_loss import LigerForCausalLMLoss
-from ..ops.linear import has_hooks, is_plain
 from . import swaps
 from .evaluation_logits import as_tensor
 from .head_wrappers import head_of, watching_engine, way_to_call

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ..core.modules import is_plain
 from ..core.sharding import is_dtensor, splits_vocabulary
-from ..ops.linear import is_plain
 from . import swaps
 from .projection import Gathered, Placed, Projection, Split
 

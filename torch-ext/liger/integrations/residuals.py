@@ -24,6 +24,7 @@ import torch
 from torch import nn
 
 from .._ops import add_op_namespace_prefix
+from ..core.modules import is_plain
 from ..ops import linear
 from ..ops.norm.add_norm import add_norm
 from ..recognition.verdict import untraced
@@ -65,14 +66,12 @@ def _projections(module: Any) -> tuple[str, ...]:
 
 def branch(norm: Any, x: Any, residual: Any, consumer: Any) -> tuple[Any, Any, Any]:
     """`norm(residual + x)`, that sum, and what to pass for the former to the child `consumer`."""
-    n = swaps.fusable_norm(norm) if linear.is_plain(x) else None
+    n = swaps.fusable_norm(norm) if is_plain(x) else None
     if residual is None:
         fits = torch.is_grad_enabled()
     else:
         fits = (
-            n is not None
-            and linear.is_plain(residual)
-            and (residual.shape, residual.device) == (x.shape, x.device)
+            n is not None and is_plain(residual) and (residual.shape, residual.device) == (x.shape, x.device)
         )
     if n is None or not fits:
         summed = x if residual is None else residual + x

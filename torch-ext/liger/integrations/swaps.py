@@ -16,7 +16,8 @@ from typing import Any
 from torch import nn
 
 from .. import layers
-from ..ops.linear import can_skip, saving_is_hooked
+from ..core.modules import can_skip
+from ..core.torch_private import saving_is_hooked
 from ..ops.norm.op import Norm
 from ..recognition.verdict import VERDICT
 

@@ -8,44 +8,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
-from torch.nn.modules import module as every
 
 from ..core.autograd import autocast_dtype
+from ..core.modules import can_skip, is_plain
 from ..core.registry import op
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether anything watches the module's calls. Such a call is never skipped."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def can_skip(module: nn.Module) -> bool:
-    """Whether no hook would miss a call, be it one of the module's or one for all modules."""
-    return not (
-        has_hooks(module)
-        or every._global_forward_hooks
-        or every._global_forward_pre_hooks
-        or every._global_backward_hooks
-        or every._global_backward_pre_hooks
-    )
-
-
-def is_plain(value: Any) -> bool:
-    """A subclass, such as a quantised weight, has its own way of being multiplied."""
-    return type(value) in (nn.Parameter, Tensor, FakeTensor)
-
-
-def saving_is_hooked() -> bool:
-    """Whether a checkpoint or an offloader takes what autograd saves. The compiler decides that itself."""
-    if torch.compiler.is_compiling():
-        return False
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def parameters(modules: Sequence[Any], dtype: torch.dtype, beside: Tensor) -> list[Any] | None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .linear import saving_is_hooked
+from ..core.torch_private import saving_is_hooked
 
 # A step with smaller tensors is bound by the host, which pays for the hooks and for the launches.
 _LEAST_BYTES = 8 << 20

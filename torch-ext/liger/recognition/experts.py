@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.autograd import autocast_dtype
-from ..ops import linear
+from ..core.modules import has_hooks, is_plain
 from ..ops.experts.op import mixture
 from ..ops.experts.reference import Gate
 from . import probe
@@ -33,11 +33,11 @@ class Recipe(NamedTuple):
     def parameters(self, module: Any) -> list[Any] | str:
         """The two weights and their biases, or why this call is not ours."""
         for name, cls in self.skipped:
-            if type(getattr(module, name)) is not cls or linear.has_hooks(getattr(module, name)):
+            if type(getattr(module, name)) is not cls or has_hooks(getattr(module, name)):
                 return f"its {name} has a hook or has been exchanged"
         found = [getattr(module, name) for name in _names(module)]
         for t in found:
-            if not linear.is_plain(t):
+            if not is_plain(t):
                 return f"a weight of it is a {type(t).__name__}, not a plain tensor"
         weights = [w.mT if module.is_transposed else w for w in found[:2]]
         return [*weights, *(found[2:] or (None, None))]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.modules import has_hooks
 from ..ops import linear
 from ..ops.glu import reference
 from ..ops.glu.op import projected_glu
@@ -35,7 +36,7 @@ class Recipe(NamedTuple):
     def holds_for(self, module: nn.Module) -> bool:
         """False once a skipped child has got a hook or is of another kind, or a number has changed."""
         return all(
-            type(getattr(module, name)) is cls and not linear.has_hooks(getattr(module, name))
+            type(getattr(module, name)) is cls and not has_hooks(getattr(module, name))
             for name, cls in self.skipped
         ) and all(operator.attrgetter(path)(module) == value for path, value in self.numbers)
 

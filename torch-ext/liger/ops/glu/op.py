@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ...core import checks
 from ...core.autograd import dense_like, distinct, first_derivative_only, gradient_like, needs_grad
+from ...core.modules import is_plain
 from ...core.registry import kernel_op
 from ...core.sharding import by_rows, is_dtensor
 from ...core.tensors import Maybe
+from ...core.torch_private import saving_is_hooked
 from .. import linear
 from .reference import halves
 
@@ -76,10 +78,10 @@ def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: torch.
         regular = gate.shape[-1] % 2 == 0
     else:
         regular = (up.shape, up.dtype, up.device) == (gate.shape, gate.dtype, gate.device)
-    if not (regular and needs_grad(gate) and linear.is_plain(gate) and (up is None or linear.is_plain(up))):
+    if not (regular and needs_grad(gate) and is_plain(gate) and (up is None or is_plain(up))):
         return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
     # A checkpoint stops its replay before a last `Linear`, but would have to run all of a `Function`.
-    found = None if linear.saving_is_hooked() else linear.parameters([down], gate.dtype, gate)
+    found = None if saving_is_hooked() else linear.parameters([down], gate.dtype, gate)
     if found is None or found[0].dtype != gate.dtype:
         return down(_GLU.apply(*distinct(gate, up), None, None, activation))
     return _GLU.apply(*distinct(gate, up, *found), activation)

@@ -1,0 +1,56 @@
+"""Notes what each swap did in the last step, for `liger.report`."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from .torch_private import in_backward, untraced
+
+
+class Outcome(NamedTuple):
+    step: int
+    reason: str | None  # why the model's own code ran; None if ours did
+    training: bool
+
+
+class _Steps:
+    """A step is all the calls up to a backward pass."""
+
+    count = 0
+    ended = False
+
+
+_outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.WeakKeyDictionary()
+
+
+def record(module: nn.Module, op: str, reason: str | None) -> None:
+    """`note`, for code that the compiler does not trace."""
+    if in_backward():  # a checkpoint repeats what was noted in forward
+        return
+    if _Steps.ended:
+        _Steps.count, _Steps.ended = _Steps.count + 1, False
+    outcomes, training = _outcomes.setdefault(module, {}), module.training or torch.is_grad_enabled()
+    if training or op not in outcomes or not outcomes[op].training:  # evaluation does not hide the last step
+        outcomes[op] = Outcome(_Steps.count, reason, training)
+
+
+def note(module: nn.Module, op: str, reason: str | None = None) -> None:
+    """In this call, the switch `op` ran our code for `module`; or the model's own, for that reason."""
+    untraced(record, module, op, reason)
+
+
+def end_step() -> None:
+    if not torch.compiler.is_compiling():
+        _Steps.ended = True
+
+
+def outcomes_of(module: nn.Module) -> dict[str, Outcome]:
+    return _outcomes.get(module, {})
+
+
+def forget(module: nn.Module) -> None:
+    _outcomes.pop(module, None)

@@ -1,0 +1,113 @@
+"""The one module that uses PyTorch's private APIs. `tests/test_private_apis.py` fails when one goes away."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses import FakeTensor
+from torch.nn.modules import module as every_module
+
+T = TypeVar("T")
+
+# Modules
+
+
+def hooks_of(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """Its forward hooks, forward pre-hooks, backward hooks and backward pre-hooks."""
+    return (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for all modules."""
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """The module's own dictionary of children. Reading it spares the CPU overhead of `__getattr__`."""
+    return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# Tensors and autograd
+
+#: The types of tensor that have no arithmetic of their own.
+PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
+
+
+def saving_is_hooked() -> bool:
+    """Whether a checkpoint or an offloader takes what autograd saves. The compiler decides that itself."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_backward() -> bool:
+    """Whether autograd's engine is running, as it is when a checkpoint recomputes."""
+    return torch._C._current_graph_task_id() != -1
+
+
+# The compiler
+
+#: What `untraced` has answered while Dynamo traced, under the names by which the traced code reads it.
+_answers = SimpleNamespace()
+
+
+def untraced(decide: Callable[..., T], module: nn.Module, *constants: Any) -> T:
+    """`decide(module, *constants)`, which Dynamo runs instead of tracing it.
+
+    The compiled code is guarded on the answer: before each run it calls `decide` again, on the module of that
+    run, and is used only if the answer is equal. So answers compare by value and hold no module or tensor.
+    """
+    if not torch.compiler.is_dynamo_compiling():
+        return decide(module, *constants)
+    from torch._dynamo.comptime import comptime
+
+    name = ""
+    comptime(_answer_while_tracing)
+    return getattr(_answers, name)
+
+
+def _answer_while_tracing(context: Any) -> None:
+    from torch._dynamo.guards import install_guard
+    from torch._dynamo.variables import ConstantVariable
+
+    module = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    decide, constants = (context.get_local(name).as_python_constant() for name in ("decide", "constants"))
+    answer = decide(module.value, *constants)
+    known = vars(_answers)
+    name = next((name for name, value in known.items() if value == answer), f"answer_{len(known)}")
+    known.setdefault(name, answer)
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    frame.symbolic_locals["name"] = ConstantVariable.create(name)
+
+    def same_answer(builder: Any, guard: Any) -> None:
+        # At the root: Dynamo skips the guards on a module whose dictionaries have not changed.
+        builder.add_python_lambda_leaf_guard_to_root(
+            [f"___same_answer({guard.name})"],
+            [f"liger runs {guard.name} as it did when this was compiled"],
+            closure_vars={"___same_answer": lambda module: decide(module, *constants) == answer},
+        )
+
+    if module.source is not None:
+        install_guard(module.source.make_guard(same_answer))
