@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...core.autograd import gradient_like
 from ...core.dispatch import backend, runs_kernels
+from ...core.gemm import has_wide_products, multiply
 from ...core.tensors import Maybe, wide_dtype
 from ..cross_entropy.reference import Options
 from ..gemm.reference import Groups
@@ -93,25 +94,10 @@ class Skipping(NamedTuple):
         return None if values is None else torch.empty_like(values).index_copy_(0, self.order, values)
 
 
-def _has_wide_products(a: Tensor) -> bool:
-    return a.is_cuda and torch.version.hip is None  # no other device has `out_dtype`
-
-
-def _multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
-    """out = a @ b, or out += a @ b. `out` may be wider than the operands."""
-    if out.dtype == a.dtype:
-        return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
-    if _has_wide_products(a):
-        if add:
-            return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
-        return torch.mm(a, b, out_dtype=out.dtype, out=out)
-    return out.add_(a @ b) if add else out.copy_(a @ b)
-
-
 def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
     """out = x @ weight.T, which is not rounded to the operands' dtype if `out` is wider."""
-    if out.dtype == x.dtype or _has_wide_products(x):
-        return _multiply(x, weight.T, out)
+    if out.dtype == x.dtype or has_wide_products(x):
+        return multiply(x, weight.T, out)
     x = x.to(out.dtype)
     for rows, columns in zip(weight.split(4096), out.split(4096, 1)):
         torch.mm(x, rows.to(out.dtype).T, out=columns)
@@ -171,19 +157,19 @@ def run(
                     0, skipping.order[rows], _used_dx(dlogits, weight, factors, skipping.groups(rows))
                 )
             elif dx is not None and factors is None:
-                _multiply(dlogits, weight, dx[rows])
+                multiply(dlogits, weight, dx[rows])
             elif dx is not None:
-                scale_rows(_multiply(dlogits, weight, torch.empty_like(chunk, dtype=wide)), factors, dx[rows])
+                scale_rows(multiply(dlogits, weight, torch.empty_like(chunk, dtype=wide)), factors, dx[rows])
             if dw is not None:
                 if factors is not None:
                     scale_rows(chunk, factors, chunk)
                 if skipping is None:
-                    _multiply(dlogits.T, chunk, dw, add=start > 0)
+                    multiply(dlogits.T, chunk, dw, add=start > 0)
                 else:
                     backend("gemm", x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
             if db is not None:
                 column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
-                _multiply(dlogits.T, column[:, None], db, add=start > 0)
+                multiply(dlogits.T, column[:, None], db, add=start > 0)
 
     for gradient, total in ((dweight, dw), (dbias, db)):
         if gradient is not None and total is not None and total is not gradient:
