@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 import liger
-from liger.integrations.lazy_logits import LazyLogits
-from liger.integrations.projection import Projection
+from liger.integrations.head.call import HeadCall
+from liger.integrations.head.lazy_logits import LazyLogits
 from support.compare import assert_identical
 from support.models import assert_same_step, batch, pair, small
 
@@ -17,7 +17,7 @@ from support.models import assert_same_step, batch, pair, small
 def both():
     """Lazy logits and real ones."""
     x, head = torch.randn(2, 3, 8), torch.nn.Linear(8, 5).requires_grad_(False)
-    return LazyLogits(Projection(x, head)), head(x)
+    return LazyLogits(HeadCall(x, head)), head(x)
 
 
 RECORDED = {
@@ -137,8 +137,8 @@ def test_logits_read_after_the_optimizers_step_are_refused(changed, compiled, re
 
 
 def test_logits_read_after_fsdp_has_freed_the_weight_are_refused(both):
-    both[0].projection.seal()
-    both[0].projection.weight.untyped_storage().resize_(0)
+    both[0].call.seal()
+    both[0].call.weight.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="FSDP has freed"):
         both[0].argmax(-1)
 

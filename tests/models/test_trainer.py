@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import liger
-from liger.integrations.projection import Projection
+from liger.integrations.head.call import HeadCall
 from support.models import TRAINING, assert_same_step, batch, count_launches, pair, small, step
 from support.sampling import cases
 
@@ -44,8 +44,8 @@ def losses(trainer, **options):
 @pytest.fixture
 def built_logits(monkeypatch):
     """Grows whenever lazy logits are computed."""
-    calls, compute = [], Projection.compute
-    monkeypatch.setattr(Projection, "compute", lambda self: calls.append(self) or compute(self))
+    calls, compute = [], HeadCall.compute
+    monkeypatch.setattr(HeadCall, "compute", lambda self: calls.append(self) or compute(self))
     return calls
 
 

@@ -6,22 +6,22 @@ from typing import Any
 
 from torch import nn
 
-from ..core.modules import is_plain
-from ..core.sharding import is_dtensor, splits_vocabulary
-from . import swaps
-from .projection import Gathered, Placed, Projection, Split
+from ...core.modules import is_plain
+from ...core.sharding import is_dtensor, splits_vocabulary
+from .. import swaps
+from .call import GatheredHeadCall, HeadCall, PlacedHeadCall, SplitHeadCall
 
 #: The package that a hook or a wrapper of `forward` comes from -> how the head is called under it.
 _ENGINES = {
-    "accelerate.hooks.AlignDevicesHook": Placed,
-    "torch.distributed.fsdp.": Gathered,
-    "deepspeed.": Gathered,
-    "torch.distributed.tensor.": Split,
-    "transformers.distributed.tensor_parallel.": Split,
+    "accelerate.hooks.AlignDevicesHook": PlacedHeadCall,
+    "torch.distributed.fsdp.": GatheredHeadCall,
+    "deepspeed.": GatheredHeadCall,
+    "torch.distributed.tensor.": SplitHeadCall,
+    "transformers.distributed.tensor_parallel.": SplitHeadCall,
 }
 
 
-def _engine(wrapper: Any) -> type[Projection] | None:
+def _engine(wrapper: Any) -> type[HeadCall] | None:
     named = wrapper if hasattr(wrapper, "__qualname__") else type(wrapper)
     origin = f"{named.__module__}.{named.__qualname__}"
     return next((kind for prefix, kind in _ENGINES.items() if origin.startswith(prefix)), None)
@@ -50,7 +50,7 @@ def watching_engine(head: nn.Module) -> str | None:
     return "DDP with a static graph" if ddp is not None and ddp.static_graph else None
 
 
-def way_to_call(head: Any) -> type[Projection] | str:
+def way_to_call(head: Any) -> type[HeadCall] | str:
     """How a call of `head` can be put off, or why it must really be made."""
     if type(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
@@ -63,12 +63,12 @@ def way_to_call(head: Any) -> type[Projection] | str:
     if None in kinds:
         return "its head has a hook, which needs the logits"
     if swaps.foreign_forward(head):
-        if _engine(swaps.own_forward(head)) is not Split:
+        if _engine(swaps.own_forward(head)) is not SplitHeadCall:
             return "its head's forward has been replaced"
-        kinds.add(Split)
+        kinds.add(SplitHeadCall)
     if len(kinds) > 1:
         return "its head is wrapped by two engines at once"
     kind = kinds.pop() if kinds else None
-    if kind is Split and not splits_vocabulary(head.weight, 0):
+    if kind is SplitHeadCall and not splits_vocabulary(head.weight, 0):
         return "its head is tensor-parallel, but not along the vocabulary"
-    return kind or Projection
+    return kind or HeadCall

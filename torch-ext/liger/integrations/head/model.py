@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.modules import has_hooks, is_plain
-from ..nn.causal_loss import LigerForCausalLMLoss
-from . import swaps
+from ...core.modules import has_hooks, is_plain
+from ...nn.causal_loss import LigerForCausalLMLoss
+from .. import swaps
+from .call import WAY_OUT, HeadCall
 from .evaluation_logits import as_tensor
-from .head_wrappers import head_of, watching_engine, way_to_call
 from .lazy_logits import LazyLogits, real
-from .projection import WAY_OUT, Projection
+from .wrappers import head_of, watching_engine, way_to_call
 
 _OPTIONS, _PASS = "_liger_loss", "_liger_pass"
 
@@ -41,12 +41,12 @@ class _Pass:
 
     def __init__(self) -> None:
         self.under_way = self.armed = False
-        self.projection: Projection | None = None
+        self.call: HeadCall | None = None
 
-    def put_off(self, projection: Projection) -> LazyLogits:
+    def put_off(self, call: HeadCall) -> LazyLogits:
         self.armed = False  # a second call in one pass, for an auxiliary loss, gets real logits
-        self.projection = projection
-        return LazyLogits(projection)
+        self.call = call
+        return LazyLogits(call)
 
 
 def _calls_loss_function(model: nn.Module) -> bool:
@@ -71,7 +71,7 @@ def _around_head(model: Any) -> tuple[str, ...]:
     return tuple(".".join(path[:length]) for length in range(1, len(path)))
 
 
-def _prepare(model: nn.Module, head: nn.Module, around: tuple[str, ...]) -> type[Projection] | str:
+def _prepare(model: nn.Module, head: nn.Module, around: tuple[str, ...]) -> type[HeadCall] | str:
     """Make `head` able to return lazy logits. Returns how it does, or why it cannot."""
     for name in around:
         if has_hooks(operator.attrgetter(name)(model)):
@@ -87,7 +87,7 @@ def _prepare(model: nn.Module, head: nn.Module, around: tuple[str, ...]) -> type
 def forward(head: Any, input: Tensor) -> Any:
     """Stands in for the head's `forward`, under that name because pickle stores methods by name."""
     state = getattr(head, _PASS, None)
-    pending = getattr(state and state.projection, "pending", None)
+    pending = getattr(state and state.call, "pending", None)
     # Only now is it known what the weight is: an engine swaps in the real one during the pass.
     plain = is_plain(head.weight)
     if pending is not None:
@@ -95,13 +95,13 @@ def forward(head: Any, input: Tensor) -> Any:
             raise RuntimeError(
                 f"The head's hooks brought a {type(head.weight).__name__} as its weight. {WAY_OUT}"
             )
-        return Projection(input, head).apply(pending)
+        return HeadCall(input, head).apply(pending)
     if state is not None and state.armed and plain:
-        return state.put_off(Projection(input, head))
+        return state.put_off(HeadCall(input, head))
     return nn.functional.linear(input, head.weight, head.bias)
 
 
-def _whole_call(head: nn.Module, way: type[Projection], *args: Any, **kwargs: Any) -> Any:
+def _whole_call(head: nn.Module, way: type[HeadCall], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the head's `__call__`, to put off its engine's hooks too."""
     state = getattr(head, _PASS)
     armed, state.armed = state.armed, False
@@ -135,26 +135,26 @@ def loss_function(
             logit_scale=finish[0], final_logit_softcapping=finish[1], **options.head,
         )  # fmt: skip
 
-    logits.projection.fused = True
-    return logits.projection.apply(fused)
+    logits.call.fused = True
+    return logits.call.apply(fused)
 
 
-def _run_armed(head: nn.Module, way: type[Projection], run: Callable[[], Any]) -> tuple[Any, bool]:
+def _run_armed(head: nn.Module, way: type[HeadCall], run: Callable[[], Any]) -> tuple[Any, bool]:
     """The model's output, and whether its loss was fused."""
     state = getattr(head, _PASS)
     state.under_way = state.armed = True
-    if way is not Projection:
+    if way is not HeadCall:
         vars(head)["_call_impl"] = functools.partial(_whole_call, head, way)
     try:
-        output, projection = run(), state.projection
+        output, call = run(), state.call
     finally:
-        state.under_way, state.armed, state.projection = False, False, None
-        if way is not Projection:
+        state.under_way, state.armed, state.call = False, False, None
+        if way is not HeadCall:
             del vars(head)["_call_impl"]
-    if projection is not None:
-        projection.seal()
-        projection.engine = watching_engine(head)
-    return output, projection is not None and projection.fused
+    if call is not None:
+        call.seal()
+        call.engine = watching_engine(head)
+    return output, call is not None and call.fused
 
 
 def _with_tensors(output: Any, training: bool) -> Any:
@@ -191,7 +191,7 @@ def _model_forward(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(way, str) and getattr(head, _PASS).under_way:  # in a model around this one
             return stock(self, *args, **kwargs)
         # Metrics read an evaluation's logits after the pass, when only a weight at rest is still there.
-        if not training and (way is not Projection or compiling or hasattr(head, "_is_fsdp_managed_module")):
+        if not training and (way is not HeadCall or compiling or hasattr(head, "_is_fsdp_managed_module")):
             return stock(self, *args, **kwargs)
 
         if isinstance(way, str):

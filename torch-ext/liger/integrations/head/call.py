@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.autograd import autocast_dtype
-from ..recognition import probe
+from ...core.autograd import autocast_dtype
+from ...recognition import probe
 
 WAY_OUT = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
 _TOO_LATE = "These logits were not computed in the forward pass, and {}. " + WAY_OUT
@@ -19,7 +19,7 @@ _TOO_LATE = "These logits were not computed in the forward pass, and {}. " + WAY
 Loss = Callable[[Tensor, Tensor, Optional[Tensor]], Tensor]
 
 
-class Projection:
+class HeadCall:
     """The head's operands, and the modes that it was called in."""
 
     def __init__(self, hidden: Tensor, head: Any) -> None:
@@ -78,7 +78,7 @@ class Projection:
         raise RuntimeError(_TOO_LATE.format(f"{self.engine} would miss a gradient that passes them"))
 
 
-class Placed(Projection):
+class PlacedHeadCall(HeadCall):
     """For a head whose hook brings its weight and its input together, as `device_map`'s does.
 
     The whole call is put off, hooks included, and the head's `forward` computes the loss inside them.
@@ -110,7 +110,7 @@ class Placed(Projection):
         return outside if outside.dtype == exact.dtype else outside + (exact - outside).detach()
 
 
-class Gathered(Placed):
+class GatheredHeadCall(PlacedHeadCall):
     """For a head whose hooks gather its weight from other ranks: an FSDP unit, or ZeRO-3."""
 
     sealed = False
@@ -123,7 +123,7 @@ class Gathered(Placed):
             raise RuntimeError(_TOO_LATE.format("the head's weight is spread over the ranks"))
 
 
-class Split(Gathered):
+class SplitHeadCall(GatheredHeadCall):
     """For a tensor-parallel head. Its weight stays split, and its hook that gathers logits is not run."""
 
     def __init__(self, hidden: Tensor, head: nn.Module) -> None:
@@ -132,4 +132,4 @@ class Split(Gathered):
             (self.hidden,) = torch.utils._pytree.tree_leaves(hook(head, (self.hidden,)))
 
     def apply(self, function: Loss) -> Tensor:
-        return Projection.apply(self, function)
+        return HeadCall.apply(self, function)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from .projection import WAY_OUT, Projection
+from .call import WAY_OUT, HeadCall
 
 
 def _inside_autograd_function() -> bool:
@@ -30,8 +30,8 @@ class LazyLogits:
     Anything else that is done to it computes the real logits, once, by the recorded steps.
     """
 
-    def __init__(self, projection: Projection, steps: tuple[Step, ...] = ()) -> None:
-        self.projection = projection
+    def __init__(self, call: HeadCall, steps: tuple[Step, ...] = ()) -> None:
+        self.call = call
         self.steps = steps
         self.tensor: Tensor | None = None
 
@@ -48,14 +48,14 @@ class LazyLogits:
         return before * after, abs(after) if squashed else None
 
     def compute(self) -> Tensor:
-        if self.projection.grad_enabled and _inside_autograd_function():
+        if self.call.grad_enabled and _inside_autograd_function():
             raise RuntimeError(
                 "Lazy logits went into an autograd.Function, which tracks tensors only and would "
                 "drop their gradient. Pass it logits[...] instead."
             )
         if self.tensor is None:
-            with torch.set_grad_enabled(self.projection.grad_enabled):
-                logits = self.projection.compute()
+            with torch.set_grad_enabled(self.call.grad_enabled):
+                logits = self.call.compute()
                 for name, arguments in self.steps:
                     logits = getattr(logits, name)(*arguments)
             self.tensor = logits
@@ -63,7 +63,7 @@ class LazyLogits:
 
     def _then(self, name: str, *arguments: Any) -> Any:
         if self.tensor is None and all(isinstance(a, (int, float)) and a != 0 for a in arguments):
-            return LazyLogits(self.projection, (*self.steps, Step(name, arguments)))
+            return LazyLogits(self.call, (*self.steps, Step(name, arguments)))
         return getattr(self.compute(), name)(*map(real, arguments))
 
     def __mul__(self, other: Any) -> Any:
@@ -97,7 +97,7 @@ class LazyLogits:
         if self.tensor is None and (target is self.dtype or target is torch.float32):
             return self if target == self.dtype else self.float()
         if self.tensor is None and isinstance(target, (torch.device, str, int)):
-            return LazyLogits(self.projection, (*self.steps, Step("to", (torch.device(target),))))
+            return LazyLogits(self.call, (*self.steps, Step("to", (torch.device(target),))))
         return self.compute().to(*map(real, args), **kwargs)
 
     def tanh(self) -> Any:
@@ -105,16 +105,16 @@ class LazyLogits:
 
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.projection.hidden.shape[:-1], self.projection.vocabulary))
+        return torch.Size((*self.call.hidden.shape[:-1], self.call.vocabulary))
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if any(step.name == "float" for step in self.steps) else self.projection.dtype
+        return torch.float32 if any(step.name == "float" for step in self.steps) else self.call.dtype
 
     @property
     def device(self) -> torch.device:
         moves = [step.arguments[0] for step in self.steps if step.name == "to"]
-        return moves[-1] if moves else self.projection.hidden.device
+        return moves[-1] if moves else self.call.hidden.device
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -123,7 +123,7 @@ class LazyLogits:
         # Libraries ask any output for attributes of their own; that must not cost a GEMM.
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        if name in ("register_hook", "retain_grad") and self.projection.fused:
+        if name in ("register_hook", "retain_grad") and self.call.fused:
             raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WAY_OUT}")
         return getattr(self.compute(), name)
 
