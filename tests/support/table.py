@@ -228,7 +228,7 @@ OPS = {
     "relu_squared": Op("relu_squared", {}, row_inputs, both("relu_squared")),
     "softmax": Op("softmax", {}, row_inputs, both("simplex"), keeps_output=True),
     "sparsemax": Op(
-        "sparsemax", {}, row_inputs, {*both("simplex"), "formulas._thresholds"}, keeps_output=True
+        "sparsemax", {}, row_inputs, {*both("simplex"), "softmax._thresholds"}, keeps_output=True
     ),
     "experts": Op("experts", {}, experts_inputs, {*RAGGED, "experts._place", "experts._activation"}),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),

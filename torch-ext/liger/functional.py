@@ -3,15 +3,20 @@
 from .ops.cross_entropy.op import cross_entropy
 from .ops.cross_entropy_tvd.op import cross_entropy_tvd
 from .ops.divergence.op import jsd, kl_div, tvd
+from .ops.dyt.op import dyt
 from .ops.experts.op import experts
-from .ops.formulas.op import dyt, group_norm, modulated_rms_norm, poly_norm, relu_squared, softmax, sparsemax
 from .ops.glu.op import geglu, swiglu
+from .ops.group_norm.op import group_norm
 from .ops.head.linear_cross_entropy.op import linear_cross_entropy
 from .ops.head.linear_divergence.op import fused_kl_div_loss, linear_jsd, linear_kl_div
 from .ops.head.token_stats.op import TokenStats, token_stats
+from .ops.modulated_norm.op import modulated_rms_norm
 from .ops.norm.add_norm import add_rms_norm
 from .ops.norm.op import layer_norm, rms_norm
+from .ops.poly_norm.op import poly_norm
+from .ops.relu_squared.op import relu_squared
 from .ops.rope.op import rope
+from .ops.softmax.op import softmax, sparsemax
 
 __all__ = [
     "TokenStats",

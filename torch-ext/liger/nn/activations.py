@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..ops.formulas.op import relu_squared, softmax, sparsemax
+from ..functional import relu_squared, softmax, sparsemax
 from .options import Configured
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import checks
-from ..ops.formulas import op as formulas
+from ..functional import dyt, group_norm, modulated_rms_norm, poly_norm
 from ..ops.norm.add_norm import add_rms_norm
 from ..ops.norm.op import CASTING_MODES, layer_norm, rms_norm
 
@@ -132,7 +132,7 @@ def modulated_by_runs(
     scale = scale.reshape(-1, 1, scale.shape[-1])
     shift = None if shift is None else shift.reshape(-1, 1, shift.shape[-1])
     runs = x.reshape(groups, rows // groups, x.shape[-1])
-    y = formulas.modulated_rms_norm(runs, weight, scale, shift, eps, offset=offset, casting_mode=casting_mode)
+    y = modulated_rms_norm(runs, weight, scale, shift, eps, offset=offset, casting_mode=casting_mode)
     return y.view(x.shape)
 
 
@@ -205,9 +205,7 @@ class LigerGroupNorm(nn.Module):
         self.bias = nn.Parameter(torch.randn(num_channels) if bias else torch.zeros(num_channels))
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return formulas.group_norm(
-            hidden_states, self.num_groups, self.weight, self.bias, self.variance_epsilon
-        )
+        return group_norm(hidden_states, self.num_groups, self.weight, self.bias, self.variance_epsilon)
 
 
 class LigerPolyNorm(nn.Module):
@@ -220,7 +218,7 @@ class LigerPolyNorm(nn.Module):
         self.variance_epsilon = eps
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return formulas.poly_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
+        return poly_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
 
 
 class LigerDyT(nn.Module):
@@ -237,4 +235,4 @@ class LigerDyT(nn.Module):
         self.register_parameter("beta", nn.Parameter(torch.zeros(hidden_size)) if beta else None)
 
     def forward(self, x: Tensor) -> Tensor:
-        return formulas.dyt(x, self.alpha, self.gamma, self.beta)
+        return dyt(x, self.alpha, self.gamma, self.beta)

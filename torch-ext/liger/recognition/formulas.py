@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .. import functional as formulas
 from ..core.sharding import is_dtensor
-from ..ops.formulas import op as formulas
 from . import norm, probe
 from .verdict import verdict
 

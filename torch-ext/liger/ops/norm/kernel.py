@@ -18,10 +18,10 @@ from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
 from ..rows.kernel import total
 from ..rows.launch import Formula, run
-from ..rows.reference import ParamLayout
+from ..rows.reference import Kinds, ParamLayout
 from .reference import NormSettings
 
-_LAYOUT = ParamLayout("cc")
+_LAYOUT = ParamLayout()
 
 
 @triton.jit
@@ -74,15 +74,15 @@ def _norm(
 
 
 @functools.cache
-def formula(center: bool, round_first: bool) -> Formula:
-    return Formula(_norm, ("sum",) * (1 + center), (center, round_first), guesses=center)
+def formula(center: bool, round_first: bool, kinds: Kinds = ("per_column", "per_column")) -> Formula:
+    return Formula(_norm, kinds, ("sum",) * (1 + center), (center, round_first), estimates_mean=center)
 
 
 def forward(
     x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Tensor, summed: Maybe
 ) -> None:
     f = formula(s.center, s.round_first)
-    run(f, _LAYOUT, (s.eps, s.offset), (x, residual, None, None), (weight, bias), (y, summed, None))
+    run(f, _LAYOUT, s.eps, s.offset, x, (weight, bias), residual=residual, y=y, summed=summed)
 
 
 def backward(
@@ -96,4 +96,6 @@ def backward(
     *outputs: Maybe,
 ) -> None:
     f, (dx, dw, db, y) = formula(s.center, s.round_first), outputs
-    run(f, _LAYOUT, (s.eps, s.offset), (x, None, dy, dsummed), (weight, bias), (y, None, dx), (dw, db))
+    run(
+        f, _LAYOUT, s.eps, s.offset, x, (weight, bias), dy=dy, dsummed=dsummed, y=y, dx=dx, gradients=(dw, db)
+    )

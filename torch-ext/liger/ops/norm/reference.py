@@ -11,10 +11,8 @@ from ...core.tensors import Maybe, widen
 
 
 class NormSettings(NamedTuple):
-    """What every op over rows is told. One that is no norm reads only `dtype`, and perhaps `eps`."""
-
     dtype: torch.dtype  # of y
-    round_first: bool = False  # whether the normed x and the gain are rounded before they meet
+    round_first: bool = False  # whether the normed x and the gain are rounded before they are multiplied
     eps: float = 0.0
     offset: float = 0.0
     center: bool = False

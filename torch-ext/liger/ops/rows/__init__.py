@@ -1,1 +1,1 @@
-"""The one kernel behind the ops that treat each row apart."""
+"""What the ops that treat each row apart share: one kernel, one autograd function, one reference driver."""

@@ -47,11 +47,11 @@ def _parameter(
     p: tl.tensor, place: tl.tensor, KIND: tl.constexpr, BLOCK: tl.constexpr, FOLD: tl.constexpr
 ) -> tl.tensor:
     """`place` is (the group, the block, the width, the columns that one value serves)."""
-    if KIND == "s" or KIND == "r":
+    if KIND == "scalar" or KIND == "reduced_scalar":
         values = tl.load(p).to(tl.float32)
     else:
         folds, in_a_row = indices(place[1], BLOCK // FOLD), place[2] // FOLD
-        index = folds if KIND == "c" else (place[0] * in_a_row + folds) // (place[3] // FOLD)
+        index = folds if KIND == "per_column" else (place[0] * in_a_row + folds) // (place[3] // FOLD)
         values = tl.load(p + index, folds < in_a_row, other=0.0).to(tl.float32)[None, :]
         if FOLD > 1:
             values = tl.reshape(tl.broadcast_to(values[:, :, None], (1, BLOCK // FOLD, FOLD)), (1, BLOCK))
@@ -64,9 +64,10 @@ def _store_share(
 ) -> None:
     """`at` is (the program's row of partial sums, its block, the blocks, the width)."""
     if partial is not None:
-        if KIND == "s" or KIND == "r":
+        if KIND == "scalar" or KIND == "reduced_scalar":
             tl.store(
-                partial + at[0] * at[2] + at[1], tl.where((KIND == "s") | (at[1] == 0), tl.sum(share), 0.0)
+                partial + at[0] * at[2] + at[1],
+                tl.where((KIND == "scalar") | (at[1] == 0), tl.sum(share), 0.0),
             )
         else:
             count: tl.constexpr = share.shape[1] // FOLD
@@ -175,7 +176,7 @@ def over_rows(
             FORMULA, FLAGS,
         )  # fmt: skip
     else:
-        zeros = tl.zeros((ROWS, 1 if KIND0 == "r" else BLOCK), tl.float32)
+        zeros = tl.zeros((ROWS, 1 if KIND0 == "reduced_scalar" else BLOCK), tl.float32)
         a0, a1, a2, a3 = zeros, zeros, zeros, zeros
         tiles = tl.cdiv(n_rows, ROWS)
         for tile in tl.range(program, tiles, programs, num_stages=STAGES):

@@ -14,17 +14,20 @@ from torch import Tensor
 
 from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import sum_partials
-from ...core.tensors import dense
+from ...core.tensors import Maybe, dense
 from .kernel import SLOTS, over_rows
-from .reference import ParamLayout
+from .reference import SCALARS, Kind, Kinds, ParamLayout, RowSettings
 
 
 @dataclass(frozen=True, eq=False)
 class Formula:
+    """A Triton function of one tile, as `kernel.py` describes it, and what its launches depend on."""
+
     function: Any
-    levels: tuple[str, ...]  # "sum" or "amax" for each round of sums; a round may use the one before
-    flags: tuple[Any, ...] = ()
-    guesses: bool = False  # the first round is Σ x, and the second makes up for an error in it
+    kinds: Kinds = ()  # of its parameters
+    reductions: tuple[str, ...] = ()  # "sum" or "amax" for each level; a level may use the one before
+    flags: tuple[Any, ...] = ()  # compile-time options, which the function gets as FLAGS
+    estimates_mean: bool = False  # level 0 is Σ x, and level 1 corrects an error in it
 
 
 class _Tiling(NamedTuple):
@@ -80,23 +83,23 @@ def _plan(
 ) -> _RowPlan:
     machine = hardware(device)
     # In forward too, if its group's parameters would cost a program more than its one tile.
-    persistent = "g" in s.kinds or (backward and bool(s.kinds or f.levels))
-    vectors = s.kinds.count("c") + s.kinds.count("g")
-    t = _tiling(width, len(f.levels), vectors, read_bytes, persistent, backward, machine.nvidia)
+    persistent = "per_group" in f.kinds or (backward and bool(f.kinds or f.reductions))
+    vectors = f.kinds.count("per_column") + f.kinds.count("per_group")
+    t = _tiling(width, len(f.reductions), vectors, read_bytes, persistent, backward, machine.nvidia)
     blocks, fold = cdiv(width, t.block), math.gcd(s.repeat, t.block)
     # In a pass for sums, staying pays only where finding each column's parameter takes a division.
     summing = t if fold < min(s.repeat, 16) else _Tiling(1, t.block, 0, 4)
     most = (
         max(1, machine.processors * t.programs_per_processor // (blocks * s.groups)) if persistent else 2**31
     )
-    constants = (f.function, f.flags, (*s.kinds.ljust(4), s.interleaved, fold))
+    constants = (f.function, f.flags, (*(*f.kinds, "", "", "", "")[:4], s.interleaved, fold))
     # A width that changes with the data must not compile anew.
-    given_width = tl.constexpr(width) if s.kinds[:1] == "c" else width
+    given_width = tl.constexpr(width) if f.kinds[:1] == ("per_column",) else width
     return _RowPlan(t, summing, blocks, most, fold, given_width, constants, object())
 
 
-def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
-    if kind in "sr":
+def _finish(partial: Tensor, out: Tensor, kind: Kind) -> None:
+    if kind in SCALARS:
         partial = partial.view(-1, 1)
     if partial.shape[1] == out.numel():
         sum_partials(partial, out)
@@ -105,27 +108,22 @@ def _finish(partial: Tensor, out: Tensor, kind: str) -> None:
 
 
 def run(
-    f: Formula,
-    s: ParamLayout,
-    numbers: tuple[float, ...],
-    inputs: Sequence[Any],
-    parameters: Sequence[Any],
-    outputs: Sequence[Any],
-    gradients: Sequence[Any] = (),
-    known: Tensor | None = None,
-) -> None:
-    """`inputs` are x, the residual, dy and the sum's gradient; `outputs` are y, the sum and dx.
+    f: Formula, s: ParamLayout, eps: float, offset: float, x: Tensor, parameters: Sequence[Maybe], *,
+    residual: Maybe = None, dy: Maybe = None, dsummed: Maybe = None,
+    y: Maybe = None, summed: Maybe = None, dx: Maybe = None, gradients: Sequence[Maybe] = (),
+    level0: Maybe = None,
+) -> None:  # fmt: skip
+    """Fills the outputs that are given. With `dy` it is backward.
 
-    Any but x may be None. `known` holds the first level's sums, (rows, SLOTS), if the caller has them.
+    `level0` holds the results of that level's reductions, as (rows, SLOTS), if the caller has them.
     """
-    x, residual, dy, dsummed = inputs
     width, other = x.shape[-1], dsummed if residual is None else residual
     read_bytes = x.itemsize + (0 if dy is None else dy.itemsize) + (0 if other is None else other.itemsize)
     p = _plan(f, s, width, read_bytes, dy is not None, x.device)
     all_rows = x.numel() // width
-    n_rows, passes = all_rows // s.groups, f.levels if p.blocks > 1 and known is None else ()
+    n_rows, passes = all_rows // s.groups, f.reductions if p.blocks > 1 and level0 is None else ()
     if residual is not None and passes:
-        x, other, outputs = torch.add(x, residual, out=outputs[1]), None, (outputs[0], None, None)
+        x, other, summed = torch.add(x, residual, out=summed), None, None
     x, x_stride = as_rows(x)
     dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
     other, other_stride = (None, 0) if other is None else as_rows(other)
@@ -138,13 +136,14 @@ def run(
     ) -> None:
         launch_often(
             over_rows, (programs * p.blocks * s.groups,), (*reads, *outputs, *four, *partials, *sums),
-            strides, (s.groups, p.blocks, s.repeat), numbers, p.width, n_rows, programs, *p.constants, t[:3],
+            strides, (s.groups, p.blocks, s.repeat), (eps, offset), p.width, n_rows, programs,
+            *p.constants, t[:3],
             key=(p.serial, strides, n_rows), num_warps=t.warps,
         )  # fmt: skip
 
-    sums = [known, None]
+    sums = [level0, None]
     for level, reduction in enumerate(passes):
-        if level == 0 and f.guesses and x.itemsize == 2:  # from the row's start, which spares a pass
+        if level == 0 and f.estimates_mean and x.itemsize == 2:  # from the row's start, which spares a pass
             start = x.view(-1, width)[:, : power_of_two(width // 128)]  # so a constant row stays exact
             found = start.sum(1, keepdim=True, dtype=torch.float32)
             sums[0] = found.expand(-1, SLOTS.value) * (width / start.shape[1])
@@ -155,10 +154,27 @@ def run(
     partials: list[Any] = [None] * 4
     for i, gradient in enumerate(gradients):
         if gradient is not None:
-            columns = p.blocks if s.kinds[i] in "sr" else width // p.fold
-            shape = (programs, s.groups * columns) if s.kinds[i] == "g" else (programs * s.groups, columns)
+            columns = p.blocks if f.kinds[i] in SCALARS else width // p.fold
+            shape = (
+                (programs, s.groups * columns)
+                if f.kinds[i] == "per_group"
+                else (programs * s.groups, columns)
+            )
             partials[i] = x.new_empty(shape, dtype=torch.float32)
-    launch(p.tiling, programs, outputs, partials, *sums, None)
-    for partial, gradient, kind in zip(partials, gradients, s.kinds):
+    launch(p.tiling, programs, (y, summed, dx), partials, *sums, None)
+    for partial, gradient, kind in zip(partials, gradients, f.kinds):
         if gradient is not None:
             _finish(partial, gradient, kind)
+
+
+def forward(
+    f: Formula, x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor
+) -> None:
+    run(f, layout, s.eps, s.offset, x, parameters, y=y)
+
+
+def backward(
+    f: Formula, x: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout,
+    dx: Maybe, gradients: Sequence[Maybe],
+) -> None:  # fmt: skip
+    run(f, layout, s.eps, s.offset, x, parameters, dy=dy, dx=dx, gradients=gradients)

@@ -1,0 +1,21 @@
+"""Dynamic tanh."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...core import checks
+from ..rows.op import check_parameter, check_scalar, promoted_dtype, run_on_rows
+from ..rows.reference import ParamLayout, RowSettings
+
+
+def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Dynamic tanh: `weight * tanh(alpha * x) + bias`, where `alpha` is one number."""
+    checks.floating("x", x)
+    checks.has_features("x", x)
+    checks.floating("weight", weight)
+    for name, vector in (("weight", weight), ("bias", bias)):
+        check_parameter(x, name, vector, x.shape[-1:], "the last dimension of x")
+    check_scalar(x, "alpha", alpha)
+    s = RowSettings("dyt", promoted_dtype(x, weight, bias))
+    return run_on_rows(s, ParamLayout(), x, weight, bias, alpha)

@@ -1,1 +1,0 @@
-"""The smaller ops over rows."""

@@ -1,0 +1,1 @@
+"""Softmax and sparsemax, which map each row to a distribution."""

@@ -1,0 +1,95 @@
+"""Softmax and sparsemax, as formulas for the row kernel. The reference has their mathematics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.elementary import exp_of_any_size
+from ...core.kernels.launch import as_rows, launch, power_of_two, warps
+from ...core.tensors import Maybe
+from ..rows import launch as rows
+from ..rows.kernel import SLOTS, total
+from ..rows.launch import Formula
+from ..rows.reference import ParamLayout, RowSettings
+
+
+@triton.jit
+def _simplex(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
+    numbers: tl.tensor, FLAGS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Softmax and sparsemax. Their backward gets their output as `xs`."""
+    if FLAGS[0] == "softmax":
+        xs = tl.where(row[0], xs, -float("inf"))
+        e = exp_of_any_size(xs - total(xs, row, 0, 0, True), like[0].dtype.element_ty != tl.float32)
+        result = e * (1 / total(e, row, 1, 0))
+    elif FLAGS[0] == "sparsemax":
+        above = xs - total(xs, row, 0, 0) - total(xs, row, 0, 1)  # both sums are `_thresholds`'
+        result = tl.where(above <= 0, 0.0, above)
+    elif FLAGS[0] == "softmax backward":
+        result = xs * (dys - total(xs * dys, row, 0, 0))
+    else:
+        support = tl.where(xs > 0, 1.0, xs)
+        result = support * (dys - tl.div_rn(total(support * dys, row, 0, 0), total(support, row, 0, 1)))
+    return result, result, (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _thresholds(
+    x: tl.tensor, out: tl.tensor, stride: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """A row's maximum, and the τ below it at which Σ max(x - maximum - τ, 0) = 1.
+
+    Newton's method from -1 shrinks the support at each step, and is exact once that stays the same.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    x += row * stride
+    cols = tl.arange(0, BLOCK)
+    peaks = tl.full((BLOCK,), -float("inf"), tl.float32)
+    for start in range(0, width, BLOCK):
+        peaks = tl.maximum(
+            peaks, tl.load(x + start + cols, start + cols < width, other=-float("inf")).to(tl.float32)
+        )
+    peak, tau = tl.max(peaks), -1.0
+    support, before = tl.cast(width, tl.int32) + 1, tl.cast(width, tl.int32) + 2
+    while support < before:
+        sums, counts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32)
+        for start in range(0, width, BLOCK):
+            z = tl.load(x + start + cols, start + cols < width, other=-float("inf")).to(tl.float32) - peak
+            sums += tl.where(z <= tau, 0.0, z)
+            counts += tl.where(z <= tau, 0, 1)
+        before, support = support, tl.sum(counts)
+        tau = tl.div_rn(tl.sum(sums) - 1, support.to(tl.float32))  # exact for a value on the threshold
+    tl.store(out + row * SLOTS, peak)
+    tl.store(out + row * SLOTS + 1, tau)
+
+
+_SOFTMAX = Formula(_simplex, reductions=("amax", "sum"), flags=("softmax",))
+_SPARSEMAX = Formula(_simplex, flags=("sparsemax",))
+_BACKWARD = {
+    name: Formula(_simplex, reductions=("sum",), flags=(f"{name} backward",))
+    for name in ("softmax", "sparsemax")
+}
+
+
+def forward(x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor) -> None:
+    if s.variant == "softmax":
+        rows.forward(_SOFTMAX, x, parameters, s, layout, y)
+        return
+    (x_rows, stride), width = as_rows(x), x.shape[-1]
+    thresholds = x.new_empty((x.numel() // width, SLOTS.value), dtype=torch.float32)
+    block = min(4096, power_of_two(width))
+    launch(
+        _thresholds, (len(thresholds),), x_rows, thresholds, stride, width, block, num_warps=warps(block, 16)
+    )
+    rows.run(_SPARSEMAX, layout, s.eps, s.offset, x, parameters, y=y, level0=thresholds)
+
+
+def backward(y: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, *rest: Any) -> None:
+    rows.backward(_BACKWARD[s.variant], y, dy, parameters, s, *rest)

@@ -1,0 +1,38 @@
+"""Softmax is y = exp(x) / Σ exp(x). Sparsemax is y = max(x - τ, 0), with the τ at which that sums to 1.
+
+For both, dx = p * (dy - Σ p dy / Σ p): p is y for softmax, and the indicator of y > 0 for sparsemax.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.tensors import Maybe, widen
+from ..rows.reference import ParamLayout, RowSettings
+
+
+def _sparsemax(x: Tensor) -> Tensor:
+    z = x - x.amax(-1, keepdim=True)
+    ranks = torch.arange(1, x.shape[-1] + 1, device=x.device)
+    tau = ((z.sort(descending=True).values.cumsum(-1) - 1) / ranks).amax(-1, keepdim=True)
+    return (z - tau).relu()
+
+
+def forward(x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor) -> None:
+    if x.numel() > 0:
+        y.copy_(widen(x).softmax(-1) if s.variant == "softmax" else _sparsemax(widen(x)))
+
+
+def backward(
+    y: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout,
+    dx: Tensor, gradients: Sequence[Maybe],
+) -> None:  # fmt: skip
+    p, dy = widen(y), widen(dy)
+    total: Any = 1
+    if s.variant == "sparsemax":
+        p, total = torch.where(p > 0, 1, p), (p > 0).sum(-1, keepdim=True)  # a NaN stays
+    dx.copy_(p * (dy - (p * dy).sum(-1, keepdim=True) / total))
