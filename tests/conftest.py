@@ -78,7 +78,8 @@ def launches(monkeypatch):
     counts = Counter()
 
     def name_of_formula(x, residual, dy, *rest):
-        return f"{rest[-4].fn.__name__[1:]}._{'forward' if dy is None else 'backward'}"
+        formula = next(argument.fn.__name__ for argument in rest if hasattr(argument, "fn"))
+        return f"{formula[1:].removesuffix('_backward')}._{'forward' if dy is None else 'backward'}"
 
     def counted(kernel, grid):
         *_, folder, file = kernel.fn.__module__.split(".")

@@ -226,9 +226,9 @@ OPS = {
     "poly_norm": Op("poly_norm", {"eps": 0.1}, poly_norm_inputs, both("poly_norm")),
     "dyt": Op("dyt", {}, dyt_inputs, both("dyt")),
     "relu_squared": Op("relu_squared", {}, row_inputs, both("relu_squared")),
-    "softmax": Op("softmax", {}, row_inputs, both("simplex"), keeps_output=True),
+    "softmax": Op("softmax", {}, row_inputs, both("softmax"), keeps_output=True),
     "sparsemax": Op(
-        "sparsemax", {}, row_inputs, {*both("simplex"), "softmax._thresholds"}, keeps_output=True
+        "sparsemax", {}, row_inputs, {*both("sparsemax"), "softmax._thresholds"}, keeps_output=True
     ),
     "experts": Op("experts", {}, experts_inputs, {*RAGGED, "experts._place", "experts._activation"}),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),

@@ -9,18 +9,19 @@ import triton.language as tl
 
 from ...core.kernels.elementary import exp_of_any_size, tanh
 from ..rows import launch as rows
+from ..rows.kernel import Reductions, Tile
 from ..rows.launch import Formula
 from .reference import KINDS
 
 
 @triton.jit
 def _dyt(
-    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
-    numbers: tl.tensor, FLAGS: tl.constexpr,
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     w, b, alpha, _ = parameters
     u = alpha * xs
-    exact: tl.constexpr = like[0].dtype.element_ty == tl.float32
+    exact: tl.constexpr = tile.x.dtype.element_ty == tl.float32
     e = exp_of_any_size(-2 * tl.abs(u), not exact)
     r = 1 / (1 + e)
     # Half of `tanh`'s arithmetic, and within a tenth of a 16-bit rounding.

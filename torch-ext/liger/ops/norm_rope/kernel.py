@@ -1,10 +1,12 @@
 """Each head's RMSNorm, and then the rotation of all its features, for q and k in one launch.
 
-Forward is the rotary kernel. Backward reads x and dy and writes dx. A program there stays with one
-block of heads for many tokens, with its share of the weight's gradient in registers.
+Forward is the rotary kernel. Backward reads x and dy and writes dx. It is persistent: each program
+takes one block of heads, loops over tokens, and accumulates the weight's gradient in registers.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -13,8 +15,20 @@ from torch import Tensor
 from ...core.kernels.launch import cdiv, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import indices, partials, sum_partials
 from ...core.tensors import Maybe, dense
+from ..norm.kernel import through_norm
 from ..norm.reference import NormSettings
-from ..rope.kernel import dense_features, load_angles, load_pairs, rotate, store_pairs, table_strides
+from ..rope.kernel import (
+    HeadNorm,
+    dense_features,
+    head_rstd,
+    load_angles,
+    load_pairs,
+    rotate,
+    rotate_back,
+    store_pairs,
+    table_row,
+    table_strides,
+)
 from ..rope.reference import Pairing, Turn
 
 _TILE = 1024
@@ -23,53 +37,54 @@ _PROGRAMS_PER_PROCESSOR = 12
 _STAGES = 4
 
 
+class _Tables(NamedTuple):
+    cos: tl.tensor
+    sin: tl.tensor
+    cos_strides: tl.tensor
+    sin_strides: tl.tensor
+
+
 @triton.jit
-def _through_heads(
-    side: tl.tensor,
-    strides: tl.tensor,
-    tables: tl.tensor,
-    head: tl.tensor,
-    sizes: tl.tensor,
-    norm: tl.tensor,
-    HEADS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    HALF_WIDTH: tl.constexpr,
+def _heads_at(
+    x: tl.tensor, strides: tl.tensor, batch: tl.tensor, head: tl.tensor, position: tl.tensor
+) -> tl.tensor:
+    batch_stride, head_stride, position_stride = strides
+    return x + batch * batch_stride + position * position_stride + head * head_stride
+
+
+@triton.jit
+def _backward_of_heads(
+    x: tl.tensor, dy: tl.tensor, w: tl.tensor, dx: tl.tensor, strides: tl.tensor, head: tl.tensor,
+    mask: tl.tensor, tables: _Tables, tokens: tl.tensor, length: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, HALF_WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Store dx for these heads of this program's tokens. Returns their share of the weight's gradient."""
-    x, dy, w, dx = side
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Stores dx for these heads of this program's tokens. Returns their partial sum of dw."""
     x_strides, dy_strides, dx_strides = strides
-    cos, sin, cos_strides, sin_strides = tables
-    tokens, length = sizes
-    eps, offset = norm
-    mask = head < HEADS
     w1, w2 = load_angles(w, PAIRS, BLOCK, INTERLEAVED, False)
     dw1 = tl.zeros((head.shape[0], BLOCK), tl.float32)
     dw2 = tl.zeros((head.shape[0], BLOCK), tl.float32)
     for token in tl.range(tl.program_id(0), tokens, tl.num_programs(0), num_stages=STAGES):
         batch, position = tl.cast(token // length, tl.int64), tl.cast(token % length, tl.int64)
-        cos_row = cos + batch * cos_strides[0] + position * cos_strides[1]
-        sin_row = sin + batch * sin_strides[0] + position * sin_strides[1]
-        x_heads = x + batch * x_strides[0] + position * x_strides[2] + head * x_strides[1]
-        dy_heads = dy + batch * dy_strides[0] + position * dy_strides[2] + head * dy_strides[1]
+        cos_row = table_row(tables.cos, tables.cos_strides, batch, position)
+        sin_row = table_row(tables.sin, tables.sin_strides, batch, position)
+        x_heads = _heads_at(x, x_strides, batch, head, position)
+        dy_heads = _heads_at(dy, dy_strides, batch, head, position)
         cos1, cos2 = load_angles(cos_row, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
         sin1, sin2 = load_angles(sin_row, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
         x1, x2 = load_pairs(x_heads, mask, PAIRS, BLOCK, INTERLEAVED)
         dy1, dy2 = load_pairs(dy_heads, mask, PAIRS, BLOCK, INTERLEAVED)
-        d1, d2 = dy1 * cos1 + dy2 * sin2, dy2 * cos2 - dy1 * sin1
-        rstd = tl.where(mask, tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / (2 * PAIRS) + eps)[:, None], 0.0)
+        d1, d2 = rotate_back(dy1, dy2, (cos1, cos2, sin1, sin2))
+        rstd = head_rstd(x1, x2, eps, mask, 2 * PAIRS)
         n1, n2 = x1 * rstd, x2 * rstd
         dw1 += d1 * n1
         dw2 += d2 * n2
         if dx is not None:
             g1, g2 = d1 * (offset + w1), d2 * (offset + w2)
-            along = tl.sum(g1 * n1 + g2 * n2, 1)[:, None] / (2 * PAIRS)
-            dx_heads = dx + batch * dx_strides[0] + position * dx_strides[2] + head * dx_strides[1]
-            store_pairs(
-                dx_heads, rstd * (g1 - n1 * along), rstd * (g2 - n2 * along), mask, PAIRS, INTERLEAVED
-            )
+            projection = tl.sum(g1 * n1 + g2 * n2, 1)[:, None] / (2 * PAIRS)
+            dx_heads = _heads_at(dx, dx_strides, batch, head, position)
+            dx1, dx2 = through_norm(g1, n1, rstd, projection), through_norm(g2, n2, rstd, projection)
+            store_pairs(dx_heads, dx1, dx2, mask, PAIRS, INTERLEAVED)
     return tl.sum(dw1, 0)[None, :], tl.sum(dw2, 0)[None, :]
 
 
@@ -90,7 +105,8 @@ def _backward(
     k_strides: tl.tensor,
     cos_strides: tl.tensor,
     sin_strides: tl.tensor,
-    norm: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     tokens: tl.tensor,
     length: tl.tensor,
     Q_HEADS: tl.constexpr,
@@ -106,16 +122,16 @@ def _backward(
     q_blocks: tl.constexpr = (Q_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
     of_k = (tl.program_id(1) >= q_blocks).to(tl.int32)
     head = indices(tl.program_id(1) - of_k * q_blocks, HEAD_BLOCK)[:, None]
-    tables = (cos, sin, cos_strides, sin_strides)
+    tables = _Tables(cos, sin, cos_strides, sin_strides)
     if of_k == 0:
-        dw1, dw2 = _through_heads(
-            (q, dq_out, q_weight, dq), q_strides, tables, head, (tokens, length), norm,
-            Q_HEADS, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
+        dw1, dw2 = _backward_of_heads(
+            q, dq_out, q_weight, dq, q_strides, head, head < Q_HEADS, tables, tokens, length, eps, offset,
+            PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
         )  # fmt: skip
     else:
-        dw1, dw2 = _through_heads(
-            (k, dk_out, k_weight, dk), k_strides, tables, head, (tokens, length), norm,
-            K_HEADS, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
+        dw1, dw2 = _backward_of_heads(
+            k, dk_out, k_weight, dk, k_strides, head, head < K_HEADS, tables, tokens, length, eps, offset,
+            PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
         )  # fmt: skip
     if dw_partial is not None:
         row = dw_partial + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (4 * PAIRS)
@@ -128,8 +144,8 @@ def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     p: Pairing, s: NormSettings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
-    weights, norm = (dense(q_weight), dense(k_weight)), (s.eps, s.offset, s.round_first, s.dtype != q.dtype)
-    rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, weights, norm)
+    norm = HeadNorm(dense(q_weight), dense(k_weight), s.eps, s.offset, s.round_first, s.dtype != q.dtype)
+    rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, norm)
 
 
 def backward(
@@ -151,7 +167,7 @@ def backward(
     launch_often(
         _backward, (programs, blocks),
         (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
-        q_strides, k_strides, table_strides(cos), table_strides(sin), (s.eps, s.offset),
+        q_strides, k_strides, table_strides(cos), table_strides(sin), s.eps, s.offset,
         batch * length, length, q_heads, k_heads, head_block, width // 2, block, *p,
         _STAGES if device.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),
     )  # fmt: skip

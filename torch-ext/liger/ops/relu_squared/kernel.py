@@ -8,14 +8,15 @@ import triton
 import triton.language as tl
 
 from ..rows import launch as rows
+from ..rows.kernel import Reductions, Tile
 from ..rows.launch import Formula
 from .reference import KINDS
 
 
 @triton.jit
 def _relu_squared(
-    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
-    numbers: tl.tensor, FLAGS: tl.constexpr,
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     positive = tl.where(xs <= 0, 0.0, xs)  # a NaN stays
     return positive * positive, tl.where(xs <= 0, 0.0, 2 * xs * dys), (0.0, 0.0, 0.0, 0.0)

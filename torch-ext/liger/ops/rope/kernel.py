@@ -7,6 +7,8 @@ Forward can first take each head's RMSNorm; `norm_rope/` has that pair's backwar
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,11 +16,46 @@ from torch import Tensor
 from ...core.kernels.launch import launch_often, power_of_two, warps
 from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
-from ..norm.kernel import times_gain
+from ..norm.kernel import rstd_of, times_gain
 from .reference import Pairing, Turn
 
 _TILE = 2048
 _PER_THREAD = 16
+
+
+class HeadNorm(NamedTuple):
+    """The RMSNorm that forward applies to each head first, if there are weights."""
+
+    q_weight: Maybe = None
+    k_weight: Maybe = None
+    eps: float = 0.0
+    offset: float = 0.0
+    round_first: bool = False
+    widens: bool = False  # its result is in fp32, not in the dtype of its input
+
+
+_NO_NORM = HeadNorm()
+
+
+@triton.jit
+def table_row(table: tl.tensor, strides: tl.tensor, batch: tl.tensor, position: tl.tensor) -> tl.tensor:
+    batch_stride, position_stride = strides
+    return table + batch * batch_stride + position * position_stride
+
+
+@triton.jit
+def head_rstd(
+    x1: tl.tensor, x2: tl.tensor, eps: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """RMSNorm's rstd, as a column, for heads that are held as the two members of each pair."""
+    return rstd_of(tl.sum(x1 * x1 + x2 * x2, 1)[:, None] / WIDTH, eps, mask)
+
+
+@triton.jit
+def rotate_back(dy1: tl.tensor, dy2: tl.tensor, angles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The transposed rotation."""
+    cos1, cos2, sin1, sin2 = angles
+    return dy1 * cos1 + dy2 * sin2, dy2 * cos2 - dy1 * sin1
 
 
 @triton.jit
@@ -77,7 +114,8 @@ def _rotate_heads(
     x: tl.tensor,
     y: tl.tensor,
     w: tl.tensor,
-    norm: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     x_strides: tl.tensor,
     y_strides: tl.tensor,
     batch: tl.tensor,
@@ -94,25 +132,25 @@ def _rotate_heads(
     WIDENS: tl.constexpr,
 ) -> None:
     cos1, cos2, sin1, sin2 = angles
-    x += batch * x_strides[0] + position * x_strides[2]
-    y += batch * y_strides[0] + position * y_strides[2]
+    x_batch_stride, x_head_stride, x_position_stride = x_strides
+    y_batch_stride, y_head_stride, y_position_stride = y_strides
+    x += batch * x_batch_stride + position * x_position_stride
+    y += batch * y_batch_stride + position * y_position_stride
     for start in range(0, HEADS, HEAD_BLOCK):
         head = start + tl.arange(0, HEAD_BLOCK).to(tl.int64)[:, None]
         mask = head < HEADS
-        source = x + head * x_strides[1]
-        target = y + head * y_strides[1]
+        source = x + head * x_head_stride
+        target = y + head * y_head_stride
         x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
         if w is not None:
-            eps, offset = norm
             w1, w2 = load_angles(w, PAIRS, BLOCK, INTERLEAVED, False)
-            rstd = tl.rsqrt(tl.sum(x1 * x1 + x2 * x2, 1) / WIDTH + eps)[:, None]
+            rstd = head_rstd(x1, x2, eps, None, WIDTH)
             x1 = times_gain(x1 * rstd, offset + w1, x, w, ROUND_FIRST)
             x2 = times_gain(x2 * rstd, offset + w2, x, w, ROUND_FIRST)
             if not WIDENS:
                 x1, x2 = rounded(x1, x), rounded(x2, x)
         if TRANSPOSED:
-            y1 = x1 * cos1 + x2 * sin2
-            y2 = x2 * cos2 - x1 * sin1
+            y1, y2 = rotate_back(x1, x2, angles)
         else:  # rounded as PyTorch rounds, so that a model's forward keeps its bits
             y1 = rounded(x1 * cos1, y) - rounded(x2 * sin1, y)
             y2 = rounded(x2 * cos2, y) + rounded(x1 * sin2, y)
@@ -133,7 +171,8 @@ def _rope(
     sin: tl.tensor,
     q_weight: tl.tensor,
     k_weight: tl.tensor,
-    norm: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
     q_strides: tl.tensor,
     k_strides: tl.tensor,
     q_out_strides: tl.tensor,
@@ -156,17 +195,18 @@ def _rope(
 ) -> None:
     batch = (tl.program_id(0) // length).to(tl.int64)
     position = (tl.program_id(0) % length).to(tl.int64)
-    cos += batch * cos_strides[0] + position * cos_strides[1]
-    sin += batch * sin_strides[0] + position * sin_strides[1]
+    cos = table_row(cos, cos_strides, batch, position)
+    sin = table_row(sin, sin_strides, batch, position)
     cos1, cos2 = load_angles(cos, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
     sin1, sin2 = load_angles(sin, PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH)
+    angles = (cos1, cos2, sin1, sin2)
     _rotate_heads(
-        q, q_out, q_weight, norm, q_strides, q_out_strides, batch, position, (cos1, cos2, sin1, sin2),
+        q, q_out, q_weight, eps, offset, q_strides, q_out_strides, batch, position, angles,
         Q_HEADS, Q_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, WIDENS,
     )  # fmt: skip
     if k is not None:
         _rotate_heads(
-            k, k_out, k_weight, norm, k_strides, k_out_strides, batch, position, (cos1, cos2, sin1, sin2),
+            k, k_out, k_weight, eps, offset, k_strides, k_out_strides, batch, position, angles,
             K_HEADS, K_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, WIDENS,
         )  # fmt: skip
 
@@ -190,10 +230,8 @@ def rotate(
     t: Turn,
     q_out: Tensor,
     k_out: Maybe,
-    weights: tuple[Maybe, ...] = (None, None),
-    norm: tuple[float, float, bool, bool] = (0.0, 0.0, False, False),
+    norm: HeadNorm = _NO_NORM,
 ) -> None:
-    """`norm` is eps, the offset, whether to round before the weight, and whether the result is fp32."""
     batch, q_heads, length, width = q.shape
     k_heads = 0 if k is None else k.shape[1]
     pairs = cos.shape[-1] if p.half_width else cos.shape[-1] // 2
@@ -206,10 +244,10 @@ def rotate(
     strides = [None if x is None else x.stride()[:3] for x in (q, k, q_out, k_out)]
     launch_often(
         _rope, (batch * length,),
-        (q, k, q_out, k_out, cos, sin, *weights), norm[:2], *strides,
+        (q, k, q_out, k_out, cos, sin, norm.q_weight, norm.k_weight), norm.eps, norm.offset, *strides,
         table_strides(cos), table_strides(sin),
         length, q_heads, q_block, k_heads, k_block,
-        width, pairs, block, *p, t.transposed, *norm[2:],
+        width, pairs, block, *p, t.transposed, norm.round_first, norm.widens,
         num_warps=warps(q_block * 2 * block, _PER_THREAD),
         fused_multiply_add=False,  # a fused multiply-add would skip one of PyTorch's roundings
     )  # fmt: skip

@@ -16,7 +16,7 @@ class Pairing(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """One launch's direction, and its results' order in memory and dtype."""
+    """Whether a launch is backward's transposed rotation, and its outputs' memory layout and dtype."""
 
     transposed: bool
     heads_first: bool

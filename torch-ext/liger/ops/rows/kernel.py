@@ -1,125 +1,175 @@
-"""The one kernel for ops that treat their rows apart. An op supplies a formula, and nothing else.
+"""The one kernel for ops that work on each row independently. An op supplies only its formula.
 
-A formula is a Triton function of a tile, `formula(xs, dys, parameters, row, like, numbers, FLAGS)`. It
-returns y, dx, and each element's share of the gradient of each of up to four parameters. In forward
-`dys` is 0, and the compiler drops what is not stored. A formula's sums over a row go through `total`.
+A formula is a Triton function of one tile, `formula(xs, dys, parameters, tile, reductions, OPTIONS)`. It
+returns y, dx, and for each of four parameters the terms whose sum is its gradient. In forward `dys` is 0,
+and the compiler eliminates what is not stored. A formula reduces a row with `row_sum` and `row_max`.
 
 Forward reads x and writes y. Backward reads x and dy and writes dx. A program takes ROWS whole rows, so
-short rows still fill its warps. In backward it stays for many tiles, with its share of the parameters'
-gradients in registers. Rows wider than a block are cut up, and each level of sums then takes a pass.
+short rows still fill its warps. Backward is persistent: each program loops over tiles and accumulates the
+parameters' gradients in registers.
 
-With a residual, x is a sum that forward writes too, and backward adds that sum's other gradient to dx.
-Backward can also write y again, so that nothing has to keep it.
+A row that is wider than BLOCK is split among programs. A formula's reductions therefore come in two levels,
+of which the second may depend on the first, and each level then takes a reduction pass of its own.
+
+With a residual, forward also writes the sum x + residual, and backward adds that sum's own gradient to dx.
+Backward can also recompute y, so that nothing has to save it.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from ...core.kernels.tiles import indices, load_tile, rounded
 
-#: The sums that one level of a formula may have. Forward gets only the first few.
+#: Each reduction of a level has a slot of its own. Those that y depends on must take the first three.
 SLOTS, _FORWARD_SLOTS = tl.constexpr(8), tl.constexpr(3)
 
 
-@triton.jit
-def total(
-    values: tl.tensor, row: tl.tensor, LEVEL: tl.constexpr, SLOT: tl.constexpr, LARGEST: tl.constexpr = False
-) -> tl.tensor:
-    """Each row's sum or maximum, as a column.
+class Tile(NamedTuple):
+    """What a formula may know of its tile, besides the values."""
 
-    `row` is the tile's mask, the width, which rows exist, each level's sums if a pass has found them,
-    where this pass is to leave its block's, and dy.
-    """
-    if row[3 + LEVEL] is not None:
-        found = tl.load(row[3 + LEVEL] + SLOT, row[2], other=0.0)
+    mask: tl.tensor  # which elements exist
+    row_mask: tl.tensor  # which rows exist, as a column
+    width: tl.tensor  # of a whole row
+    eps: tl.tensor
+    offset: tl.tensor
+    x: tl.tensor  # a pointer, for the dtype that `xs` had
+    weight: tl.tensor  # the same for the first parameter, or None
+
+
+class Reductions(NamedTuple):
+    """Where reductions over split rows are kept: columns of pointers to each row's slots, or None."""
+
+    level0: tl.tensor  # the results of an earlier pass
+    level1: tl.tensor
+    partial: tl.tensor  # where a reduction pass stores its block's results
+    row_mask: tl.tensor
+    dy: tl.tensor  # None in forward
+
+
+class _Tensors(NamedTuple):
+    """The pointers and row strides of the kernel's arguments. Outputs are dense."""
+
+    x: tl.tensor
+    residual: tl.tensor
+    dy: tl.tensor
+    dsummed: tl.tensor
+    y: tl.tensor
+    summed: tl.tensor
+    dx: tl.tensor
+    x_stride: tl.tensor
+    residual_stride: tl.tensor  # also of `dsummed`
+    dy_stride: tl.tensor
+
+
+class _Workspace(NamedTuple):
+    """The buffers behind `Reductions`."""
+
+    level0: tl.tensor  # (rows, SLOTS)
+    level1: tl.tensor
+    partial: tl.tensor  # (rows, blocks, SLOTS), from this program's block on
+    blocks: tl.tensor
+
+
+class _Columns(NamedTuple):
+    """Which block of a row's columns a program has."""
+
+    block: tl.tensor
+    blocks: tl.tensor
+    width: tl.tensor
+
+
+@triton.jit
+def row_sum(
+    values: tl.tensor, reductions: Reductions, LEVEL: tl.constexpr, SLOT: tl.constexpr,
+    MAX: tl.constexpr = False,
+) -> tl.tensor:  # fmt: skip
+    """Each whole row's sum, as a column."""
+    known = reductions.level0 if LEVEL == 0 else reductions.level1
+    if known is not None:
+        result = tl.load(known + SLOT, reductions.row_mask, other=0.0)
     else:
-        found = tl.max(values, 1)[:, None] if LARGEST else tl.sum(values, 1)[:, None]
-        wanted: tl.constexpr = SLOT < _FORWARD_SLOTS or row[6] is not None
-        if row[5] is not None and (LEVEL == 0 or row[3] is not None) and wanted:
-            tl.store(row[5] + SLOT, found, row[2])
-    return found
+        result = tl.max(values, 1)[:, None] if MAX else tl.sum(values, 1)[:, None]
+        needed: tl.constexpr = SLOT < _FORWARD_SLOTS or reductions.dy is not None
+        if reductions.partial is not None and (LEVEL == 0 or reductions.level0 is not None) and needed:
+            tl.store(reductions.partial + SLOT, result, reductions.row_mask)
+    return result
 
 
 @triton.jit
-def _parameter(
-    p: tl.tensor, place: tl.tensor, KIND: tl.constexpr, BLOCK: tl.constexpr, FOLD: tl.constexpr
-) -> tl.tensor:
-    """`place` is (the group, the block, the width, the columns that one value serves)."""
+def row_max(values: tl.tensor, reductions: Reductions, LEVEL: tl.constexpr, SLOT: tl.constexpr) -> tl.tensor:
+    """Each whole row's maximum, as a column. A level has either sums or maxima."""
+    return row_sum(values, reductions, LEVEL, SLOT, MAX=True)
+
+
+@triton.jit
+def _load_parameter(
+    p: tl.tensor, group: tl.tensor, at: _Columns, repeat: tl.tensor,
+    KIND: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """In fp32, as a scalar or as a row of BLOCK values."""
     if KIND == "scalar" or KIND == "reduced_scalar":
         values = tl.load(p).to(tl.float32)
     else:
-        folds, in_a_row = indices(place[1], BLOCK // FOLD), place[2] // FOLD
-        index = folds if KIND == "per_column" else (place[0] * in_a_row + folds) // (place[3] // FOLD)
-        values = tl.load(p + index, folds < in_a_row, other=0.0).to(tl.float32)[None, :]
-        if FOLD > 1:
-            values = tl.reshape(tl.broadcast_to(values[:, :, None], (1, BLOCK // FOLD, FOLD)), (1, BLOCK))
+        runs, runs_in_row = indices(at.block, BLOCK // RUN), at.width // RUN
+        index = runs if KIND == "per_column" else (group * runs_in_row + runs) // (repeat // RUN)
+        values = tl.load(p + index, runs < runs_in_row, other=0.0).to(tl.float32)[None, :]
+        if RUN > 1:
+            values = tl.reshape(tl.broadcast_to(values[:, :, None], (1, BLOCK // RUN, RUN)), (1, BLOCK))
     return values
 
 
 @triton.jit
-def _store_share(
-    partial: tl.tensor, share: tl.tensor, at: tl.tensor, KIND: tl.constexpr, FOLD: tl.constexpr
+def _store_partial_gradient(
+    partial: tl.tensor, terms: tl.tensor, row: tl.tensor, at: _Columns, KIND: tl.constexpr, RUN: tl.constexpr
 ) -> None:
-    """`at` is (the program's row of partial sums, its block, the blocks, the width)."""
-    if partial is not None:
-        if KIND == "scalar" or KIND == "reduced_scalar":
-            tl.store(
-                partial + at[0] * at[2] + at[1],
-                tl.where((KIND == "scalar") | (at[1] == 0), tl.sum(share), 0.0),
-            )
-        else:
-            count: tl.constexpr = share.shape[1] // FOLD
-            sums = tl.sum(share, 0)
-            if FOLD > 1:
-                sums = tl.sum(tl.reshape(sums, (count, FOLD)), 1)
-            cols = at[1] * count + tl.arange(0, count)
-            tl.store(partial + at[0] * (at[3] // FOLD) + cols, sums, cols < at[3] // FOLD)
+    """Sums a program's accumulator into its `row` of the partial sums."""
+    if KIND == "scalar" or KIND == "reduced_scalar":
+        counts = (KIND == "scalar") | (at.block == 0)  # every block has the same sums over whole rows
+        tl.store(partial + row * at.blocks + at.block, tl.where(counts, tl.sum(terms), 0.0))
+    else:
+        count: tl.constexpr = terms.shape[1] // RUN
+        sums = tl.sum(terms, 0)
+        if RUN > 1:
+            sums = tl.sum(tl.reshape(sums, (count, RUN)), 1)
+        cols = at.block * count + tl.arange(0, count)
+        tl.store(partial + row * (at.width // RUN) + cols, sums, cols < at.width // RUN)
 
 
 @triton.jit
-def _tile(
-    inputs: tl.tensor,
-    outputs: tl.tensor,
-    parameters: tl.tensor,
-    sums: tl.tensor,
-    like: tl.tensor,
-    strides: tl.tensor,
-    rows: tl.tensor,
-    inside: tl.tensor,
-    cols: tl.tensor,
-    width: tl.tensor,
-    numbers: tl.tensor,
-    FORMULA: tl.constexpr,
-    FLAGS: tl.constexpr,
-) -> tl.tensor:
-    x, residual, dy, dsummed = inputs
-    y, summed, dx = outputs
-    mask = inside[:, None] & (cols < width)[None, :]
+def _process_tile(
+    t: _Tensors, parameters: tl.tensor, weight: tl.tensor, workspace: _Workspace,
+    rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor,
+    eps: tl.tensor, offset: tl.tensor, FORMULA: tl.constexpr, OPTIONS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Loads, applies the formula and stores. Returns the terms of the parameters' gradients."""
+    mask = row_mask[:, None] & (cols < width)[None, :]
     out = rows[:, None] * width + cols[None, :]
-    xs = load_tile(x, strides[0], rows, cols, mask)
-    dys = tl.zeros(xs.shape, tl.float32) if dy is None else load_tile(dy, strides[2], rows, cols, mask)
-    if dsummed is not None:
-        passing = load_tile(dsummed, strides[1], rows, cols, mask)
-    if residual is not None:
-        xs = rounded(xs + load_tile(residual, strides[1], rows, cols, mask), summed)
-        tl.store(summed + out, xs, mask)
-    row = (
-        mask,
-        width,
-        inside[:, None],
-        sums[0] if sums[0] is None else sums[0] + rows[:, None] * SLOTS,
-        sums[1] if sums[1] is None else sums[1] + rows[:, None] * SLOTS,
-        sums[2] if sums[2] is None else sums[2] + rows[:, None] * sums[3] * SLOTS,
-        dy,
+    xs = load_tile(t.x, t.x_stride, rows, cols, mask)
+    dys = tl.zeros(xs.shape, tl.float32) if t.dy is None else load_tile(t.dy, t.dy_stride, rows, cols, mask)
+    if t.dsummed is not None:
+        dsummed = load_tile(t.dsummed, t.residual_stride, rows, cols, mask)
+    if t.residual is not None:
+        xs = rounded(xs + load_tile(t.residual, t.residual_stride, rows, cols, mask), t.summed)
+        tl.store(t.summed + out, xs, mask)
+    tile = Tile(mask, row_mask[:, None], width, eps, offset, t.x if t.summed is None else t.summed, weight)
+    level0, level1, partial, blocks = workspace
+    reductions = Reductions(
+        None if level0 is None else level0 + rows[:, None] * SLOTS,
+        None if level1 is None else level1 + rows[:, None] * SLOTS,
+        None if partial is None else partial + rows[:, None] * blocks * SLOTS,
+        tile.row_mask,
+        t.dy,
     )
-    ys, dxs, shares = FORMULA(xs, dys, parameters, row, like, numbers, FLAGS)
-    if y is not None:
-        tl.store(y + out, ys, mask)
-    if dx is not None:
-        tl.store(dx + out, dxs if dsummed is None else dxs + passing, mask)
-    return shares
+    ys, dxs, terms = FORMULA(xs, dys, parameters, tile, reductions, OPTIONS)
+    if t.y is not None:
+        tl.store(t.y + out, ys, mask)
+    if t.dx is not None:
+        tl.store(t.dx + out, dxs if t.dsummed is None else dxs + dsummed, mask)
+    return terms
 
 
 @triton.jit
@@ -141,54 +191,55 @@ def over_rows(
     x: tl.tensor, residual: tl.tensor, dy: tl.tensor, dsummed: tl.tensor,
     y: tl.tensor, summed: tl.tensor, dx: tl.tensor,
     p0: tl.tensor, p1: tl.tensor, p2: tl.tensor, p3: tl.tensor,
-    d0: tl.tensor, d1: tl.tensor, d2: tl.tensor, d3: tl.tensor,
-    known0: tl.tensor, known1: tl.tensor, own: tl.tensor,
-    strides: tl.tensor, sizes: tl.tensor, numbers: tl.tensor,
+    dp0: tl.tensor, dp1: tl.tensor, dp2: tl.tensor, dp3: tl.tensor,
+    level0: tl.tensor, level1: tl.tensor, partial: tl.tensor,
+    x_stride: tl.tensor, residual_stride: tl.tensor, dy_stride: tl.tensor,
+    groups: tl.tensor, blocks: tl.tensor, repeat: tl.tensor, eps: tl.tensor, offset: tl.tensor,
     width: tl.tensor, n_rows: tl.tensor, programs: tl.tensor,
-    FORMULA: tl.constexpr, FLAGS: tl.constexpr, LAYOUT: tl.constexpr, TILING: tl.constexpr,
+    FORMULA: tl.constexpr, OPTIONS: tl.constexpr,
+    KIND0: tl.constexpr, KIND1: tl.constexpr, KIND2: tl.constexpr, KIND3: tl.constexpr,
+    INTERLEAVED: tl.constexpr, RUN: tl.constexpr,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`n_rows` are those of one group, and `programs` share one block of their columns."""
-    ROWS: tl.constexpr = TILING[0]
-    BLOCK: tl.constexpr = TILING[1]
-    STAGES: tl.constexpr = TILING[2]
-    KIND0: tl.constexpr = LAYOUT[0]
-    KIND1: tl.constexpr = LAYOUT[1]
-    KIND2: tl.constexpr = LAYOUT[2]
-    KIND3: tl.constexpr = LAYOUT[3]
-    groups, blocks = sizes[0], sizes[1]
+    """`p0` to `p3` are the parameters, and `dp0` to `dp3` receive the partial sums of their gradients.
+
+    A group has `n_rows` rows, and `programs` programs for each block of its columns. RUN neighbouring
+    columns are known to share each parameter's value. STAGES is 0 unless the kernel is persistent.
+    """
     block = (tl.program_id(0) % blocks).to(tl.int64)  # neighbouring programs read neighbouring memory
     group = (tl.program_id(0) // blocks % groups).to(tl.int64)
     program = tl.program_id(0) // blocks // groups
-    cols = indices(block, BLOCK)
-    parameters = (  # Triton 3.6 takes an argument that is None into a tuple, but not the literal
-        p0 if p0 is None else _parameter(p0, (group, block, width, sizes[2]), KIND0, BLOCK, LAYOUT[5]),
-        p1 if p1 is None else _parameter(p1, (group, block, width, sizes[2]), KIND1, BLOCK, LAYOUT[5]),
-        p2 if p2 is None else _parameter(p2, (group, block, width, sizes[2]), KIND2, BLOCK, LAYOUT[5]),
-        p3 if p3 is None else _parameter(p3, (group, block, width, sizes[2]), KIND3, BLOCK, LAYOUT[5]),
+    cols, at = indices(block, BLOCK), _Columns(block, blocks, width)
+    parameters = (  # Triton 3.6 takes an argument that is None into a plain tuple, but not the literal
+        p0 if p0 is None else _load_parameter(p0, group, at, repeat, KIND0, BLOCK, RUN),
+        p1 if p1 is None else _load_parameter(p1, group, at, repeat, KIND1, BLOCK, RUN),
+        p2 if p2 is None else _load_parameter(p2, group, at, repeat, KIND2, BLOCK, RUN),
+        p3 if p3 is None else _load_parameter(p3, group, at, repeat, KIND3, BLOCK, RUN),
     )
-    inputs, outputs = (x, residual, dy, dsummed), (y, summed, dx)
-    sums = (known0, known1, own if own is None else own + block * SLOTS, blocks)
-    like = (x if summed is None else summed, p0)
+    tensors = _Tensors(x, residual, dy, dsummed, y, summed, dx, x_stride, residual_stride, dy_stride)
+    workspace = _Workspace(level0, level1, None if partial is None else partial + block * SLOTS, blocks)
     if STAGES == 0:
-        rows, inside = _rows_of(program, group, groups, n_rows, ROWS, LAYOUT[4])
-        _tile(
-            inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
-            FORMULA, FLAGS,
-        )  # fmt: skip
+        rows, row_mask = _rows_of(program, group, groups, n_rows, ROWS, INTERLEAVED)
+        _process_tile(
+            tensors, parameters, p0, workspace, rows, row_mask, cols, width, eps, offset, FORMULA, OPTIONS
+        )
     else:
         zeros = tl.zeros((ROWS, 1 if KIND0 == "reduced_scalar" else BLOCK), tl.float32)
-        a0, a1, a2, a3 = zeros, zeros, zeros, zeros
+        acc0, acc1, acc2, acc3 = zeros, zeros, zeros, zeros
         tiles = tl.cdiv(n_rows, ROWS)
         for tile in tl.range(program, tiles, programs, num_stages=STAGES):
-            # From the end: what was written last is still in L2.
-            rows, inside = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, LAYOUT[4])
-            s0, s1, s2, s3 = _tile(
-                inputs, outputs, parameters, sums, like, strides, rows, inside, cols, width, numbers,
-                FORMULA, FLAGS,
-            )  # fmt: skip
-            a0, a1, a2, a3 = a0 + s0, a1 + s1, a2 + s2, a3 + s3
-        at = program.to(tl.int64) * groups + group
-        _store_share(d0, a0, (at, block, blocks, width), KIND0, LAYOUT[5])
-        _store_share(d1, a1, (at, block, blocks, width), KIND1, LAYOUT[5])
-        _store_share(d2, a2, (at, block, blocks, width), KIND2, LAYOUT[5])
-        _store_share(d3, a3, (at, block, blocks, width), KIND3, LAYOUT[5])
+            # In reverse: what the kernel before this one wrote last is still in L2.
+            rows, row_mask = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, INTERLEAVED)
+            terms0, terms1, terms2, terms3 = _process_tile(
+                tensors, parameters, p0, workspace, rows, row_mask, cols, width, eps, offset, FORMULA, OPTIONS
+            )
+            acc0, acc1, acc2, acc3 = acc0 + terms0, acc1 + terms1, acc2 + terms2, acc3 + terms3
+        row = program.to(tl.int64) * groups + group
+        if dp0 is not None:
+            _store_partial_gradient(dp0, acc0, row, at, KIND0, RUN)
+        if dp1 is not None:
+            _store_partial_gradient(dp1, acc1, row, at, KIND1, RUN)
+        if dp2 is not None:
+            _store_partial_gradient(dp2, acc2, row, at, KIND2, RUN)
+        if dp3 is not None:
+            _store_partial_gradient(dp3, acc3, row, at, KIND3, RUN)

@@ -14,30 +14,49 @@ from ...core.kernels.elementary import exp_of_any_size
 from ...core.kernels.launch import as_rows, launch, power_of_two, warps
 from ...core.tensors import Maybe
 from ..rows import launch as rows
-from ..rows.kernel import SLOTS, total
+from ..rows.kernel import SLOTS, Reductions, Tile, row_max, row_sum
 from ..rows.launch import Formula
 from ..rows.reference import ParamLayout, RowSettings
 
 
 @triton.jit
-def _simplex(
-    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, row: tl.tensor, like: tl.tensor,
-    numbers: tl.tensor, FLAGS: tl.constexpr,
+def _softmax(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    """Softmax and sparsemax. Their backward gets their output as `xs`."""
-    if FLAGS[0] == "softmax":
-        xs = tl.where(row[0], xs, -float("inf"))
-        e = exp_of_any_size(xs - total(xs, row, 0, 0, True), like[0].dtype.element_ty != tl.float32)
-        result = e * (1 / total(e, row, 1, 0))
-    elif FLAGS[0] == "sparsemax":
-        above = xs - total(xs, row, 0, 0) - total(xs, row, 0, 1)  # both sums are `_thresholds`'
-        result = tl.where(above <= 0, 0.0, above)
-    elif FLAGS[0] == "softmax backward":
-        result = xs * (dys - total(xs * dys, row, 0, 0))
-    else:
-        support = tl.where(xs > 0, 1.0, xs)
-        result = support * (dys - tl.div_rn(total(support * dys, row, 0, 0), total(support, row, 0, 1)))
-    return result, result, (0.0, 0.0, 0.0, 0.0)
+    xs = tl.where(tile.mask, xs, -float("inf"))
+    e = exp_of_any_size(xs - row_max(xs, reductions, LEVEL=0, SLOT=0), tile.x.dtype.element_ty != tl.float32)
+    ys = e * (1 / row_sum(e, reductions, LEVEL=1, SLOT=0))
+    return ys, 0.0, (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _softmax_backward(
+    ys: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    return 0.0, ys * (dys - row_sum(ys * dys, reductions, LEVEL=0, SLOT=0)), (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _sparsemax(
+    xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    """Level 0 comes from `_thresholds`, so `row_sum` only loads its two results."""
+    above = xs - row_sum(xs, reductions, LEVEL=0, SLOT=0) - row_sum(xs, reductions, LEVEL=0, SLOT=1)
+    return tl.where(above <= 0, 0.0, above), 0.0, (0.0, 0.0, 0.0, 0.0)
+
+
+@triton.jit
+def _sparsemax_backward(
+    ys: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
+    OPTIONS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:  # fmt: skip
+    support = tl.where(ys > 0, 1.0, ys)  # a NaN stays
+    total = row_sum(support * dys, reductions, LEVEL=0, SLOT=0)
+    mean = tl.div_rn(total, row_sum(support, reductions, LEVEL=0, SLOT=1))
+    return 0.0, support * (dys - mean), (0.0, 0.0, 0.0, 0.0)
 
 
 @triton.jit
@@ -70,11 +89,11 @@ def _thresholds(
     tl.store(out + row * SLOTS + 1, tau)
 
 
-_SOFTMAX = Formula(_simplex, reductions=("amax", "sum"), flags=("softmax",))
-_SPARSEMAX = Formula(_simplex, flags=("sparsemax",))
+_SOFTMAX = Formula(_softmax, reductions=("amax", "sum"))
+_SPARSEMAX = Formula(_sparsemax)
 _BACKWARD = {
-    name: Formula(_simplex, reductions=("sum",), flags=(f"{name} backward",))
-    for name in ("softmax", "sparsemax")
+    "softmax": Formula(_softmax_backward, reductions=("sum",)),
+    "sparsemax": Formula(_sparsemax_backward, reductions=("sum",)),
 }
 
 
