@@ -11,7 +11,7 @@ from .activity import end_step
 
 
 def dense_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """It takes the host half the time of `new_empty`."""
+    """`empty_like` has half the CPU overhead of `new_empty`."""
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 

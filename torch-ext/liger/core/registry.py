@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .._ops import add_op_namespace_prefix
 from .dispatch import backend
+from .torch_private import count_dispatch_modes, count_function_modes, current_device_index, is_jit_tracing
 
 _NAMES = {
     Tensor: "Tensor",
@@ -51,7 +52,7 @@ def _is_watched(args: tuple[Any, ...], plain: frozenset[Any]) -> bool:
     """Whether a compiler, a tracer, a mode or a tensor subclass has to see the call."""
     if torch.compiler.is_compiling() or args[0].is_meta:
         return True
-    if torch._C._len_torch_dispatch_stack() or torch._C._len_torch_function_stack() or torch._C._is_tracing():
+    if count_dispatch_modes() or count_function_modes() or is_jit_tracing():
         return True
     return not plain.issuperset(map(type, args))
 
@@ -65,7 +66,7 @@ def _register(name: str, run: Function, fake: Function) -> Function:
     def on_device(*args: Any) -> Any:
         # Triton launches on the current device, wherever its arguments are.
         index = args[0].get_device()
-        if index < 0 or index == torch._C._accelerator_getDeviceIndex():
+        if index < 0 or index == current_device_index():
             return run(*args)
         with torch.accelerator.device_index(index):
             return run(*args)
@@ -85,11 +86,11 @@ def _register(name: str, run: Function, fake: Function) -> Function:
     torch.library.impl(qualified, "default", functools.partial(from_fields, on_device))
     torch.library.register_fake(qualified, functools.partial(from_fields, fake))
     registered = getattr(getattr(torch.ops, qualified.split("::")[0]), name).default
-    if not registered._schema.is_mutable:
+    if returned is not type(None):  # PyTorch takes no backward for an op that works in place
         torch.library.register_autograd(qualified, no_backward)
 
     def call(*args: Any) -> Any:
-        if not _is_watched(args, plain):  # short batches are bound by such costs as the dispatcher's
+        if not _is_watched(args, plain):  # short batches are bound by CPU overhead such as the dispatcher's
             return on_device(*args)
         result = registered(*[v for arg, t in zip(args, tuples) for v in ((arg,) if t is None else arg)])
         return returned(*result) if named else result

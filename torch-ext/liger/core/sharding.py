@@ -22,7 +22,7 @@ def _on_mesh_of(name: str, value: Any, other_name: str, other: Any) -> None:
 
 
 def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[str, Any], whole: bool) -> Any:
-    """`function(*rows, *vectors)` on each rank's part, for an op that treats its rows apart.
+    """`function(*rows, *vectors)` on each rank's part, for an op that works on each row independently.
 
     `rows` share one shape, and the first one's placements decide. Partial sums are added up first,
     and the last dimension is gathered if the op needs it `whole`. `vectors` are the same for each row.
@@ -34,27 +34,29 @@ def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[st
         if value is not None:
             _on_mesh_of(name, value, first, x)
     mesh = x.device_mesh
-    spread = [
+    placements = [
         Replicate() if p.is_partial() or (whole and p.is_shard(x.dim() - 1)) else p for p in x.placements
     ]
-    summed = [p if p.is_replicate() else Partial() for p in spread]
+    grad_placements = [p if p.is_replicate() else Partial() for p in placements]
     result = function(
-        *(t.redistribute(placements=spread).to_local() for t in rows.values()),
+        *(t.redistribute(placements=placements).to_local() for t in rows.values()),
         *(
             None
             if v is None
-            else v.redistribute(placements=[Replicate()] * mesh.ndim).to_local(grad_placements=summed)
+            else v.redistribute(placements=[Replicate()] * mesh.ndim).to_local(
+                grad_placements=grad_placements
+            )
             for v in vectors.values()
         ),
     )
     strides = torch.empty(x.shape, device="meta").stride()
 
-    def spread_out(y: Tensor) -> Any:
+    def as_dtensor(y: Tensor) -> Any:
         return DTensor.from_local(
-            y.contiguous(), mesh, spread, run_check=False, shape=x.shape, stride=strides
+            y.contiguous(), mesh, placements, run_check=False, shape=x.shape, stride=strides
         )
 
-    return tuple(map(spread_out, result)) if isinstance(result, tuple) else spread_out(result)
+    return tuple(map(as_dtensor, result)) if isinstance(result, tuple) else as_dtensor(result)
 
 
 def splits_vocabulary(value: Any, dim: int) -> bool:

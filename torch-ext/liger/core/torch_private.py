@@ -13,6 +13,21 @@ from torch.nn.modules import module as every_module
 
 T = TypeVar("T")
 
+# The dispatcher. These run in every call of an op, so they are aliases: a wrapper would add CPU overhead.
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_function_modes = torch._C._len_torch_function_stack
+is_jit_tracing = torch._C._is_tracing
+current_device_index = torch._C._accelerator_getDeviceIndex
+
+# Process groups
+
+
+def process_group_named(name: Any) -> Any:
+    """An op's schema has no type for a group, so the group's name travels instead."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)
+
+
 # Modules
 
 

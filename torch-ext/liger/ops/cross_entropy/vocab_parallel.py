@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...core.torch_private import process_group_named
 from ..logits.reference import LogitTransform
 from .reference import Options, Tokens
 
@@ -27,7 +28,7 @@ class Part(NamedTuple):
 
     @staticmethod
     def of(group_name: str, vocabulary: int) -> Part:
-        group = torch.distributed.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
+        group = process_group_named(group_name)
         most = -(-vocabulary // group.size())
         start = group.rank() * most
         return Part(group, vocabulary, most, start, min(most, vocabulary - start))
