@@ -101,7 +101,28 @@ def experts(liger, **options):
     both_ways(liger.functional.experts(leaf(16, 256), index, *weights, **options))
 
 
+def projections(liger, widths, rank=16, dropout=0.0, dtype=torch.bfloat16, autocast=None, tokens=64):
+    """Forward and backward of fp32 adapters on 4-bit weights. A group of one gets a residual."""
+    block = importlib.import_module(".blocks.projection", liger.__name__)
+    stored, adapter = block.Quantization(64, True), block.Adapter(rank, 2.0, dropout)
+    group = block.Group(
+        tuple(block.Projection(256, n, dtype, False, stored, adapter) for n in widths), autocast
+    )
+    tensors, seed, x = [], block.new_seed("cpu"), torch.zeros(tokens, 256, dtype=dtype)
+    for n in widths:
+        packed, scales = (torch.zeros(n * 256 // per, dtype=torch.uint8) for per in (2, 64))
+        floats = map(torch.zeros, (256, n, (), (rank, 256), (n, rank)))
+        tensors += [packed, torch.zeros(16), scales, *floats]
+    needs = [t.dim() == 2 for t in tensors]
+    residual = x.new_zeros(tokens, *widths) if len(widths) == 1 else None
+    ys, kept = block.forward(group, tensors, x, seed, len(widths), residual)
+    carried = block.input_gradient(group, tensors, kept, seed, len(widths), ys, needs, True)[1]
+    block.parameter_gradients(group, tensors, kept, carried, x, seed, len(widths), ys, needs)
+
+
 def each_kernel(liger):
+    projections(liger, (512, 128, 128), dropout=0.1, autocast=torch.bfloat16)
+    projections(liger, (256,), rank=128, dropout=0.1)
     ops = liger.functional
     layers_and_head(liger, torch.bfloat16)
     experts(liger)
@@ -114,6 +135,9 @@ def each_kernel(liger):
 
 def variants(liger):
     """Other dtypes, widths, formulas and options."""
+    for rank, dropout in ((8, 0.0), (16, 0.1), (32, 0.0), (64, 0.0), (64, 0.1)):
+        projections(liger, (256,), rank, dropout)
+        projections(liger, (256, 256), rank, dropout, torch.float16, torch.float16)
     ops = liger.functional
     for dtype in (torch.float16, torch.float32):
         layers_and_head(liger, dtype)

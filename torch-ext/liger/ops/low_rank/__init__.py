@@ -1,0 +1,1 @@
+"""Projections with low-rank adapters."""

@@ -1,0 +1,327 @@
+"""The products of `reference.py`, for up to three adapters in a launch. All are bound by memory.
+
+`_contract` reads a wide matrix once, for its thin product and its weight's gradient, and `_add_up` sums what
+its programs leave, in a fixed order. `_expand` writes a wide matrix once. The weights are read in their own
+dtype, and the dropout mask exists only in registers.
+
+Every launch has three slots for adapters, and repeats the first in those that it does not need, so that all
+the groups of a layer share their compiled kernels.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often
+from ...core.kernels.tiles import indices
+from . import reference
+from .reference import Contraction, Expansion, Mask
+
+Job = TypeVar("Job", Contraction, Expansion)
+
+_SLOTS = 3
+_ROUNDS = tl.constexpr(reference.ROUNDS)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 1
+    #: Of a persistent kernel, the programs for each processor.
+    resident: int = 1
+
+
+@triton.jit
+def _pick(slot: tl.tensor, values: tl.tuple) -> tl.tensor:
+    return tl.where(slot == 0, values[0], tl.where(slot == 1, values[1], values[2]))
+
+
+@triton.jit
+def _locate(block: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The slots' blocks of columns are numbered in one run. Returns a block's slot, and that slot's first."""
+    second = (widths[0] + COLUMNS - 1) // COLUMNS
+    third = second + (widths[1] + COLUMNS - 1) // COLUMNS
+    slot = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
+    return slot, _pick(slot, (0, second, third))
+
+
+@triton.jit
+def _stays(
+    seed: tl.tensor,
+    stream: tl.tensor,
+    threshold: tl.tensor,
+    rows: tl.tensor,
+    block: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The dropout mask of a tile. One call of Philox gives 16 bits to each of 8 adjacent elements."""
+    octets = block * (COLUMNS // 8) + tl.arange(0, COLUMNS // 8)
+    octets, rows = tl.broadcast(octets[None, :], rows.to(tl.int32)[:, None])
+    zeros = tl.zeros_like(octets)
+    w0, w1, w2, w3 = tl.philox(seed, octets, rows, zeros + stream, zeros, _ROUNDS)
+    words = tl.join(tl.join(w0, w2), tl.join(w1, w3))
+    draws = tl.join(words & 0xFFFF, words >> 16).to(tl.int32)
+    return tl.reshape(draws >= threshold, (octets.shape[0], COLUMNS))
+
+
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b. An operand in fp32 enters as the sum of two bf16 terms, which keep 16 of its bits."""
+    a_high = a.to(tl.bfloat16) if a.dtype == tl.float32 else a
+    b_high = b.to(tl.bfloat16) if b.dtype == tl.float32 else b
+    if a.dtype == tl.float32:
+        total = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+    if b.dtype == tl.float32:
+        total = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
+    return tl.dot(a_high, b_high, total)
+
+
+@triton.jit
+def _in_weight(
+    cols: tl.tensor, ranks: tl.tensor, width: tl.tensor, rank: tl.tensor, IS_B: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Offsets into B, which is (width, rank), or A, which is (rank, width), and which of them exist."""
+    return cols * rank + ranks if IS_B else ranks * width + cols, (cols < width) & (ranks < rank)
+
+
+@triton.jit(do_not_specialize=["tokens", "span", "threshold"])
+def _contract(
+    wide0: tl.tensor, wide1: tl.tensor, wide2: tl.tensor,
+    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
+    thin0: tl.tensor, thin1: tl.tensor, thin2: tl.tensor,
+    seed: tl.tensor, products: tl.tensor, gradients: tl.tensor,
+    tokens: tl.tensor, span: tl.tensor, threshold: tl.tensor,
+    strides: tl.tuple, widths: tl.tuple,
+    true_ranks: tl.tuple, streams: tl.tuple,
+    IS_B: tl.constexpr, IN_FP32: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program keeps one block of a weight's columns, and walks down `span` tokens of the wide matrix.
+
+    `products` gets each block's share of the thin product, and `gradients` each span's share of the weights'
+    gradients, both in fp32. Either may be None.
+    """
+    block, part = tl.program_id(0), tl.program_id(1)
+    slot, first = _locate(block, widths, COLUMNS)
+    wide, stride, width = _pick(slot, (wide0, wide1, wide2)), _pick(slot, strides), _pick(slot, widths)
+    cols, ranks = (block - first) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANK)[None, :]
+    in_weight, exists = _in_weight(cols[:, None], ranks, width, _pick(slot, true_ranks), IS_B)
+    if products is not None:
+        weight = tl.load(_pick(slot, (weight0, weight1, weight2)) + in_weight, exists, other=0.0)
+        weight = weight.to(tl.float32 if IN_FP32 else wide0.dtype.element_ty)
+        products += block.to(tl.int64) * tokens * RANK
+    if seed is not None:
+        key = tl.load(seed)
+    gradient = tl.zeros((COLUMNS, RANK), tl.float32)
+    for step in range(part * span, tl.minimum((part + 1) * span, tl.cdiv(tokens, ROWS))):
+        rows = step * ROWS + tl.arange(0, ROWS).to(tl.int64)
+        inside, in_thin = rows[:, None] < tokens, rows[:, None] * RANK + ranks
+        tile = tl.load(
+            wide + rows[:, None] * stride + cols[None, :], inside & (cols[None, :] < width), other=0.0
+        )
+        if seed is not None:
+            stays = _stays(key, _pick(slot, streams), threshold, rows, block - first, COLUMNS)
+            tile = tl.where(stays, tile, tl.zeros_like(tile))
+        if gradients is not None:
+            thin = tl.load(_pick(slot, (thin0, thin1, thin2)) + in_thin, inside, other=0.0)
+            gradient = _dot(tl.trans(tile), thin, gradient)
+        if products is not None:
+            tl.store(products + in_thin, _dot(tile, weight, tl.zeros((ROWS, RANK), tl.float32)), inside)
+    if gradients is not None:
+        gradients += (part.to(tl.int64) * tl.num_programs(0) + first) * (COLUMNS * RANK)
+        tl.store(gradients + in_weight, gradient, exists)
+
+
+@triton.jit(do_not_specialize=["parts0", "parts1", "parts2"])
+def _add_up(
+    partial: tl.tensor, out0: tl.tensor, out1: tl.tensor, out2: tl.tensor,
+    parts0: tl.tensor, parts1: tl.tensor, parts2: tl.tensor, stride: tl.tensor,
+    starts: tl.tuple, sizes: tl.tuple, factors: tl.tuple,
+    PARTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """For each slot, out = factor * the sum of its `parts` in `partial`, which lie `stride` apart."""
+    slot, at = tl.program_id(1), indices(tl.program_id(0), BLOCK)
+    inside, count = at < _pick(slot, sizes), _pick(slot, (parts0, parts1, parts2))
+    partial += _pick(slot, starts)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, count, PARTS):
+        parts = start + tl.arange(0, PARTS).to(tl.int64)[:, None]
+        total += tl.sum(tl.load(partial + parts * stride + at, (parts < count) & inside, other=0.0), 0)
+    tl.store(_pick(slot, (out0, out1, out2)) + at, total * _pick(slot, factors), inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "blocks", "count", "threshold"])
+def _expand(
+    out0: tl.tensor, out1: tl.tensor, out2: tl.tensor,
+    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
+    thin0: tl.tensor, thin1: tl.tensor, thin2: tl.tensor,
+    base0: tl.tensor, base1: tl.tensor, base2: tl.tensor,
+    residual: tl.tensor, seed: tl.tensor,
+    tokens: tl.tensor, blocks: tl.tensor, count: tl.tensor, threshold: tl.tensor, residual_stride: tl.tensor,
+    widths: tl.tuple, true_ranks: tl.tuple, streams: tl.tuple,
+    IS_B: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program writes one tile: for B, of its slot's output; for A, of the sum over `count` slots."""
+    block, rows = tl.program_id(0) % blocks, indices(tl.program_id(0) // blocks, ROWS)
+    slot, first = _locate(block, widths, COLUMNS)
+    width, ranks = _pick(slot, widths), tl.arange(0, RANK)
+    cols = (block - first) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    inside, at = (rows[:, None] < tokens) & (cols < width), rows[:, None] * width + cols
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for step in range(1 if IS_B else count):
+        term = slot + step
+        thin = _pick(term, (thin0, thin1, thin2)) + rows[:, None] * RANK + ranks[None, :]
+        thin = tl.load(thin, rows[:, None] < tokens, other=0.0)
+        in_weight, exists = _in_weight(cols, ranks[:, None], width, _pick(term, true_ranks), IS_B)
+        weight = tl.load(_pick(term, (weight0, weight1, weight2)) + in_weight, exists, other=0.0)
+        if seed is None:
+            total = _dot(thin, weight.to(thin.dtype), total)
+        else:
+            stays = _stays(tl.load(seed), _pick(term, streams), threshold, rows, block, COLUMNS)
+            total += tl.where(stays, _dot(thin, weight.to(thin.dtype), tl.zeros_like(total)), 0.0)
+    if base0 is not None:
+        total += tl.load(_pick(slot, (base0, base1, base2)) + at, inside).to(tl.float32)
+    if residual is not None:
+        total += tl.load(residual + rows[:, None] * residual_stride + cols, inside).to(tl.float32)
+    tl.store(_pick(slot, (out0, out1, out2)) + at, total, inside)
+
+
+@triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
+def _draw(
+    stays: tl.tensor, seed: tl.tensor,
+    tokens: tl.tensor, width: tl.tensor, stream: tl.tensor, threshold: tl.tensor,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes the mask out, for the library's GEMMs."""
+    rows, block = indices(tl.program_id(0), ROWS), tl.program_id(1)
+    cols = block * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    tile = _stays(tl.load(seed), stream, threshold, rows, block, COLUMNS)
+    tl.store(stays + rows[:, None] * width + cols, tile, (rows[:, None] < tokens) & (cols < width))
+
+
+def contract_tiling(rank: int, masked: bool, hopper: bool) -> Tiling:
+    if not hopper:  # at most 64 KiB of shared memory
+        return Tiling(32, 256 if rank == 16 else 128, 4, 2, 2)
+    return Tiling(64, 256, 8 if masked or rank > 32 else 4, 3, 2)
+
+
+def expand_tiling(rank: int, masked: bool) -> Tiling:
+    return Tiling(64, 64 if masked else 128, 4)
+
+
+def _launches(jobs: Sequence[Job], is_b: bool) -> Iterator[list[Job]]:
+    """The jobs in batches that can share a launch."""
+    alike: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        alike.setdefault(_kind(job, is_b), []).append(job)
+    for same in alike.values():
+        for start in range(0, len(same), _SLOTS):
+            yield same[start : start + _SLOTS]
+
+
+def _kind(job: Contraction | Expansion, is_b: bool) -> Hashable:
+    """What a launch's jobs share: each tensor's presence and dtype, the padded rank and the dropout."""
+    dtypes = [field.dtype if isinstance(field, Tensor) else field is None for field in job]
+    return *dtypes, reference.padded(job.weight.shape[is_b]), job.mask and job.mask.threshold
+
+
+def _slots(values: Sequence[Any]) -> tuple[Any, ...]:
+    return (*values, *[values[0]] * (_SLOTS - len(values)))
+
+
+def _dropout(batch: Sequence[Contraction | Expansion]) -> tuple[Tensor | None, int, tuple[int, ...]]:
+    """The seed, the threshold and the slots' streams."""
+    masks = [job.mask for job in batch if job.mask is not None]
+    if not masks:
+        return None, 0, (0,) * _SLOTS
+    return masks[0].seed, masks[0].threshold, _slots([mask.stream for mask in masks])
+
+
+def _sum_parts(
+    partial: Tensor, outs: list[Any], parts: list[int], stride: int, starts: list[int], factors: list[float]
+) -> None:
+    sizes = [out.numel() for out in outs]
+    launch_often(
+        _add_up, (cdiv(max(sizes), 512), len(outs)), (partial, *_slots(outs)),
+        *_slots(parts), stride, _slots(starts), _slots(sizes), _slots(factors), 16, 512,
+        num_warps=4,
+    )  # fmt: skip
+
+
+def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
+    wide, _, mask, _, thin, product, gradient = batch[0]
+    some_thin: Any = thin if product is None else product
+    (tokens, rank), card = some_thin.shape, hardware(wide.device)
+    tiling = contract_tiling(rank, mask is not None, card.hopper)
+    widths = [job.wide.shape[1] for job in batch]
+    counts = [cdiv(width, tiling.columns) for width in widths]
+    *firsts, blocks = itertools.accumulate(counts, initial=0)
+    # One wave of programs: each further span of tokens adds a copy of the gradients to sum.
+    steps = cdiv(tokens, tiling.rows)
+    span = cdiv(steps, max(1, tiling.resident * card.processors // blocks))
+    spans, per_block = cdiv(steps, span), tiling.columns * rank
+    products = None if product is None else wide.new_empty(blocks * tokens * rank, dtype=torch.float32)
+    gradients = None if gradient is None else wide.new_empty(spans * blocks * per_block, dtype=torch.float32)
+    wides, strides = zip(*(as_rows(job.wide) for job in batch))
+    weights = [None if product is None else job.weight.contiguous() for job in batch]
+    thins = [None if job.thin is None else job.thin.contiguous() for job in batch]
+    seed, threshold, streams = _dropout(batch)
+    launch_often(
+        _contract, (blocks, spans),
+        (*_slots(wides), *_slots(weights), *_slots(thins), seed, products, gradients),
+        tokens, span, threshold,
+        _slots(strides), _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
+        is_b, some_thin.itemsize == 4, rank, tiling.rows, tiling.columns,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    if products is not None:
+        starts, factors = [first * tokens * rank for first in firsts], [job.factor for job in batch]
+        _sum_parts(products, [job.product for job in batch], counts, tokens * rank, starts, factors)
+    if gradients is not None:
+        starts, outs = [first * per_block for first in firsts], [job.gradient for job in batch]
+        _sum_parts(gradients, outs, [spans] * len(batch), blocks * per_block, starts, [1.0] * len(batch))
+
+
+def contract(jobs: Sequence[Contraction], is_b: bool) -> None:
+    for batch in _launches(jobs, is_b):
+        _contract_batch(batch, is_b)
+
+
+def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
+    """The jobs of A all have one `out`, and are summed there. Only a single job may have a residual."""
+    for index, batch in enumerate(_launches(jobs, is_b)):
+        out, thin, _, mask, _, residual = batch[0]
+        tokens, rank = thin.shape
+        tiling = expand_tiling(rank, mask is not None)
+        widths = [job.out.shape[1] for job in batch]
+        blocks = sum(cdiv(width, tiling.columns) for width in (widths if is_b else widths[:1]))
+        outs, weights, thins, bases = zip(*(
+            (job.out, job.weight.contiguous(), job.thin.contiguous(), job.base if is_b or not index else out)
+            for job in batch
+        ))  # fmt: skip
+        residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
+        seed, threshold, streams = _dropout(batch)
+        launch_often(
+            _expand, (cdiv(tokens, tiling.rows) * blocks,),
+            (*_slots(outs), *_slots(weights), *_slots(thins), *_slots(bases), residual, seed),
+            tokens, blocks, len(batch), threshold, residual_stride,
+            _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
+            is_b, rank, tiling.rows, tiling.columns,
+            num_warps=tiling.warps, num_stages=tiling.stages,
+        )  # fmt: skip
+
+
+def draw(mask: Mask, stays: Tensor) -> None:
+    tokens, width = stays.shape
+    launch_often(
+        _draw, (cdiv(tokens, 16), cdiv(width, 256)), (stays, mask.seed),
+        tokens, width, mask.stream, mask.threshold, 16, 256,
+        num_warps=4,
+    )  # fmt: skip

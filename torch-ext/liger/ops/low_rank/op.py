@@ -1,0 +1,207 @@
+"""The ops from which `blocks/projection.py` builds a group of projections that share an input.
+
+A list has an entry for each member of the group, which is None where a member has no such tensor. The big
+GEMMs are the library's. They add onto the low-rank term in place, which no compiler or checkpoint may see.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Optional
+
+import torch
+from torch import Tensor
+
+from ...core.autograd import dense_like
+from ...core.dispatch import backend
+from ...core.gemm import before_ampere, multiply
+from ...core.registry import op
+from ...core.tensors import Maybe
+from . import reference
+from .reference import MAX_KERNEL_RANK, Contraction, Expansion, Mask, padded
+
+
+class Adapters(NamedTuple):
+    """An adapter computes in the dtype `autocast`, or else in its own. A threshold of 0 drops nothing."""
+
+    autocast: Optional[torch.dtype]  # noqa: UP045 (the registry reads it at run time)
+    factors: list[float]
+    seed: Maybe
+    streams: list[int]
+    thresholds: list[int]
+
+
+def _mask(adapters: Adapters, member: int) -> Mask | None:
+    if adapters.seed is None or not adapters.thresholds[member]:
+        return None
+    return Mask(adapters.seed, adapters.streams[member], adapters.thresholds[member])
+
+
+def _suits_kernels(wide: Tensor, thin: Tensor) -> bool:
+    """The kernels multiply in 16 bits, and take fp32 as a sum of bf16 terms, which have its range."""
+    if thin.shape[1] > MAX_KERNEL_RANK or before_ampere(wide.device):
+        return False
+    if thin.itemsize == 2:
+        return wide.dtype == thin.dtype
+    return thin.dtype == torch.float32 and wide.dtype == torch.bfloat16
+
+
+def _contract(jobs: Sequence[Contraction], is_b: bool) -> None:
+    suits = [_suits_kernels(job.wide, job.thin if job.product is None else job.product) for job in jobs]  # type: ignore[arg-type]
+    if any(suits):
+        backend("low_rank", jobs[0].wide).contract([job for job, ok in zip(jobs, suits) if ok], is_b)
+    reference.contract([job for job, ok in zip(jobs, suits) if not ok], is_b)
+
+
+def _expand(jobs: Sequence[Expansion], is_b: bool) -> None:
+    # The kernel also adds a 16-bit adapter's term to a stream in fp32.
+    if jobs and all(
+        _suits_kernels(job.thin if job.thin.itemsize == 2 else job.out, job.thin) for job in jobs
+    ):
+        backend("low_rank", jobs[0].out).expand(jobs, is_b)
+    else:
+        reference.expand(jobs, is_b)
+
+
+def _contractions(
+    first: Tensor,
+    wides: list[Tensor],
+    weights: list[Maybe],
+    thins: list[Maybe],
+    products: list[bool],
+    adapters: Adapters,
+    is_b: bool,
+) -> list[Contraction]:
+    jobs = []
+    for member, (wide, weight, thin) in enumerate(zip(wides, weights, thins)):
+        if weight is None or (thin is None and not products[member]):
+            continue
+        shape, dtype = (wide.shape[0], padded(weight.shape[is_b])), adapters.autocast or weight.dtype
+        product = first.new_empty(shape, dtype=dtype) if products[member] else None
+        gradient = None if thin is None else dense_like(weight)
+        mask = None if is_b else _mask(adapters, member)
+        jobs.append(Contraction(wide, weight, mask, adapters.factors[member], thin, product, gradient))
+    return jobs
+
+
+def _results(jobs: Sequence[Contraction]) -> tuple[list[Tensor], list[Tensor]]:
+    products = [job.product for job in jobs if job.product is not None]
+    return products, [job.gradient for job in jobs if job.gradient is not None]
+
+
+@op("low_rank_contract", lambda *arguments: _results(_contractions(*arguments)))
+def contract(
+    first: Tensor,
+    wides: list[Tensor],
+    weights: list[Maybe],
+    thins: list[Maybe],
+    products: list[bool],
+    adapters: Adapters,
+    is_b: bool,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """In one pass over `wides`: the `products` that are asked for, and the gradients of those with `thins`.
+
+    `first` is the first of `wides`. The weights are the adapters' B if `is_b`, and else their A.
+    """
+    jobs = _contractions(first, wides, weights, thins, products, adapters, is_b)
+    _contract(jobs, is_b)
+    return _results(jobs)
+
+
+def _down(x: Tensor, a: list[Maybe], adapters: Adapters) -> list[Contraction]:
+    return _contractions(x, [x] * len(a), a, [None] * len(a), [True] * len(a), adapters, False)
+
+
+def _fake_project(
+    x: Tensor, weights: list[Tensor], dtype: torch.dtype, a: list[Maybe], adapters: Adapters, *_: Any
+) -> tuple[list[Tensor], list[Tensor]]:
+    ys = [x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype) for weight in weights]
+    return ys, _results(_down(x, a, adapters))[0]
+
+
+def _linear(x: Tensor, weight: Tensor, addend: Maybe, out: Tensor) -> Tensor:
+    """addend + x Wᵀ, in `out` if that has the weight's dtype. Autocast leaves a call with `out` alone."""
+    out = out if out.dtype == weight.dtype else dense_like(out, weight.dtype)
+    if addend is None:
+        return torch.mm(x, weight.t(), out=out)
+    return torch.addmm(addend, x, weight.t(), out=out)
+
+
+@op("low_rank_project", _fake_project)
+def project(
+    x: Tensor,
+    weights: list[Tensor],
+    dtype: torch.dtype,
+    a: list[Maybe],
+    adapters: Adapters,
+    b: list[Maybe],
+    biases: list[Maybe],
+    residual: Maybe,
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each member's x Wᵀ + bias + S Bᵀ + residual in `dtype`, and the S of those with an adapter."""
+    down = _down(x, a, adapters)
+    _contract(down, False)
+    thins = _results(down)[0]
+    inputs = {kind: x.to(kind) for kind in {weight.dtype for weight in weights}}
+    expansions: list[Expansion] = []
+    ys, later = [], []
+    for weight, bias, up in zip(weights, biases, b):
+        x, y = inputs[weight.dtype], x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+        ys.append(y)
+        in_gemm = bias is None and weight.dtype == dtype
+        if up is not None:
+            # With a residual the GEMM goes first: rounding residual + S Bᵀ would lose a small adapter's term.
+            base = None if in_gemm and residual is None else _linear(x, weight, bias, y)
+            expansions.append(Expansion(y, thins[len(expansions)], up, None, base, residual))
+            if base is None:
+                later.append((y, x, weight))
+        elif in_gemm and residual is not None and residual.dtype == dtype:
+            _linear(x, weight, residual, y)
+        elif residual is not None:
+            torch.add(_linear(x, weight, bias, y), residual, out=y)
+        elif (base := _linear(x, weight, bias, y)) is not y:
+            y.copy_(base)
+    _expand(expansions, True)
+    for y, x, weight in later:
+        y.addmm_(x, weight.t())
+    return ys, thins
+
+
+def _fake_input_gradient(first: Tensor, dys: list[Tensor], weights: list[Tensor], *_: Any) -> Tensor:
+    return first.new_empty((first.shape[0], weights[0].shape[1]))
+
+
+@op("low_rank_input_gradient", _fake_input_gradient)
+def input_gradient(
+    first: Tensor,
+    dys: list[Tensor],
+    weights: list[Tensor],
+    thins: list[Maybe],
+    a: list[Maybe],
+    adapters: Adapters,
+) -> Tensor:
+    """Σ dy W + (dS A) ∘ M over the members, in the dtype of `first`, the first of `dys`."""
+    dx = _fake_input_gradient(first, dys, weights)
+    expansions = [
+        Expansion(dx, thin, down, _mask(adapters, member))
+        for member, (thin, down) in enumerate(zip(thins, a))
+        if thin is not None and down is not None
+    ]
+    _expand(expansions, False)
+    for member, (dy, weight) in enumerate(zip(dys, weights)):
+        if dy.dtype == dx.dtype:
+            multiply(dy, weight, dx, add=bool(member or expansions))
+        else:
+            dx.add_(multiply(dy, weight, dense_like(dx, dy.dtype)))
+    return dx
+
+
+def _fake_weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    return dy.new_empty((dy.shape[1], x.shape[1]), dtype=dtype)
+
+
+@op("low_rank_weight_gradient", _fake_weight_gradient)
+def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """dyᵀ x in `dtype`. For an fp32 weight under autocast the GEMM writes fp32, which spares a cast."""
+    direct = dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0
+    return multiply(dy.t(), x, _fake_weight_gradient(dy, x, dtype if direct else dy.dtype)).to(dtype)
