@@ -19,6 +19,7 @@ CORE := \
 	tests/test_api.py \
 	tests/test_offline_compilation.py \
 	tests/faults/test_tensors.py::test_outputs_and_gradients_match_float64 \
+	tests/faults/test_modes.py::test_one_graph_without_gradients \
 	tests/publishing/test_kernels_ci.py \
 	tests/models/test_lazy_logits.py \
 	"tests/models/test_apply.py::test_a_family_trains_as_stock_does[triton-qwen3]" \

@@ -21,7 +21,11 @@ def gradient_like(x: Tensor | None, needed: bool) -> Tensor | None:
 
 
 def distinct(*tensors: Any) -> tuple[Any, ...]:
-    """The tensors, with a view for any that repeats: the compiler refuses a `Function` one tensor twice."""
+    """The tensors, with a view for any that repeats: the compiler refuses a `Function` one tensor twice.
+
+    A `forward(ctx, ..., *tensors)` must never get exactly two in `tensors`. Its arguments are then as many as
+    its parameters, and where no gradient is needed, Dynamo of torch 2.11 concludes that it takes no `ctx`.
+    """
     if not torch.compiler.is_compiling():
         return tensors
     return tuple(

@@ -8,15 +8,22 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Optional, get_args, get_type_hints
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from .._ops import add_op_namespace_prefix
 from .dispatch import backend
-from .torch_private import count_dispatch_modes, count_function_modes, current_device_index, is_jit_tracing
+from .torch_private import (
+    count_dispatch_modes,
+    count_function_modes,
+    current_device_index,
+    in_forward_mode,
+    is_jit_tracing,
+)
 
 _NAMES = {
     Tensor: "Tensor",
@@ -57,6 +64,15 @@ def _is_watched(args: tuple[Any, ...], plain: frozenset[Any]) -> bool:
     return not plain.issuperset(map(type, args))
 
 
+def _refuse_tangents(name: str, args: Sequence[Any]) -> None:
+    """An op that needs no backward is called without its `autograd.Function`, which would refuse them."""
+    for arg in args:
+        if isinstance(arg, (list, tuple)):
+            _refuse_tangents(name, arg)
+        elif isinstance(arg, Tensor) and unpack_dual(arg).tangent is not None:
+            raise RuntimeError(f"liger's {name} has no forward-mode derivative, but an input has a tangent")
+
+
 def _register(name: str, run: Function, fake: Function) -> Function:
     parameters = get_type_hints(run)
     returned = parameters.pop("return")
@@ -90,6 +106,8 @@ def _register(name: str, run: Function, fake: Function) -> Function:
         torch.library.register_autograd(qualified, no_backward)
 
     def call(*args: Any) -> Any:
+        if in_forward_mode():
+            _refuse_tangents(name, args)
         if not _is_watched(args, plain):  # short batches are bound by CPU overhead such as the dispatcher's
             return on_device(*args)
         result = registered(*[v for arg, t in zip(args, tuples) for v in ((arg,) if t is None else arg)])

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensor
+from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
 T = TypeVar("T")
@@ -80,6 +81,11 @@ def saving_is_hooked() -> bool:
 def in_backward() -> bool:
     """Whether autograd's engine is running, as it is when a checkpoint recomputes."""
     return torch._C._current_graph_task_id() != -1
+
+
+def in_forward_mode() -> bool:
+    """Whether a tensor can have a tangent now, as it can inside `dual_level` and `torch.func.jvp`."""
+    return forward_ad._current_level >= 0
 
 
 # The compiler

@@ -20,7 +20,8 @@ from . import op as norm
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: norm.NormSettings, x: Tensor, residual: Any, *parameters: Any) -> Any:
+    def forward(ctx: Any, settings: norm.NormSettings, *tensors: Any) -> Any:
+        x, residual, *parameters = tensors  # see `distinct`
         y, summed = norm.forward(x, residual, *parameters[:2], settings)
         weights, biases = parameters[2::2], parameters[3::2]
         ctx.save_for_backward(x if summed is None else summed, *parameters[:2], *weights)
