@@ -151,6 +151,17 @@ def test_liger_kernels_score_centering(correction, triton_device, launches):
     torch.testing.assert_close(ours, run(peer, inputs), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("centered", [True, False])
+@pytest.mark.every_case
+def test_score_centering_without_any_of_the_samplers_classes(centered, device):
+    """Uncentred, that is plain REINFORCE."""
+    inputs = make("score_centering", device, torch.float32)
+    inputs.update({name: inputs[name][..., :0] for name in ("sampler_topk_ids", "sampler_topk_logps")})
+    ours = run(lambda **given: through_module("score_centering", score_center=centered)(**given)[0], inputs)
+    expected = run(partial(objectives.score_centering, score_center=centered), inputs)
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)
+
+
 def test_padding_among_the_samplers_classes():
     inputs, module = make("score_centering"), through_module("score_centering")
     padding = {"sampler_topk_ids": -1, "sampler_topk_logps": -torch.inf}

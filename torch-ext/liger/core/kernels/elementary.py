@@ -37,6 +37,17 @@ def log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     return y
 
 
+@triton.jit
+def log_ratio(difference: tl.tensor, total: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    """log(a / b) = 2 atanh((a - b) / (a + b)) if a and b are within a factor of 1.4, and else `otherwise`.
+
+    It has the relative precision of `difference`, however small, where log(a) - log(b) has none.
+    """
+    z = difference / total
+    s = z * z
+    return tl.where(s < 0.03, z * (2 + s * (2 / 3 + s * (2 / 5 + s * (2 / 7 + s * (2 / 9))))), otherwise)
+
+
 def fast_suffices(x: Tensor) -> bool:
     """For 16-bit inputs, whose own rounding is a thousand times that error."""
     return x.itemsize == 2 and hardware(x.device).nvidia

@@ -17,6 +17,11 @@ from ..logits.kernel import add_to_lanes, columns, merge_lanes, start_lanes, wal
 
 
 @triton.jit
+def _sign(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
+
+
+@triton.jit
 def _probabilities(
     student: tl.tensor, teacher: tl.tensor, cols: tl.tensor, normalisers: tl.tensor,
     VOCABULARY: tl.constexpr, EVICT: tl.constexpr,
@@ -26,7 +31,16 @@ def _probabilities(
     t = tl.load(teacher + cols, cols < VOCABULARY, other=0.0, eviction_policy=EVICT).to(tl.float32)
     q = tl.where(cols < VOCABULARY, exp(s - normalisers[0] - normalisers[1]), 0.0)
     gap = q - tl.where(cols < VOCABULARY, exp(t - normalisers[2] - normalisers[3]), 0.0)
-    return q, gap, tl.where(gap > 0, 1.0, tl.where(gap < 0, -1.0, gap))
+    return q, gap, _sign(gap)
+
+
+@triton.jit
+def _dominance(log_sum: tl.tensor) -> tl.tensor:
+    """The q above which a class is dominant: 0.5 if one has over 0.77, and else out of reach.
+
+    No q is near it, so forward and backward agree however they round.
+    """
+    return tl.where(log_sum < 0.25, 0.5, 2.0)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["labels"])
@@ -55,18 +69,32 @@ def _losses(
     normalisers = (s_peak, tl.log(s_sum), t_peak, tl.log(t_sum))
 
     distances, leads = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    rests, drifts = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    EXACT: tl.constexpr = student.dtype.element_ty == tl.float32
     blocks: tl.constexpr = (VOCABULARY + 8 * LANES - 1) // (8 * LANES)
     for block in range(blocks):
         cols = columns((blocks - 1 - block) * (8 * LANES), LANES, VOCABULARY)
         q, gap, sign = _probabilities(student, teacher, cols, normalisers, VOCABULARY, "evict_first")
         distances += tl.sum(tl.abs(gap), 1)
+        if EXACT:  # these sums leave out a dominant class
+            dominant = q > _dominance(normalisers[1])
+            q = tl.where(dominant, 0.0, q)
+            rests += tl.sum(q, 1)
+            drifts += tl.sum(tl.where(dominant, 0.0, gap), 1)
         leads += tl.sum(sign * q, 1)
     picked = tl.load(student + tl.maximum(tl.load(labels + token), 0)).to(tl.float32)
     tl.store(losses + token, s_peak - picked + normalisers[1])
     tl.store(losses + tokens + token, 0.5 * tl.sum(distances))
     for i in tl.static_range(4):
-        tl.store(summary + 5 * token + i, normalisers[i])
-    tl.store(summary + 5 * token + 4, tl.sum(leads))
+        tl.store(summary + 7 * token + i, normalisers[i])
+    lead, rest, centred = tl.sum(leads), 0.0, 0.0
+    if EXACT:
+        rest, its_sign = tl.sum(rests), _sign(-tl.sum(drifts))
+        centred = its_sign * rest - lead
+        lead += tl.where(_dominance(normalisers[1]) < 1, its_sign * (1 - rest), 0.0)
+    tl.store(summary + 7 * token + 4, lead)
+    tl.store(summary + 7 * token + 5, rest)
+    tl.store(summary + 7 * token + 6, centred)
 
 
 @triton.jit(do_not_specialize=["tokens"], do_not_specialize_on_alignment=["labels"])
@@ -82,19 +110,25 @@ def _student_gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
-    summary += 5 * token
+    summary += 7 * token
     normalisers = (tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), tl.load(summary + 3))
     q, _, sign = _probabilities(
         row_start(students, token), row_start(teachers, token), cols, normalisers, VOCABULARY, ""
     )
     label = tl.load(labels + token).to(tl.int32)
     hard, soft = tl.load(upstream + token), 0.5 * tl.load(upstream + tokens + token)
-    dz = hard * tl.where(cols == label, q - 1, q) + soft * q * (sign - tl.load(summary + 4))
+    q_less_one, centred = q - 1, sign - tl.load(summary + 4)
+    if out.dtype.element_ty == tl.float32:
+        dominant = q > _dominance(normalisers[1])
+        q_less_one = tl.where(dominant, -tl.load(summary + 5), q_less_one)
+        centred = tl.where(dominant, tl.load(summary + 6), centred)
+    dz = hard * tl.where(cols == label, q_less_one, q) + soft * q * centred
     tl.store(out + token * VOCABULARY + cols, tl.where(label < 0, 0.0, dz), cols < VOCABULARY)
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
-    lanes, num_warps = walk(student.shape[-1], 2048)  # fewer rows at a time, so more of each stays in L2
+    # With more lanes, fewer rows run at a time and more of each stays in L2. fp32's further sums would spill.
+    lanes, num_warps = walk(student.shape[-1], 4096 // student.itemsize)
     launch(
         _losses, (len(labels),),
         as_long_rows(student), as_long_rows(teacher), labels, losses, summary, len(labels),

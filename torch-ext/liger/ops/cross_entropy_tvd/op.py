@@ -19,7 +19,7 @@ from ..logits.labels import classify_labels, flat_labels
 def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
     """Both losses, the summary, what multiplies a token's gradient (1, 0 or NaN), and the labels."""
     tokens, dtype = target.shape[0], wide_dtype(student.dtype)
-    floats = (student.new_empty(shape, dtype=dtype) for shape in ((2, tokens), (tokens, 5), (tokens,)))
+    floats = (student.new_empty(shape, dtype=dtype) for shape in ((2, tokens), (tokens, 7), (tokens,)))
     return *floats, target.new_empty(tokens)
 
 

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp_of_any_size, fast_suffices, log
+from ...core.kernels.elementary import exp_of_any_size, fast_suffices, log, log_ratio, tanh
 from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
 from ...core.kernels.tiles import row_and_columns, row_start
 from ...core.tensors import Maybe
@@ -22,6 +22,15 @@ def constants(measure: Measure) -> tuple[float, float, float]:
     return measure.beta, 1 - measure.beta, measure.eps
 
 
+def needs_exact(measure: Measure, dtype: torch.dtype) -> bool:
+    """Whether to pay for the formulas that do not cancel, given the dtype of the gradient.
+
+    The cheap ones are off by about 1e-7 of a probability. That hides in the rounding to 16 bits, unless β is
+    near an end: the whole JSD is then of the size of β or 1 - β.
+    """
+    return dtype == torch.float32 or (measure.kind == "jsd" and not 0.01 <= measure.beta <= 0.99)
+
+
 @triton.jit
 def _log_kl(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     p = exp_of_any_size(b, FAST)
@@ -30,11 +39,46 @@ def _log_kl(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
+def at_least(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
+    """A NaN stays."""
+    return tl.where(x < floor, floor, x)
+
+
+@triton.jit
+def jensen_shannon(
+    larger: tl.tensor, gap: tl.tensor, numbers: tl.tensor, FAST: tl.constexpr, EXACT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`pointwise` for "jsd", from max(log q, log p) and a finite gap = log q - log p.
+
+    q, p and their mixture m are taken relative to the larger of the two, so m never underflows.
+    """
+    beta, complement, _ = numbers
+    top = exp_of_any_size(larger, FAST)
+    ratio = exp_of_any_size(-tl.abs(gap), FAST)
+    q, p = tl.where(gap < 0, ratio, 1.0), tl.where(gap < 0, 1.0, ratio)
+    q_share, p_share = complement * q, beta * p
+    m = q_share + p_share
+    log_m = tl.where(gap == 0, 0.0, log(m, FAST))
+    log_q_over_m, log_p_over_m = tl.minimum(gap, 0.0) - log_m, -tl.maximum(gap, 0.0) - log_m
+    if EXACT:
+        difference = (1 + ratio) * tanh(0.5 * gap)  # q - p
+        log_q_over_m = log_ratio(beta * difference, q + m, log_q_over_m)
+        log_p_over_m = log_ratio(-complement * difference, p + m, log_p_over_m)
+    da, db = top * q_share * log_q_over_m, top * p_share * log_p_over_m
+    return da + db, da, db
+
+
+@triton.jit
 def pointwise(
-    a: tl.tensor, b: tl.tensor, numbers: tl.tensor, KIND: tl.constexpr, FAST: tl.constexpr
+    a: tl.tensor,
+    b: tl.tensor,
+    numbers: tl.tensor,
+    KIND: tl.constexpr,
+    FAST: tl.constexpr,
+    EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Each element's loss, and its derivatives with respect to a and b. `numbers` is `constants`."""
-    beta, complement, eps = numbers
+    eps = numbers[2]
     if KIND == "kl":
         gap = log(tl.maximum(b, eps), FAST) - a
         loss = tl.where((b == 0) & (a == a), 0.0, b * gap)
@@ -50,18 +94,8 @@ def pointwise(
         da = tl.where(gap > 0, 0.5, tl.where(gap < 0, -0.5, gap))
         db = -da
     else:
-        # Relative to the larger of the two, the mixture never underflows.
-        a = tl.where(a < -1e30, -1e30, a)
-        b = tl.where(b < -1e30, -1e30, b)
-        gap = a - b
-        top = exp_of_any_size(tl.maximum(a, b), FAST)
-        ratio = exp_of_any_size(-tl.abs(gap), FAST)
-        q = complement * tl.where(gap < 0, ratio, 1.0)
-        p = beta * tl.where(gap < 0, 1.0, ratio)
-        mixture = tl.where(gap == 0, 0.0, log(p + q, FAST))
-        da = top * q * (tl.minimum(gap, 0.0) - mixture)
-        db = top * p * (-tl.maximum(gap, 0.0) - mixture)
-        loss = da + db
+        a, b = at_least(a, -1e30), at_least(b, -1e30)
+        loss, da, db = jensen_shannon(tl.maximum(a, b), a - b, numbers, FAST, EXACT)
     return loss, da, db
 
 
@@ -79,6 +113,7 @@ def _divergence(
     KIND: tl.constexpr,
     REDUCE: tl.constexpr,
     FAST: tl.constexpr,
+    EXACT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """With REDUCE, `losses` gets one sum for each program, and `upstream` is a scalar."""
@@ -89,10 +124,14 @@ def _divergence(
     ys = tl.load(row_start(b, row) + cols, mask, other=0.0).to(tl.float32)
     factor = tl.load(factors + row)
     ignored = factor == 0
-    loss, dxs, dys = pointwise(xs, ys, numbers, KIND, FAST)  # a = b = 0 has no loss of any kind
+    loss, dxs, dys = pointwise(xs, ys, numbers, KIND, FAST, EXACT)  # a = b = 0 has no loss of any kind
     if losses is not None:
         if REDUCE:
-            tl.store(losses + tl.program_id(0), tl.where(ignored, 0.0, factor * tl.sum(loss)))
+            loss = tl.sum(loss)
+        if KIND == "jsd":  # only rounding makes one of its terms negative
+            loss = at_least(loss, 0.0)
+        if REDUCE:
+            tl.store(losses + tl.program_id(0), tl.where(ignored, 0.0, factor * loss))
         else:
             tl.store(losses + out, tl.where(ignored, 0.0, loss), mask)
     if upstream is not None:
@@ -116,7 +155,9 @@ def divergence(
     db: Maybe,
 ) -> None:
     width = a.shape[-1]
-    most, per_thread = (4096, 32) if measure.kind == "jsd" else (1024, 8)  # JSD is bound by arithmetic
+    exact = needs_exact(measure, a.dtype)
+    # JSD is bound by arithmetic. Its exact formula has no registers to spare.
+    most, per_thread = (4096, 32) if measure.kind == "jsd" and not exact else (1024, 8)
     block = min(most, power_of_two(width))
     programs = len(factors) * cdiv(width, block)
     losses = loss.new_empty(programs) if reduce and loss is not None else loss
@@ -125,7 +166,7 @@ def divergence(
         as_long_rows(a), as_long_rows(b), factors,
         upstream if reduce or upstream is None else as_long_rows(upstream),
         losses, da, db, width, constants(measure), measure.kind, reduce,
-        fast_suffices(a), block, num_warps=warps(block, per_thread),
+        fast_suffices(a), exact, block, num_warps=warps(block, per_thread),
     )  # fmt: skip
     if reduce and losses is not None:
         torch.sum(losses, 0, out=loss)

@@ -11,6 +11,7 @@ Where the probability in front is 0, so is the product, even if the other factor
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,20 @@ def _weighted(p: Tensor, gap: Tensor, a: Tensor) -> Tensor:
     return (p * gap).masked_fill_((p == 0) & ~a.isnan(), 0)
 
 
+def _log_over_mixture(gap: Tensor, own: float, other: float) -> Tensor:
+    """log(q / (own q + other p)) for gap = log q - log p, where the two weights sum to 1."""
+    excess = gap.neg().expm1_().mul_(other)  # m / q - 1
+    rough = torch.logaddexp(math.log(other) - gap, gap.new_full((), math.log(own)))
+    return torch.where(excess.abs() < 0.5, excess.log1p_(), rough).neg_()
+
+
+def jensen_shannon(q: Tensor, p: Tensor, gap: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
+    """`pointwise` for "jsd", from the probabilities and a finite gap = log q - log p."""
+    da = _log_over_mixture(gap, 1 - beta, beta).mul_(q).mul_(1 - beta)
+    db = _log_over_mixture(-gap, beta, 1 - beta).mul_(p).mul_(beta)
+    return da + db, da, db
+
+
 def pointwise(a: Tensor, b: Tensor, measure: Measure) -> tuple[Tensor, Tensor, Tensor]:
     """Each element's loss, and its derivatives with respect to a and b."""
     kind, beta, eps = measure
@@ -51,13 +66,9 @@ def pointwise(a: Tensor, b: Tensor, measure: Measure) -> tuple[Tensor, Tensor, T
         gap = a - b
         da = torch.where(gap.isnan(), gap, gap.sign() / 2)
         return gap.abs() / 2, da, -da
-    # Relative to the larger of the two, the mixture never underflows.
-    gap = a.clamp(min=-1e30) - b.clamp(min=-1e30)
-    below, above = gap.clamp(max=0), gap.clamp(min=0).neg_()
-    mixture = torch.add((1 - beta) * below.exp(), above.exp(), alpha=beta).log_().masked_fill_(gap == 0, 0)
-    da = below.sub_(mixture).mul_(a.exp()).mul_(1 - beta)
-    db = above.sub_(mixture).mul_(b.exp()).mul_(beta)
-    return da + db, da, db
+    a, b = a.clamp(min=-1e30), b.clamp(min=-1e30)
+    loss, da, db = jensen_shannon(a.exp(), b.exp(), a - b, beta)
+    return loss.clamp_(min=0), da, db
 
 
 def divergence(

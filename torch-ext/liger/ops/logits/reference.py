@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ...core.tensors import dense, wide_dtype
@@ -23,7 +24,11 @@ class LogitTransform(NamedTuple):
 
 def transformed(raw: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor | float]:
     """z as a new matrix in fp32, and its derivative with respect to `raw`."""
-    z = raw.new_empty(raw.shape, dtype=wide_dtype(raw.dtype)).copy_(raw).view(-1, raw.shape[-1])
+    z = (
+        raw.new_empty(raw.shape, dtype=wide_dtype(raw.dtype))
+        .copy_(raw)
+        .view(raw.shape[:-1].numel(), raw.shape[-1])
+    )
     scale = 1.0 if transform.scale is None else transform.scale
     if transform.bias is not None:
         z += transform.bias
@@ -31,3 +36,13 @@ def transformed(raw: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor 
         return z if scale == 1 else z.mul_(scale), scale
     slope = z.mul_(scale / transform.softcap).tanh_().square().sub_(1).mul_(-scale)
     return z.mul_(transform.softcap), slope
+
+
+def balanced(values: Tensor, probabilities: Tensor) -> Tensor:
+    """`values`, whose rows sum to 0, with a dominant class's entry taken as minus the sum of the others.
+
+    A gradient through a softmax is such a row. Its own formula cancels where the probability is near 1.
+    """
+    dominant = probabilities > 0.75
+    others = values.masked_fill(dominant, 0)
+    return torch.where(dominant, -others.sum(-1, keepdim=True), others)

@@ -6,12 +6,12 @@ For both, dx = p * (dy - Σ p dy / Σ p): p is y for softmax, and the indicator 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core.tensors import Maybe, widen
+from ..logits.reference import balanced
 from ..rows.reference import ParamLayout, RowSettings
 
 
@@ -32,7 +32,8 @@ def backward(
     dx: Tensor, gradients: Sequence[Maybe],
 ) -> None:  # fmt: skip
     p, dy = widen(y), widen(dy)
-    total: Any = 1
-    if s.variant == "sparsemax":
+    if s.variant == "softmax":
+        dx.copy_(balanced(p * (dy - (p * dy).sum(-1, keepdim=True)), p))
+    else:
         p, total = torch.where(p > 0, 1, p), (p > 0).sum(-1, keepdim=True)  # a NaN stays
-    dx.copy_(p * (dy - (p * dy).sum(-1, keepdim=True) / total))
+        dx.copy_(p * (dy - (p * dy).sum(-1, keepdim=True) / total))

@@ -86,7 +86,7 @@ def _op(
         if teacher_weight is not None:
             taught = chunks.project(taught, teacher_weight, buffers[1][: len(chunk)])
         sides = Side(logits, transform), Side(taught, teacher_finish)
-        kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs))
+        kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs), weight.dtype)
         if apart and any(needs):
             scratch.copy_(logits)
 
