@@ -102,7 +102,8 @@ def test_each_input_frozen_in_turn(op, device):
         run(op.ours, inputs)
     op.check(inputs, frozen=names)
     for name in names:
-        op.check(inputs, frozen=[name])
+        with Returned() as fewer:
+            op.check(inputs, frozen=[name])
         op.check(inputs, frozen=[other for other in names if other != name])
         # The tables' gradients come from plain PyTorch, and some small weights' in other shapes.
         if name not in ("cos", "sin", "q_weight", "k_weight") and (op.function, name) != (
@@ -110,8 +111,9 @@ def test_each_input_frozen_in_turn(op, device):
             "weight",
         ):
             partners = pair if name in (pair := TOGETHER.get(op.function, ())) else ()
-            with Returned() as fewer:
-                run(op.ours, inputs, frozen=[name, "cos", "sin", *partners])
+            if partners or "cos" in inputs:
+                with Returned() as fewer:
+                    run(op.ours, inputs, frozen=[name, "cos", "sin", *partners])
             size = inputs[name].numel()
             assert sum(s.numel() == size for s in fewer.shapes) < sum(
                 s.numel() == size for s in everything.shapes

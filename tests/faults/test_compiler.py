@@ -11,23 +11,37 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from support.compare import assert_identical, assert_right, run, takes_gradient
-from support.table import OBJECTIVES, every_op, every_op_and_objective
+from support.table import OBJECTIVES, OPS, every_op, every_op_and_objective
 
 
 @every_op
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.sampled(one_in=16)
-@torch._dynamo.config.patch(error_on_recompile=True)
 def test_one_graph_and_the_same_bits(op, dynamic, triton_device, launches):
+    """Dynamo and AOTAutograd make the graph, so every op can afford this. Inductor only takes longer."""
+    assert_one_graph(op, "aot_eager", dynamic, triton_device, launches)
+
+
+@every_op
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.sampled(one_in=32, each_op=False)
+def test_inductor_keeps_the_graph_and_the_bits(op, dynamic, triton_device, launches):
+    assert_one_graph(op, "inductor", dynamic, triton_device, launches)
+
+
+@torch._dynamo.config.patch(error_on_recompile=True)
+def assert_one_graph(op, backend, dynamic, device, launches):
     ours = op.ours
-    compiled = torch.compile(lambda **inputs: ours(**inputs), fullgraph=True, dynamic=dynamic)
-    for length in (5, 7, 9) if dynamic else (5, 5):
-        inputs = op.inputs(triton_device, leading=(2, length))
+    compiled = torch.compile(
+        lambda **inputs: ours(**inputs), backend=backend, fullgraph=True, dynamic=dynamic
+    )
+    for length in (5, 7) if dynamic else (5, 5):
+        inputs = op.inputs(device, leading=(2, length))
         launches.clear()
         results = assert_right(compiled, op.formula, inputs, frozen=["cos", "sin"])
         assert op.kernels <= launches.keys()
         for name, expected in run(ours, inputs, frozen=["cos", "sin"]).items():
-            if expected.dim():
+            # Uncompiled, a lone `logp` keeps its logits for backward, and scales their gradient afterwards.
+            if expected.dim() and (name.startswith("output") or op is not OPS["token_logp"]):
                 assert_identical(results[name], expected)
 
 

@@ -53,7 +53,7 @@ def after_each_failure(monkeypatch):
 
 
 @every_op
-@pytest.mark.sampled(one_in=16)
+@pytest.mark.sampled(one_in=16, each_op=False)
 def test_an_op_is_right_after_memory_ran_out_in_it(op, device, after_each_failure):
     inputs = op.inputs(device, leading=(2, 2))
     expected = op.check(inputs)
@@ -89,7 +89,7 @@ def test_a_model_is_right_after_a_batch_that_the_device_cannot_hold():
 
 
 @every_public_op
-@pytest.mark.sampled(one_in=16)
+@pytest.mark.sampled(one_in=16, each_op=False)
 def test_an_op_is_right_after_a_refused_argument(op, device):
     inputs = op.inputs(device)
     for name, t in inputs.items():

@@ -1,11 +1,13 @@
 """Every op on every dtype, layout and size."""
 
+import itertools
+
 import pytest
 import torch
 
 from support.compare import assert_identical, assert_right, is_float, run, upstream_for
-from support.layouts import FORMS, expanded_rows, expanded_scalar, packed
-from support.table import RAGGED, every_dtype, every_op, every_op_and_objective
+from support.layouts import FORMS, expanded_rows, expanded_scalar, packed, padded
+from support.table import OPS, RAGGED, every_dtype, every_op, every_op_and_objective
 
 
 @every_op_and_objective
@@ -35,10 +37,40 @@ def test_inputs_in_any_layout(op, form, device):
 
 
 @every_op
+@pytest.mark.sampled(each_op=False)  # every op has the test of strides below
 def test_one_input_in_another_layout_than_the_rest(op, device):
     inputs = op.inputs(device)
     for name in inputs:
         op.check({**inputs, name: packed(inputs[name])})
+
+
+def with_own_strides(op, inputs):
+    """No two tensors have their rows equally far apart, so no kernel can read one by another's stride."""
+    gaps = itertools.count(8, 8)
+    op.check(
+        {name: padded(t, next(gaps)) for name, t in inputs.items()},
+        upstream=lambda outputs: [padded(g, next(gaps)) for g in upstream_for(outputs)],
+    )
+
+
+@every_op
+def test_each_tensor_with_a_row_stride_of_its_own(op, device):
+    with_own_strides(op, op.inputs(device))
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("add_rms_norm", 33000), ("layer_norm", 8200), ("poly_norm", 8200), ("sparsemax", 8200), ("dyt", 2100)],
+)
+@pytest.mark.every_case
+def test_strided_rows_that_the_row_kernel_cuts_into_blocks(name, width, device):
+    with_own_strides(OPS[name], OPS[name].inputs(device, leading=(3,), width=width))
+
+
+@pytest.mark.parametrize("name", ["add_rms_norm", "modulated_rms_norm", "group_norm", "dyt", "softmax"])
+@pytest.mark.every_case
+def test_more_strided_rows_than_the_row_kernels_programs_take_at_once(name, device):
+    with_own_strides(OPS[name], OPS[name].inputs(device, leading=(2, 11), width=1100))
 
 
 @every_op

@@ -19,6 +19,13 @@ def packed(t):
     return torch.cat((t, t, t), -1).chunk(3, -1)[1] if t.dim() else t
 
 
+def padded(t, gap):
+    """With `gap` NaNs after each row, which spoil whatever reads them."""
+    if not t.dim() or not t.is_floating_point():
+        return t
+    return torch.nn.functional.pad(t, (0, gap), value=torch.nan)[..., :-gap]
+
+
 def offset(t):
     return torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)
 

@@ -13,25 +13,39 @@ def cases(named, long):
     ]
 
 
-def _is_slow(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    interpreted = params.get("device") == "triton" or "triton_device" in item.fixturenames
-    return params and (interpreted or item.get_closest_marker("sampled"))
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _is_interpreted(item):
+    return _params(item).get("device") == "triton" or "triton_device" in item.fixturenames
+
+
+def _options(item):
+    marker = item.get_closest_marker("sampled")
+    return {"one_in": 6, "each_op": True, **(marker.kwargs if marker else {})}
+
+
+def _covered(item):
+    """The values of the case's parameters. An op counts only where it runs on Triton."""
+    with_op = _is_interpreted(item) and _options(item)["each_op"]
+    return {(name, id(value)) for name, value in _params(item).items() if name != "op" or with_op}
 
 
 def left_out(items):
-    """All but a fixed sixth of each test's cases, which has every value of every parameter but `op`."""
+    """The cases that are not run. Each test keeps every value of every parameter, and at least a sixth."""
     tests = defaultdict(list)
-    for item in filter(_is_slow, items):
-        if not item.get_closest_marker("every_case"):
+    for item in items:
+        slow = _params(item) and (_is_interpreted(item) or item.get_closest_marker("sampled"))
+        if slow and not item.get_closest_marker("every_case") and not item.get_closest_marker("long"):
             tests[item.function].append(item)
     for group in tests.values():
-        seen, spare = set(), []
-        for item in sorted(group, key=lambda item: zlib.crc32(item.nodeid.encode())):
-            values = {(name, id(value)) for name, value in item.callspec.params.items() if name != "op"}
-            if values <= seen:
-                spare.append(item)
-            seen |= values
-        marker = group[0].get_closest_marker("sampled")
-        one_in = marker.kwargs.get("one_in", 6) if marker else 6
+        spare = sorted(group, key=lambda item: zlib.crc32(item.nodeid.encode()))
+        covers = {item: _covered(item) for item in group}
+        missing = set().union(*covers.values())
+        while missing:
+            best = max(spare, key=lambda item: len(covers[item] & missing))
+            spare.remove(best)
+            missing -= covers[best]
+        one_in = _options(group[0])["one_in"]
         yield from spare[: len(group) * (one_in - 1) // one_in]
