@@ -15,7 +15,7 @@ from torch import Tensor
 from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
 from ...core.tensors import dense
 from ..gemm import reference as ragged
-from ..glu.kernel import phi_of
+from ..glu.kernel import gated
 from . import reference as experts
 from .reference import Gate, Routes
 
@@ -149,13 +149,12 @@ def _load_sides(
 def _activation(
     x: tl.tensor, bias: tl.tensor, weights: tl.tensor, dy: tl.tensor,
     y: tl.tensor, dx: tl.tensor, dweights: tl.tensor,
-    sources: tl.tensor, used: tl.tensor, owners: tl.tensor, numbers: tl.tensor,
-    ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, CLAMPS: tl.constexpr,
+    sources: tl.tensor, used: tl.tensor, owners: tl.tensor,
+    alpha: tl.tensor, lift: tl.tensor, bounds: tl.tensor, ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr,
     WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes whole rows. With `dy` it is backward, where y is multiplied by the pair's weight."""
     INPUTS: tl.constexpr = WIDTH if LAYOUT == "ungated" else 2 * WIDTH
-    limit, before, after, alpha, lift = numbers
     first = tl.program_id(0).to(tl.int64) * ROWS
     if first < tl.load(used):
         row = first + tl.arange(0, ROWS)[:, None]
@@ -167,6 +166,7 @@ def _activation(
         for start in range(0, WIDTH, BLOCK):
             cols = start + tl.arange(0, BLOCK)[None, :]
             g, u = _load_sides(x + row * INPUTS, start, LAYOUT, WIDTH, BLOCK)
+            d = 0.0
             if dy is not None:
                 d = tl.load(dy + row * WIDTH + cols, cols < WIDTH, other=0.0).to(tl.float32)
             if bias is not None:
@@ -174,23 +174,14 @@ def _activation(
                     bias + tl.load(owners + first // _TILE) * INPUTS, start, LAYOUT, WIDTH, BLOCK
                 )
                 g, u = g + g_bias, u + u_bias
-            g_clamped, u_clamped = g > before, tl.abs(u) > limit
-            if CLAMPS:
-                g, u = tl.where(g_clamped, before, g), tl.where(u_clamped, tl.where(u < 0, -limit, limit), u)
-            phi, slope = phi_of(alpha * g, ACTIVATION)
-            active, slope = g * phi, phi + alpha * g * slope
-            if CLAMPS:
-                slope = tl.where(g_clamped | (active > after), 0.0, slope)
-                active = tl.where(active > after, after, active)
-            u = 1.0 if LAYOUT == "ungated" else u + lift
+            if LAYOUT == "ungated":
+                u = tl.full(g.shape, 1.0, tl.float32)
+            active, u, dg, du = gated(g, u, weight * d, alpha, lift, bounds, ACTIVATION)
             if y is not None:
                 tl.store(y + row * WIDTH + cols, active * u * weight, cols < WIDTH)
             if dy is not None:
                 products += d * active * u
             if dx is not None:
-                dg, du = weight * d * u * slope, weight * d * active
-                if CLAMPS:
-                    du = tl.where(u_clamped, 0.0, du)
                 if LAYOUT == "interleaved":
                     both = 2 * start + tl.arange(0, 2 * BLOCK)[None, :]
                     tl.store(dx + row * INPUTS + both, tl.interleave(dg, du), both < INPUTS)
@@ -242,11 +233,11 @@ def _activate(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, *tenso
     width = x.shape[1] // (1 if gate.layout == "ungated" else 2)
     block = min(256 if width <= 2048 else 1024, power_of_two(width))
     rows = min(ragged.TILE, 1024 // block)
-    numbers = tuple(min(number, 3e38) for number in (gate.limit, *gate.bounds(), gate.alpha, gate.lift))
+    bounds = None if gate.limit == math.inf else tuple(min(b, 3e38) for b in (gate.limit, *gate.bounds()))
     launch_often(
         _activation, (len(x) // rows,),
-        (x, dense(bias), *tensors, routes.sources, routes.used, routes.owners), numbers,
-        gate.activation, gate.layout, gate.limit != math.inf, width, rows, block, num_warps=4,
+        (x, dense(bias), *tensors, routes.sources, routes.used, routes.owners),
+        float(gate.alpha), float(gate.lift), bounds, gate.activation, gate.layout, width, rows, block, num_warps=4,
     )  # fmt: skip
 
 

@@ -19,7 +19,7 @@ _PER_THREAD = 8
 
 
 @triton.jit
-def phi_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _phi(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Φ(x) and its derivative."""
     if ACTIVATION == "silu":
         phi = tl.sigmoid(x)
@@ -44,6 +44,33 @@ def phi_of(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor
 
 
 @triton.jit
+def gated(
+    g: tl.tensor, u: tl.tensor, d: tl.tensor, alpha: tl.tensor, lift: tl.tensor, bounds: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The two factors of y = g Φ(alpha g) * (u + lift), then dg and du for the gradient d of y. All in fp32.
+
+    `bounds` are those of |u|, of g and of g's activation. None switches them off, as it does alpha and lift.
+    """
+    if bounds is not None:
+        limit, before, after = bounds
+        g_clamped, u_clamped = g > before, tl.abs(u) > limit
+        g, u = tl.where(g_clamped, before, g), tl.where(u_clamped, tl.where(u < 0, -limit, limit), u)
+    scaled = g if alpha is None else alpha * g
+    phi, slope = _phi(scaled, ACTIVATION)
+    active, slope = g * phi, phi + scaled * slope
+    if bounds is not None:
+        slope = tl.where(g_clamped | (active > after), 0.0, slope)
+        active = tl.where(active > after, after, active)
+    if lift is not None:
+        u += lift
+    du = d * active
+    if bounds is not None:
+        du = tl.where(u_clamped, 0.0, du)
+    return active, u, d * u * slope, du
+
+
+@triton.jit
 def _glu(
     gate: tl.tensor,
     up: tl.tensor,
@@ -65,15 +92,14 @@ def _glu(
     mask = cols < width
     g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
     u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)
-    if dy is not None:
-        d = tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
-    phi, slope = phi_of(g, ACTIVATION)
+    d = 0.0 if dy is None else tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
+    active, u, dg, du = gated(g, u, d, None, None, None, ACTIVATION)
     if y is not None:
-        tl.store(y + row * width + cols, rounded(g * phi, gate) * u, mask)
+        tl.store(y + row * width + cols, rounded(active, gate) * u, mask)
     if dgate is not None:
-        tl.store(dgate + row * gradient_stride + cols, d * u * (phi + g * slope), mask)
+        tl.store(dgate + row * gradient_stride + cols, dg, mask)
     if dup is not None:
-        tl.store(dup + row * gradient_stride + cols, d * g * phi, mask)
+        tl.store(dup + row * gradient_stride + cols, du, mask)
 
 
 def _launch(
