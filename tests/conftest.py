@@ -5,7 +5,6 @@ import importlib.util
 import os
 import subprocess
 import sys
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -27,9 +26,11 @@ if (ROOT / "packaging").is_dir():
 
     from liger.core import dispatch
     from support import interpreter, sampling
+    from support import launches as counted
 
     if not GPU:
         interpreter.mend()
+    counted.install()
 else:
     # kernel-builder's `ci-test` has a build and no checkout, and lacks what the other tests import.
     runs = ROOT / "tests" / "publishing" / "test_kernels_ci.py"
@@ -70,32 +71,10 @@ def _fresh_state(monkeypatch):
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches():
     """Counts Triton's launches by `op.kernel`, and those of the row kernel by formula and direction."""
-    from triton import knobs
-    from triton.runtime.jit import KernelInterface
-
-    counts = Counter()
-
-    def name_of_formula(x, residual, dy, *rest):
-        formula = next(argument.fn.__name__ for argument in rest if hasattr(argument, "fn"))
-        return f"{formula[1:].removesuffix('_backward')}._{'forward' if dy is None else 'backward'}"
-
-    def counted(kernel, grid):
-        *_, folder, file = kernel.fn.__module__.split(".")
-        name, run = f"{folder if file.endswith('kernel') else file}.{kernel.fn.__name__}", stock(kernel, grid)
-
-        def call(*args, **options):
-            counts[name_of_formula(*args) if name == "rows.over_rows" else name] += 1
-            return run(*args, **options)
-
-        return call
-
-    stock = KernelInterface.__getitem__
-    monkeypatch.setattr(KernelInterface, "__getitem__", counted)
-    # With a hook, no build of ours takes its short cut past Triton. `test_gpu.py` has the short cut.
-    monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [lambda metadata: None])
-    return counts
+    with counted.counting() as counts:
+        yield counts
 
 
 @pytest.fixture

@@ -1,6 +1,9 @@
 """Makes Triton's interpreter a fair stand-in for a Hopper GPU."""
 
+import ctypes
 import functools
+import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -45,6 +48,69 @@ def _spare_bookkeeping():
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 
 
+class _Compiled:
+    """What a launch returns on NVIDIA. Its launcher takes addresses, and refuses what needs another kernel."""
+
+    function, packed_metadata = "function", "metadata"
+    metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
+
+    def __init__(self, kernel, interpret, arguments):
+        self.kernel, self.interpret = kernel, interpret
+        self.dtypes = [x.dtype if isinstance(x, torch.Tensor) else None for x in arguments]
+        self.compiled_for = self.facts(arguments)
+
+    def facts(self, arguments):
+        """What Triton specialises on."""
+
+        def fact(x, name):
+            if isinstance(x, tuple):
+                return [fact(inner, name) for inner in x]
+            if isinstance(x, torch.Tensor):
+                return x.dtype, x.data_ptr() % 16 == 0
+            if hasattr(x, "block_shape"):
+                return x.base.dtype, list(x.block_shape)
+            if type(x) is int and name not in (self.kernel.kwargs.get("do_not_specialize") or ()):
+                return x == 1, x % 16 == 0
+            return type(x) if isinstance(x, (int, float)) else x
+
+        return [
+            x if "constexpr" in str(parameter.annotation) else fact(x, name)
+            for x, (name, parameter) in zip(arguments, _parameters(self.kernel.fn), strict=True)
+        ]
+
+    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *arguments):
+        assert (stream, function, metadata) == ("stream", self.function, self.packed_metadata)
+        arguments = [x if dtype is None else _at(x, dtype) for x, dtype in zip(arguments, self.dtypes)]
+        assert self.facts(arguments) == self.compiled_for, "this kernel was compiled for other arguments"
+        self.interpret(self.kernel, *arguments, grid=(x, y, z), warmup=False)
+
+
+@functools.cache
+def _parameters(function):
+    return list(inspect.signature(function).parameters.items())
+
+
+def _at(address, dtype):
+    if address == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
+
+
+def _return_compiled_kernels():
+    """So that the tests take the remembered launch, as a GPU does."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    interpret = InterpretedFunction.run
+
+    def run(kernel, *arguments, **options):
+        interpret(kernel, *arguments, **options)
+        is_ours = "enable_fp_fusion" in options and len(arguments) == len(kernel.arg_names)
+        return _Compiled(kernel, interpret, arguments) if is_ours else None
+
+    InterpretedFunction.run = run
+    torch._C._cuda_getCurrentRawStream = lambda index: "stream"
+
+
 def mend():
     """The interpreter keeps bf16 as raw uint16: it truncates on casts, and `dot` multiplies the bits."""
     import triton.language as tl
@@ -77,5 +143,6 @@ def mend():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     _patch_once_a_launch()
     _spare_bookkeeping()
-    launch.STAND_IN = launch.Hardware(processors=2, hopper=True)
+    _return_compiled_kernels()
+    launch.STAND_IN = launch.Hardware(processors=2, hopper=True, tma=True)
     np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked

@@ -132,3 +132,11 @@ def _answer_while_tracing(context: Any) -> None:
 
     if module.source is not None:
         install_guard(module.source.make_guard(same_answer))
+
+
+# Launching
+
+
+def stream_reader() -> Callable[[int], int]:
+    """The function that gives the handle of the current stream on a CUDA device."""
+    return torch._C._cuda_getCurrentRawStream

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import knobs
+
+from ..torch_private import stream_reader
+from .triton_private import Launcher, has_launch_hooks, launcher_of
 
 
 class Hardware(NamedTuple):
     processors: int
     nvidia: bool = False
     hopper: bool = False
+    tma: bool = False  # the copy engine of sm90 and later
 
 
 #: What a CPU tensor is taken to be on. Only the interpreter and offline compilation see one.
@@ -26,7 +30,8 @@ def hardware(device: torch.device) -> Hardware:
     if device.type == "cuda":
         properties = torch.cuda.get_device_properties(device)
         nvidia = torch.version.hip is None
-        return Hardware(properties.multi_processor_count, nvidia, nvidia and properties.major == 9)
+        major = properties.major if nvidia else 0
+        return Hardware(properties.multi_processor_count, nvidia, hopper=major == 9, tma=major >= 9)
     if device.type == "xpu":
         return Hardware(torch.xpu.get_device_properties(device).gpu_subslice_count)
     return STAND_IN
@@ -39,7 +44,7 @@ def launch(
     return kernel[grid](*arguments, enable_fp_fusion=fused_multiply_add, **options)
 
 
-_compiled: dict[tuple[Any, ...], Any] = {}
+_compiled: dict[tuple[Any, ...], tuple[Launcher, Callable[[int], int]]] = {}
 
 
 def launch_often(
@@ -66,22 +71,16 @@ def launch_often(
     if descriptors:
         facts += tuple(d and (d.base.dtype, *d.block_shape) for d in descriptors)
     found = _compiled.get(facts)
-    if found is not None and not is_watched():
-        x, y, *_ = *grid, 1
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        found[0](x, y, 1, stream, *found[1], *descriptors, *pointers, *values)
+    if found is not None and not has_launch_hooks():
+        (run, handles, _), stream = found
+        x, y, z, *_ = *grid, 1, 1
+        run(x, y, z, stream(index), *handles, *descriptors, *pointers, *values)
         return
-    compiled = launch(kernel, grid, *descriptors, *tensors, *values, **options)
-    if compiled is not None and hardware(tensors[0].device).nvidia:
+    launcher = launcher_of(launch(kernel, grid, *descriptors, *tensors, *values, **options))
+    if launcher is not None:
         if len(_compiled) >= 4096:  # every new length adds a few
             _compiled.clear()
-        _compiled[facts] = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
-
-
-def is_watched() -> bool:
-    """Whether a profiler has hooks in Triton, which the remembered launch would not call."""
-    hook = knobs.runtime.launch_enter_hook
-    return bool(getattr(hook, "calls", hook))
+        _compiled[facts] = launcher, stream_reader()
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:

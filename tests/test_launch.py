@@ -1,0 +1,89 @@
+"""The remembered launch, and the private APIs of Triton that it rests on."""
+
+import gc
+import inspect
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton import knobs
+
+from liger import functional
+from liger.core.kernels import launch, triton_private
+from support.compare import assert_identical
+
+
+@pytest.fixture
+def through_triton(monkeypatch):
+    """Weak references to what each launch returned that was not remembered."""
+    stock, returned = launch.launch, []
+
+    def noted(*arguments, **options):
+        compiled = stock(*arguments, **options)
+        returned.append(weakref.ref(compiled))
+        return compiled
+
+    monkeypatch.setattr(launch, "launch", noted)
+    monkeypatch.setattr(launch, "_compiled", {})
+    return returned
+
+
+def check_swiglu(device, offset=0, dtype=torch.float32):
+    gate, up = torch.randn(2 * 64 + offset, device=device).to(dtype)[offset:].view(2, 64)
+    torch.testing.assert_close(functional.swiglu(gate, up), torch.nn.functional.silu(gate) * up)
+
+
+def test_a_repeated_launch_skips_triton_and_is_counted(triton_device, launches, through_triton):
+    for _ in range(3):
+        check_swiglu(triton_device)
+    assert (len(through_triton), launches["glu._glu"]) == (1, 3)
+
+
+def test_another_alignment_or_dtype_goes_through_triton(triton_device, through_triton):
+    for options in ({}, {"offset": 1}, {"dtype": torch.bfloat16}) * 2:
+        check_swiglu(triton_device, **options)
+    assert len(through_triton) == 3
+
+
+def test_the_compiled_kernel_is_kept_alive(triton_device, through_triton):
+    check_swiglu(triton_device)
+    gc.collect()
+    assert [launcher.kernel for launcher, _ in launch._compiled.values()] == [through_triton[0]()]
+
+
+def test_an_unknown_triton_launches_normally(triton_device, through_triton, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.60.0")
+    for _ in range(2):
+        check_swiglu(triton_device)
+    assert len(through_triton) == 2
+
+
+@pytest.mark.parametrize("hook", ["launch_enter_hook", "launch_exit_hook"])
+def test_a_profilers_hook_sees_every_launch(hook, triton_device, through_triton, monkeypatch):
+    x = torch.randn(64, device=triton_device)
+    expected = functional.swiglu(x, x)
+    monkeypatch.setattr(getattr(knobs.runtime, hook), "calls", [lambda metadata: None])
+    assert_identical(functional.swiglu(x, x), expected)
+    assert len(through_triton) == 2
+
+
+def test_this_triton_launches_as_we_do():
+    """On a new release, read its launcher and what it specialises on before adding it to the known ones."""
+    from triton.compiler import CompiledKernel
+    from triton.runtime import JITFunction
+
+    assert ".".join(triton.__version__.split(".")[:2]) in triton_private.KNOWN_RELEASES
+    call = (
+        "kernel.run(grid_0, grid_1, grid_2, stream, kernel.function, kernel.packed_metadata, launch_metadata, "
+        "knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook, *bound_args.values()) return kernel"
+    )
+    assert call in " ".join(inspect.getsource(JITFunction.run).split())
+    assert "self.metadata.target" in inspect.getsource(CompiledKernel.__init__)
+    assert not triton_private.has_launch_hooks()
+
+
+def test_only_nvidias_launcher_is_known():
+    on_amd = SimpleNamespace(metadata=SimpleNamespace(target=SimpleNamespace(backend="hip")))
+    assert triton_private.launcher_of(on_amd) is None

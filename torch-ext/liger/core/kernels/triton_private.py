@@ -1,0 +1,34 @@
+"""The one module that uses Triton's private APIs. `tests/test_launch.py` fails when one goes away."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import triton
+from triton import knobs
+
+#: The releases whose launcher takes what `Launcher` says, and specialises on no more than `launch_often` knows.
+KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
+
+
+class Launcher(NamedTuple):
+    """`run(x, y, z, stream, *handles, *arguments)` launches a compiled kernel. Tensors may be addresses."""
+
+    run: Callable[..., None]
+    handles: tuple[Any, ...]
+    kernel: Any  # Triton unloads a compiled kernel when the last reference to it goes
+
+
+def launcher_of(compiled: Any) -> Launcher | None:
+    """Given what a launch has returned. None unless that is for NVIDIA, by a release that we know."""
+    release = ".".join(triton.__version__.split(".")[:2])
+    if compiled is None or release not in KNOWN_RELEASES or compiled.metadata.target.backend != "cuda":
+        return None
+    return Launcher(compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+
+
+def has_launch_hooks() -> bool:
+    """Whether a profiler has hooks in Triton, which a `Launcher` would not call."""
+    enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
