@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import experts, head, limits, models, plots, post_training, rows
+from . import a100, experts, head, limits, models, plots, post_training, rows
 from .measure import Later
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "distillation": head.run_distillation,
     "post-training": post_training.run,
     "experts": experts.run,
+    "a100": a100.run,
     "rows": rows.run,
 }
 

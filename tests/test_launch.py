@@ -76,8 +76,9 @@ def test_this_triton_launches_as_we_do():
 
     assert ".".join(triton.__version__.split(".")[:2]) in triton_private.KNOWN_RELEASES
     call = (
-        "kernel.run(grid_0, grid_1, grid_2, stream, kernel.function, kernel.packed_metadata, launch_metadata, "
-        "knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook, *bound_args.values()) return kernel"
+        "kernel.run(grid_0, grid_1, grid_2, stream, kernel.function, kernel.packed_metadata, "
+        "launch_metadata, knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook, "
+        "*bound_args.values()) return kernel"
     )
     assert call in " ".join(inspect.getsource(JITFunction.run).split())
     assert "self.metadata.target" in inspect.getsource(CompiledKernel.__init__)

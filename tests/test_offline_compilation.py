@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,8 +13,10 @@ from support.offline import kernels_in_source
 
 SHARED_MEMORY = {
     "sm80": 99 << 10,
+    "sm89": 99 << 10,
     "sm90": 227 << 10,
     "sm100": 99 << 10,
+    "sm120": 99 << 10,
     "gfx942": 64 << 10,
 }  # the family's least
 
@@ -48,4 +51,29 @@ def test_kernels_compile_and_fit(target, scope, built):
     for facts in compiled:
         assert facts["shared"] <= SHARED_MEMORY[target], facts
         assert facts["warps"] <= 16, facts
+        if "instructions" in facts and scope == "each kernel":  # all in bf16
+            assert re.search(r"wgmma\.mma_async|mma\.sync", " ".join(facts["instructions"])), facts
         assert facts["spilled"] <= 256, facts  # bytes a thread: a few registers, never a tile
+
+
+#: How each card's GEMMs load their operands, and multiply them.
+INSTRUCTIONS = {
+    "sm80": (r"cp\.async\.cg", r"mma\.sync"),
+    "sm89": (r"cp\.async\.cg", r"mma\.sync"),
+    "sm120": (r"cp\.async\.bulk\.tensor", r"mma\.sync"),
+    "gfx942": (r"(buffer|global)_load_dwordx4", "v_mfma"),
+}
+
+
+@pytest.mark.parametrize("target", INSTRUCTIONS)
+def test_gemms_use_wide_loads_and_tensor_cores(target, built):
+    compiled = offline(built, target, "gemms")
+    assert [facts["kernel"] for facts in compiled] == ["_multiply", "_outer"] * 2
+    for facts in compiled:
+        found = " ".join(facts["instructions"])
+        assert all(re.search(pattern, found) for pattern in INSTRUCTIONS[target]), facts
+        assert not re.search(r"ld\.global\S*\.b16|load_u?short", found), facts
+        assert facts["shared"] <= SHARED_MEMORY[target], facts
+        assert facts["spilled"] <= 256, facts
+    for facts in compiled[:3]:  # the last one reads its result, to add to it
+        assert not re.search(r"ld\.global\S*\.v4", " ".join(facts["instructions"])), facts

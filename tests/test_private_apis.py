@@ -21,11 +21,8 @@ SOURCES = {
 #: Files and folders that the scan leaves out.
 EXEMPT = (
     "blocks/tiled.py",
-    "core/kernels/launch.py",
     "integrations/",
     "layers.py",
-    "ops/experts/",
-    "ops/gemm/",
     "ops/linear.py",
     "ops/recompute.py",
     "recognition/",

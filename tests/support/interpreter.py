@@ -49,7 +49,7 @@ def _spare_bookkeeping():
 
 
 class _Compiled:
-    """What a launch returns on NVIDIA. Its launcher takes addresses, and refuses what needs another kernel."""
+    """What a launch returns on NVIDIA. `run` takes addresses, and refuses what needs another kernel."""
 
     function, packed_metadata = "function", "metadata"
     metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import types
+from collections import Counter
 from functools import partial
 from pathlib import Path
 
@@ -20,11 +21,15 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 TARGETS = {
+    "sm75": GPUTarget("cuda", 75, 32),
     "sm80": GPUTarget("cuda", 80, 32),
+    "sm89": GPUTarget("cuda", 89, 32),
     "sm90": GPUTarget("cuda", 90, 32),
     "sm100": GPUTarget("cuda", 100, 32),
+    "sm120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+MEMORY_AND_MATRIX = r"cp\.async|ld\.global|mma\.|wgmma\.|tcgen05\.mma|buffer_load|global_load|v_mfma"
 LABELS = torch.arange(16)
 
 
@@ -41,6 +46,9 @@ def kernels_in_source(hopper):
 
 def describe(kernel):
     facts = {"kernel": kernel.name, "shared": kernel.metadata.shared, "warps": kernel.metadata.num_warps}
+    if " tt.dot " in kernel.asm["ttir"]:
+        listing = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+        facts["instructions"] = Counter(re.findall(rf"\s((?:{MEMORY_AND_MATRIX})[\w.]*)", listing))
     if "cubin" in kernel.asm:
         with tempfile.NamedTemporaryFile() as cubin:
             cubin.write(kernel.asm["cubin"])
@@ -72,7 +80,8 @@ def compile_only(liger, target):
     JITFunction.run = record
     liger.core.dispatch._INTERPRET = True
     launch = importlib.import_module(".core.kernels.launch", liger.__name__)
-    launch.STAND_IN = launch.Hardware(132, nvidia=target.startswith("sm"), hopper=target == "sm90")
+    major = int(target[2:]) // 10 if target.startswith("sm") else 0
+    launch.STAND_IN = launch.Hardware(132, nvidia=major > 0, hopper=major == 9, tma=major >= 9)
     return compiled
 
 
@@ -118,6 +127,17 @@ def projections(liger, widths, rank=16, dropout=0.0, dtype=torch.bfloat16, autoc
     ys, kept = block.forward(group, tensors, x, seed, len(widths), residual)
     carried = block.input_gradient(group, tensors, kept, seed, len(widths), ys, needs, True)[1]
     block.parameter_gradients(group, tensors, kept, carried, x, seed, len(widths), ys, needs)
+
+
+def gemms(liger):
+    """Each ragged GEMM in 16 bits: at a width that fills vectors, and at a vocabulary that does not."""
+    ragged = importlib.import_module(".ops.gemm.kernel", liger.__name__)
+    groups = ragged.Groups(*(torch.zeros(n, dtype=torch.int32) for n in (1, 4, 4, 4)))
+    rows, weights = torch.empty(512, 1024, dtype=torch.bfloat16), torch.empty(4, 1024, 1024).bfloat16()
+    ragged.multiply(rows, weights.mT, groups, rows[None])
+    ragged.outer(rows, rows, groups, weights)
+    ragged.multiply(rows[:, :1001], weights[:, :1001], groups, rows[None].float())
+    ragged.outer(rows[:, :1001], rows, ragged.Groups(groups.used), weights[:1, :1001].float(), add=True)
 
 
 def each_kernel(liger):
@@ -219,7 +239,7 @@ if __name__ == "__main__":
         sys.path.insert(0, str(Path(__file__).parents[1]))
         print(train_at_new_lengths(package, kernels_compiled))
     else:
-        each_kernel(package)
+        (gemms if sys.argv[3:] == ["gemms"] else each_kernel)(package)
         if sys.argv[3:] == ["variants"]:
             variants(package)
         print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import triton
 from triton import knobs
 
-#: The releases whose launcher takes what `Launcher` says, and specialises on no more than `launch_often` knows.
+#: The releases that launch as `Launcher` says, and specialise on no more than `launch_often` looks at.
 KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 

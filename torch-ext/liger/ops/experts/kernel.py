@@ -237,7 +237,8 @@ def _activate(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, *tenso
     launch_often(
         _activation, (len(x) // rows,),
         (x, dense(bias), *tensors, routes.sources, routes.used, routes.owners),
-        float(gate.alpha), float(gate.lift), bounds, gate.activation, gate.layout, width, rows, block, num_warps=4,
+        float(gate.alpha), float(gate.lift), bounds,
+        gate.activation, gate.layout, width, rows, block, num_warps=4,
     )  # fmt: skip
 
 

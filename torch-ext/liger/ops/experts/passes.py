@@ -12,6 +12,7 @@ from ...core.autograd import gradient_like
 from ...core.dispatch import backend
 from ...core.registry import op
 from ...core.tensors import Maybe, wide_dtype
+from ..gemm.dispatch import ragged_backend
 from ..gemm.reference import TILE
 from .reference import STRAY, Gate, Routes
 
@@ -39,7 +40,7 @@ class _Rows:
     def __init__(self, x: Tensor, weight: Tensor, routes: Routes) -> None:
         self.routes, self.like = routes, weight
         served = x if self.routes.slots.numel() else self.routes.slots
-        self.kernels, self.ragged = backend("experts", served), backend("gemm", served)
+        self.kernels, self.ragged = backend("experts", served), ragged_backend(served)
 
     def new(self, width: int) -> Tensor:
         return self.like.new_empty((len(self.routes.sources), width))

@@ -1,6 +1,9 @@
 """Matrix products over groups of rows whose sizes the host does not know. See the reference.
 
 Both kernels are persistent, and read from the device how many tiles there are and how long each is.
+
+With TMA they load and store through descriptors from the host. Without it Triton would lower those to 2-byte
+loads, as it knows nothing of their alignment. There they get pointers and constant strides, for `cp.async`.
 """
 
 from __future__ import annotations
@@ -31,9 +34,12 @@ def _tiling(a: Tensor) -> _Tiling:
     """A tile has `TILE` rows. Beside Hopper, many cards have under 100 KB of shared memory."""
     if a.itemsize == 4:
         return _Tiling(64, 16, 8, 2, 2, stored_bytes=128)
-    return (
-        _Tiling(256, 64, 8, 4) if hardware(a.device).hopper else _Tiling(128, 32, 8, 3, 2, stored_bytes=128)
-    )
+    card = hardware(a.device)
+    if card.hopper:
+        return _Tiling(256, 64, 8, 4)
+    if card.nvidia and not card.tma:  # pointers take too many registers for two programs of eight warps
+        return _Tiling(256, 32, 8, 3, stored_bytes=128)
+    return _Tiling(128, 32, 8, 3, 2, stored_bytes=128)
 
 
 @triton.jit
@@ -80,7 +86,41 @@ def _store(
             out.store([index, row, col], part.to(out.dtype))
 
 
-@triton.jit(do_not_specialize_on_alignment=["used"])
+@triton.jit
+def _load(
+    source: tl.tensor, index: tl.tensor, row: tl.tensor, col: tl.tensor, n_rows: tl.tensor,
+    LAYOUT: tl.constexpr, TRANSPOSE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A block of a matrix, or of the one at `index` in a stack. `source` is a pointer if it has a LAYOUT."""
+    if LAYOUT is None:
+        if index is None:
+            block = source.load([row, col])
+        else:
+            block = source.load([index, row, col]).reshape(source.block_shape[1], source.block_shape[2])
+        if TRANSPOSE:
+            block = block.T
+    else:
+        # The pointers have the result's shape: a reshape or a transpose would keep the load from `cp.async`.
+        rows = tl.expand_dims(tl.arange(0, LAYOUT[2]), 0 if TRANSPOSE else 1)
+        cols = tl.expand_dims(tl.arange(0, LAYOUT[3]), 1 if TRANSPOSE else 0)
+        corner = source + tl.cast(row, tl.int64) * LAYOUT[1] + col
+        if index is not None:
+            corner += tl.cast(index, tl.int64) * LAYOUT[4]
+        inside = (rows < n_rows - row) & (cols < LAYOUT[0] - col)
+        block = tl.load(corner + (rows.to(tl.int64) * LAYOUT[1] + cols), inside, other=0.0)
+    return block
+
+
+@triton.jit
+def _result(base: tl.tensor, count: tl.tensor, n_rows: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """The descriptor of a stack of matrices that follow each other without a gap."""
+    spacing = tl.cast(n_rows, tl.int64) * LAYOUT[1]
+    return tl.make_tensor_descriptor(
+        base, [count, n_rows, LAYOUT[0]], [spacing, LAYOUT[1], 1], [1, LAYOUT[2], LAYOUT[3]]
+    )
+
+
+@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["used"])
 def _multiply(
     a: tl.tensor,
     weights: tl.tensor,
@@ -96,7 +136,13 @@ def _multiply(
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    n_rows: tl.tensor,
+    A: tl.constexpr,
+    WEIGHTS: tl.constexpr,
+    OUT: tl.constexpr,
 ) -> None:
+    if OUT is not None:
+        out = _result(out, SPLITS, n_rows, OUT)
     col_tiles: tl.constexpr = (COLUMNS + N - 1) // N
     part: tl.constexpr = (INNER + SPLITS * K - 1) // (SPLITS * K) * K
     row_tiles = tl.cdiv(tl.load(used), M)
@@ -108,14 +154,20 @@ def _multiply(
         for step in range(0, part, K):
             k = split * part + step
             if TRANSPOSED:
-                w = weights.load([owner, col_tile * N, k]).reshape(N, K).T
+                w = _load(weights, owner, col_tile * N, k, COLUMNS, WEIGHTS, True)
             else:
-                w = weights.load([owner, k, col_tile * N]).reshape(K, N)
-            total = _add_product(total, a.load([row_tile * M, k]), w, PRECISION)
+                w = _load(weights, owner, k, col_tile * N, INNER, WEIGHTS, False)
+            x = _load(a, None, row_tile * M, k, n_rows, A, False)
+            if A is not None and A[0] > INNER:  # the padding of a row may hold anything
+                inside = k + tl.arange(0, K) < INNER
+                x = tl.where(inside[None, :], x, 0.0)
+                if TRANSPOSED:
+                    w = tl.where(inside[:, None], w, 0.0)
+            total = _add_product(total, x, w, PRECISION)
         _store(out, split, row_tile * M, col_tile * N, total, None)
 
 
-@triton.jit(do_not_specialize_on_alignment=["counts"])
+@triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["counts"])
 def _outer(
     a: tl.tensor,
     b: tl.tensor,
@@ -132,8 +184,14 @@ def _outer(
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
+    n_rows: tl.tensor,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    OUT: tl.constexpr,
 ) -> None:
     """One loop over the steps of all its tiles: the compiler flattens only inner loops of one length."""
+    if OUT is not None:
+        out = _result(out, GROUPS, ROWS, OUT)
     row_tiles: tl.constexpr = (ROWS + M - 1) // M
     col_tiles: tl.constexpr = (COLUMNS + N - 1) // N
     tiles: tl.constexpr = row_tiles * col_tiles
@@ -155,8 +213,10 @@ def _outer(
             length = tl.load(counts + owner)
             left = tl.maximum(tl.cdiv(length, K), 1)
             # An empty group takes one step, on the zeros beyond the last row.
-            first = tl.where(length == 0, a.shape[0], 0 if starts is None else tl.load(starts + owner))
-        total = _add_product(total, a.load([first, row * M]).T, b.load([first, col * N]), PRECISION)
+            end = a.shape[0] if A is None else n_rows
+            first = tl.where(length == 0, end, 0 if starts is None else tl.load(starts + owner))
+        x = _load(a, None, first, row * M, n_rows, A, True)
+        total = _add_product(total, x, _load(b, None, first, col * N, n_rows, B, False), PRECISION)
         if left == 1:  # before the decrement, which could otherwise not run ahead with the loads
             _store(out, owner, row * M, col * N, total, ADD)
             total = tl.zeros((M, N), tl.float32)
@@ -176,15 +236,35 @@ def _aligned(x: Tensor) -> Tensor:
     return x.new_empty((*x.shape[:-1], cdiv(x.shape[-1], 8) * 8))[..., : x.shape[-1]].copy_(x)
 
 
-def _run(kernel: Any, tiles: int, operands: tuple[Any, ...], out: Tensor, *arguments: Any) -> None:
-    """`operands` are two tensors, each with its block. `arguments` are `launch_often`'s."""
-    t, target = _tiling(operands[0][0]), _aligned(out)
+def _layout(x: Tensor, block: list[int], read: bool) -> tuple[int, ...]:
+    """(width, row stride, the block's rows, its columns), and the spacing of a stack that is read.
+
+    None of it depends on the number of tokens, so a new length compiles nothing. A row is read up to its
+    next 16-byte bound, because a mask that ends inside a vector would make every load a scalar one.
+    """
+    vector = 16 // x.itemsize if read else 1
+    layout = (cdiv(x.shape[-1], vector) * vector, x.stride(-2), *block[-2:])
+    return (*layout, x.stride(0)) if read and x.dim() == 3 else layout
+
+
+def _run(
+    kernel: Any, tiles: int, operands: tuple[Any, ...], out: Tensor, tensors: tuple[Any, ...], *values: Any
+) -> None:
+    """`operands` are two tensors, each with its block. The matrices of `out` have no gaps between them."""
+    t, target, card = _tiling(operands[0][0]), _aligned(out), hardware(out.device)
     blocks = (*operands, (target, [1, TILE, min(t.n, t.stored_bytes // out.itemsize)]))
+    layouts: list[Any]
+    if card.tma:
+        descriptors = tuple(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in blocks)
+        n_rows, layouts = None, [None] * 3
+    else:
+        aligned = [_aligned(x) for x, _ in blocks]
+        descriptors, tensors, n_rows = (), (*aligned, *tensors), len(aligned[0])
+        layouts = [_layout(x, block, x is not target) for x, (_, block) in zip(aligned, blocks)]
     launch_often(
-        kernel, (min(tiles, hardware(out.device).processors * t.programs_per_processor),),
-        *arguments, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16,
-        descriptors=tuple(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in blocks),
-        num_warps=t.warps, num_stages=t.stages,
+        kernel, (min(tiles, card.processors * t.programs_per_processor),),
+        tensors, *values, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16, n_rows, *layouts,
+        descriptors=descriptors, num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip
     if target is not out:
         out.copy_(target)

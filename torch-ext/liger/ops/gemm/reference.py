@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
+
+from ...core import gemm
 
 #: A group starts at a multiple of this many rows. Rows of zeros fill it up to the next.
 TILE = 128
@@ -34,13 +35,10 @@ def multiply(a: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
     """Σ out[:, rows] = a[rows] @ weights[group], for each group. Rows past the used ones are arbitrary."""
     out.zero_()
     for rows, weight in zip(groups.spans(), weights):
-        out[0, rows] = a[rows] @ weight
+        gemm.multiply(a[rows], weight, out[0, rows])
 
 
 def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) -> None:
     """out[group] = a[rows].T @ b[rows], for each group; or that is added to it."""
     for rows, total in zip(groups.spans(), out):
-        if total.dtype == a.dtype:
-            torch.addmm(total, a[rows].T, b[rows], beta=int(add), out=total)
-        else:
-            (total.add_ if add else total.copy_)(a[rows].T @ b[rows])
+        gemm.multiply(a[rows].T, b[rows], total, add)

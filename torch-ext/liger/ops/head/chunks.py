@@ -13,6 +13,7 @@ from ...core.dispatch import backend, runs_kernels
 from ...core.gemm import has_wide_products, multiply
 from ...core.tensors import Maybe, wide_dtype
 from ..cross_entropy.reference import Options
+from ..gemm.dispatch import ragged_backend
 from ..gemm.reference import Groups
 from .arguments import Operands
 
@@ -105,7 +106,7 @@ def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
 
 
 def _used_dx(dlogits: Tensor, weight: Tensor, factors: Any, groups: Groups) -> Tensor:
-    ragged, shape = backend("gemm", weight), (len(dlogits), weight.shape[1])
+    ragged, shape = ragged_backend(weight), (len(dlogits), weight.shape[1])
     parts = weight.new_empty((ragged.splits(dlogits, shape[1]), *shape), dtype=wide_dtype(weight.dtype))
     ragged.multiply(dlogits, weight[None], groups, parts)
     dx = weight.new_empty(shape)
@@ -166,7 +167,7 @@ def run(
                 if skipping is None:
                     multiply(dlogits.T, chunk, dw, add=start > 0)
                 else:
-                    backend("gemm", x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
+                    ragged_backend(x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
             if db is not None:
                 column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
                 multiply(dlogits.T, column[:, None], db, add=start > 0)

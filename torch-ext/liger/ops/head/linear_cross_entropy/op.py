@@ -13,6 +13,7 @@ from ....core.registry import op
 from ....core.tensors import Maybe
 from ...cross_entropy import terms
 from ...cross_entropy.terms import CrossEntropySettings, Result
+from ...gemm.dispatch import ragged_backend
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
@@ -54,7 +55,7 @@ def _op(
         if groups is None:
             torch.mm(chunk, weight.T, out=scratch)
         else:
-            backend("gemm", weight).multiply(chunk, weight.T[None], groups, scratch[None])
+            ragged_backend(weight).multiply(chunk, weight.T[None], groups, scratch[None])
         labels = terms.statistics(scratch, transform, some, class_weight, s)
         if any(needs):
             terms.gradient(scratch, transform, labels, some.slopes, class_weight, s, scratch)

@@ -1,0 +1,129 @@
+"""The ragged GEMMs on each kind of card, and the library's GEMM with a wide result."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+
+import liger
+from benchmarks import a100
+from liger import functional
+from liger.core import gemm
+from liger.core.kernels.launch import hardware
+from liger.ops.gemm import dispatch, kernel
+from liger.ops.gemm.reference import TILE, Groups
+from support import formulas
+from support.compare import assert_right
+from support.table import OPS, every_dtype, experts_inputs, to
+
+CARDS = {
+    "sm90": {"hopper": True, "tma": True},
+    "sm120": {"hopper": False, "tma": True, "nvidia": True},
+    "sm80": {"hopper": False, "tma": False, "nvidia": True},
+}
+
+
+@pytest.fixture(params=CARDS)
+def card(request, triton_device, launches, monkeypatch):
+    """The device, with the GEMMs taking that card's branches."""
+    own, wanted = hardware(triton_device), CARDS[request.param]
+    if triton_device.type == "cuda" and any(wanted[name] > getattr(own, name) for name in wanted):
+        pytest.skip(f"this card cannot run the code for {request.param}")
+    monkeypatch.setattr(kernel, "hardware", lambda device: own._replace(**wanted))
+    yield triton_device
+    assert launches
+
+
+def integers(*shape, like):
+    """Small ones, whose products are exact. Rows are padded with NaN up to a 16-byte bound and beyond."""
+    padded = like.new_full((*shape[:-1], shape[-1] // 8 * 8 + 8), math.nan)
+    return padded[..., : shape[-1]].copy_(torch.randint(-1, 2, shape))
+
+
+def three_groups(device):
+    """Of 130 rows, none and 5."""
+    fields = ([3 * TILE], [0, 2 * TILE, 2 * TILE], [130, 0, 5], [0, 0, 2])
+    return Groups(*(torch.tensor(field, dtype=torch.int32, device=device) for field in fields))
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(
+    ("transposed", "splits", "dtype"),
+    [(True, 1, torch.bfloat16), (False, 2, torch.float16), (False, 1, torch.float32)],
+)
+def test_each_group_is_multiplied_by_its_weights(transposed, splits, dtype, card):
+    like, groups = torch.empty(0, dtype=dtype, device=card), three_groups(card)
+    a = integers(3 * TILE, 75, like=like)
+    weights = integers(3, 21, 75, like=like).mT if transposed else integers(3, 75, 21, like=like)
+    out = integers(splits, len(a), 21, like=like if splits == 1 else like.float())
+    kernel.multiply(a, weights, groups, out)
+    for rows, weight in zip(groups.spans(), weights):
+        assert torch.equal(out[:, rows].double().sum(0), a[rows].double() @ weight.double())
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("add", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
+def test_each_groups_outer_product_is_stored_or_added(add, dtype, card):
+    like, groups = torch.empty(0, dtype=torch.bfloat16, device=card), three_groups(card)
+    a, b = integers(3 * TILE, 37, like=like), integers(3 * TILE, 75, like=like)
+    a[130 : 2 * TILE], a[2 * TILE + 5 :] = 0, 0
+    out = integers(3, 37, 75, like=like.to(dtype))
+    products = torch.stack([a[rows].double().T @ b[rows].double() for rows in groups.spans()])
+    expected = out + products if add else products
+    kernel.outer(a, b, groups, out, add)
+    assert torch.equal(out.double(), expected)
+
+
+SERVED = {name: op for name, op in OPS.items() if "gemm._outer" in op.kernels}
+
+
+@pytest.mark.parametrize("op", SERVED.values(), ids=SERVED)
+@every_dtype
+def test_the_ops_on_each_card(op, dtype, card):
+    op.check(op.inputs(card, dtype))
+
+
+@pytest.mark.parametrize("op", SERVED.values(), ids=SERVED)
+@pytest.mark.every_case
+def test_below_sm80_the_library_multiplies(op, triton_device, launches, monkeypatch):
+    for module in (gemm, dispatch):
+        monkeypatch.setattr(module, "before_ampere", lambda device: True)
+    op.check(op.inputs(triton_device, torch.float16))
+    assert launches
+    assert not [name for name in launches if name.startswith("gemm.")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("count", "inner", "choices"), [(64, 1024, 8), (4, 1001, 2)])
+def test_the_experts_lowered_for_an_a100(count, inner, choices):
+    inputs = to(experts_inputs((3001,), 1024, count, inner, choices), "cuda", torch.bfloat16)
+    with a100.emulated(liger):
+        assert_right(functional.experts, formulas.experts, inputs)
+
+
+@contextlib.contextmanager
+def fp16_accumulation(allowed):
+    torch.backends.cuda.matmul.allow_fp16_accumulation = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_accumulation = False
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+@pytest.mark.every_case
+def test_a_wide_product_under_autocast_and_fp16_accumulation(allowed, triton_device):
+    a, b = torch.randint(-3, 4, (2, 16, 16), device=triton_device).half()
+    out = torch.full((16, 16), math.nan, device=triton_device)
+    with fp16_accumulation(allowed), torch.autocast(triton_device.type, torch.bfloat16):
+        gemm.multiply(a, b, gemm.multiply(a, b, out), add=True)
+    assert torch.equal(out.double(), 2 * a.double() @ b.double())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", ["linear_cross_entropy", "token_stats", "linear_kl_div"])
+def test_the_heads_under_fp16_accumulation(function):
+    op = next(op for op in OPS.values() if op.function == function)
+    with fp16_accumulation(True):
+        op.check(op.inputs("cuda", torch.float16))
