@@ -101,10 +101,16 @@ def test_any_number_of_dimensions(op, leading, device):
     op.check(op.inputs(device, leading=leading))
 
 
-@every_op
-@pytest.mark.parametrize("width", [1, 7, 1536, 65537])
+def ops_and_widths():
+    """A case that the interpreter skips is `long`, so that the sample does not count on it for its op."""
+    for (name, op), width in itertools.product(OPS.items(), (1, 7, 1536, 65537)):
+        slow = width > 2000 and RAGGED <= op.kernels
+        yield pytest.param(op, width, id=f"{width}-{name}", marks=pytest.mark.long if slow else ())
+
+
+@pytest.mark.parametrize(("op", "width"), list(ops_and_widths()))
 def test_any_width(op, width, device, request):
-    if width > 2000 and RAGGED <= op.kernels and device.type == "cpu" and "triton" in request.node.name:
+    if request.node.get_closest_marker("long") and device.type == "cpu" and "triton" in request.node.name:
         request.node.add_marker("no_launch")
         pytest.skip("thousands of GEMM steps take the interpreter minutes")
     op.check(op.inputs(device, torch.float32 if width < 8 else torch.bfloat16, leading=(2,), width=width))
