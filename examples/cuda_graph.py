@@ -22,9 +22,7 @@ args = parser.parse_args()
 if not torch.cuda.is_available():
     parser.exit(1, "A CUDA graph needs a CUDA device, and this machine has none.\n")
 
-model = (
-    AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16, use_kernels=False).cuda().train()
-)
+model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).cuda().train()
 get_kernel("org/liger", version=1, trust_remote_code=True).apply(model)
 optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, capturable=True, fused=True)
 text = torch.tensor(AutoTokenizer.from_pretrained(args.model)(inspect.getsource(argparse)).input_ids).cuda()

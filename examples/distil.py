@@ -22,8 +22,7 @@ args = parser.parse_args()
 liger = get_kernel("org/liger", version=1, trust_remote_code=True)
 device = "cuda" if torch.cuda.is_available() else "cpu"
 teacher, student = (
-    AutoModelForCausalLM.from_pretrained(name, use_kernels=False).to(device)
-    for name in (args.teacher, args.student)
+    AutoModelForCausalLM.from_pretrained(name).to(device) for name in (args.teacher, args.student)
 )
 teacher.requires_grad_(False)  # the fused loss refuses a teacher that asks for gradients
 for model in (teacher, student):

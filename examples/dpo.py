@@ -33,7 +33,6 @@ gpu = torch.cuda.is_available()
 config = DPOConfig(
     "out/dpo", max_steps=args.steps, per_device_train_batch_size=4, learning_rate=1e-5,
     bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
-    model_init_kwargs={"use_kernels": False},  # no download of kernels that ours would replace
 )  # fmt: skip
 trainer = DPOTrainer(args.model, args=config, train_dataset=Dataset.from_list(pairs))
 for model in (trainer.model, trainer.ref_model):

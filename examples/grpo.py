@@ -33,7 +33,6 @@ gpu = torch.cuda.is_available()
 config = GRPOConfig(
     "out/grpo", max_steps=args.steps, per_device_train_batch_size=8, num_generations=4, learning_rate=2e-5,
     max_completion_length=24, bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
-    model_init_kwargs={"use_kernels": False},  # no download of kernels that ours would replace
 )  # fmt: skip
 trainer = GRPOTrainer(args.model, brevity, args=config, train_dataset=Dataset.from_list(questions))
 liger.apply(trainer.model)

@@ -112,7 +112,8 @@ def test_a_loss_from_the_logits_is_right_or_refused(engine, fast_mesh):
 
     stock, model = wrapped_pair(fast_mesh, "before", lambda model: ENGINES[engine](model, fast_mesh))
     if engine == "ddp":
-        assert_same_step(gradients(model), gradients(stock))
+        with pytest.warns(UserWarning, match="a gradient passes the logits of a fused step"):
+            assert_same_step(gradients(model), gradients(stock))
     else:
         with pytest.raises(RuntimeError, match=r"not computed in the forward pass, and (FSDP|DDP)"):
             gradients(model)

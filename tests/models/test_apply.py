@@ -78,7 +78,7 @@ def test_the_two_switches_of_the_loss(fused, plain, triton_device, launches):
     stock, model = pair("llama", triton_device)
     liger.apply(model, fused_linear_cross_entropy=fused, cross_entropy=plain)
     assert_same_step(step(model), step(stock))
-    assert isinstance(model(**batch(triton_device)).logits, torch.Tensor) != fused
+    assert (type(model(**batch(triton_device)).logits) is torch.Tensor) != fused
     assert count_launches(model, launches)[3] == (fused or plain)
     assert count_launches(model.eval(), launches)[3] == (fused or plain)
 
@@ -262,7 +262,7 @@ def test_the_head_stays_fused_inside_accelerates_wrapper(reference_device):
     from accelerate.utils import convert_outputs_to_fp32, extract_model_from_parallel
 
     def fused():
-        return not isinstance(model(**batch("cpu")).logits, torch.Tensor)
+        return type(model(**batch("cpu")).logits) is not torch.Tensor
 
     model = small("llama")
     liger.apply(model)
@@ -280,7 +280,7 @@ def test_the_head_stays_fused_inside_accelerates_wrapper(reference_device):
 def test_the_head_is_fused_in_eval_mode_if_gradients_are_on(reference_device):
     model = small("opt", word_embed_proj_dim=32, ffn_dim=48).eval()
     liger.apply(model)
-    assert not isinstance(model(**batch("cpu")).logits, torch.Tensor)
+    assert type(model(**batch("cpu")).logits) is not torch.Tensor
 
 
 def test_a_model_that_computes_its_own_loss_is_reported(reference_device):

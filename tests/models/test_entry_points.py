@@ -3,12 +3,14 @@
 import inspect
 
 import pytest
+import torch
+import torch.nn.functional as F
 import transformers
 from liger_kernel.transformers import monkey_patch
 
 import liger
 from liger.integrations import entry_points
-from support.models import SIZES, assert_same_step, count_launches, pair, small, step
+from support.models import SIZES, assert_same_step, batch, count_launches, pair, small, step
 
 
 @pytest.fixture(autouse=True)
@@ -74,3 +76,62 @@ def test_misuse_leaves_nothing_behind():
         liger.AutoLigerKernelForCausalLM.from_pretrained("never/fetched", rope="no")
     assert not hasattr(liger, "apply_to_llama")
     assert entry_points._awaited == {}
+
+
+def by_the_formula(
+    logits, shifted, label_smoothing=0.0, lse_square_scale=0.0, use_token_scaling=False, ce_weight=None
+):
+    logits, shifted = logits[shifted != -100], shifted[shifted != -100]
+    losses = F.cross_entropy(logits, shifted, ce_weight, reduction="none", label_smoothing=label_smoothing)
+    losses = losses + lse_square_scale * logits.logsumexp(-1).square()
+    if use_token_scaling:
+        losses = losses * logits.softmax(-1).gather(1, shifted[:, None])[:, 0].detach()
+    return losses.mean() if ce_weight is None else losses.sum() / ce_weight[shifted].sum()
+
+
+KEYWORDS = {
+    "label_smoothing": {"label_smoothing": 0.1},
+    "lse_square_scale": {"lse_square_scale": 0.01},
+    "use_token_scaling": {"use_token_scaling": True},
+    "ce_weight": {"ce_weight": torch.linspace(0.5, 2, 96)},
+    "shift_labels alone": {},
+}
+
+
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "on logits"])
+@pytest.mark.parametrize("keywords", KEYWORDS.values(), ids=KEYWORDS)
+def test_a_call_carries_options_for_the_loss(keywords, fused, reference_device, built_logits):
+    stock, model = pair("llama", num_hidden_layers=1)
+    liger.apply_liger_kernel_to_llama(model=model, cross_entropy=False, fused_linear_cross_entropy=fused)
+    inputs = batch("cpu")
+    labels = inputs.pop("labels")
+    shifted = F.pad(labels[:, 1:], (0, 1), value=-100)
+    expected = by_the_formula(stock(**inputs).logits, shifted, **keywords)
+    expected.backward()
+    ours = step(
+        model, {**inputs, **keywords, **({"labels": labels} if keywords else {"shift_labels": shifted})}
+    )
+    assert_same_step(ours, {"loss": expected, **{name: p.grad for name, p in stock.named_parameters()}})
+    assert not built_logits
+    assert_same_step(step(model), step(stock))  # they were for that call only
+
+
+def test_options_reach_a_loss_that_the_model_does_not_hand_them_to(reference_device):
+    class Forgetful(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, **kwargs):
+            return super().forward(input_ids, labels=labels)
+
+    stock, model = pair("llama", num_hidden_layers=1)
+    model.__class__ = Forgetful
+    liger.apply_liger_kernel_to_llama(model=model)
+    ids = batch("cpu")["input_ids"]
+    expected = by_the_formula(stock(ids).logits, ids, label_smoothing=0.1)
+    torch.testing.assert_close(model(ids, shift_labels=ids, label_smoothing=0.1).loss, expected)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(ids, shift_labels=ids, label_smoothing=0.1).loss, expected)
+
+
+def test_an_option_that_is_not_served_is_refused(reference_device):
+    model = liger.AutoLigerKernelForCausalLM.from_config(transformers.Qwen2Config(**SIZES))
+    with pytest.raises(ValueError, match="does not serve return_token_accuracy"):
+        model(**batch("cpu"), return_token_accuracy=True)

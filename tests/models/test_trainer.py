@@ -10,7 +10,6 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorWithFlattening, Trainer, TrainingArguments
 
 import liger
-from liger.integrations.head.call import HeadCall
 from support.models import TRAINING, assert_same_step, batch, count_launches, pair, small, step
 from support.sampling import cases
 
@@ -39,14 +38,6 @@ def trainer(model, folder, data=None, parts=None, **options):
 def losses(trainer, **options):
     trainer.train(**options)
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-
-
-@pytest.fixture
-def built_logits(monkeypatch):
-    """Grows whenever lazy logits are computed."""
-    calls, compute = [], HeadCall.compute
-    monkeypatch.setattr(HeadCall, "compute", lambda self: calls.append(self) or compute(self))
-    return calls
 
 
 def shifted():
@@ -177,7 +168,7 @@ def test_peft(order, config, obstacle, tmp_path, reference_device):
     stock, model = adapt(stock), adapt(model)
     if order == "after":
         assert [obstacle in entry.reason for entry in liger.apply(model).left] == [True] * bool(obstacle)
-    assert isinstance(model(**batch("cpu")).logits, torch.Tensor) == bool(obstacle)
+    assert (type(model(**batch("cpu")).logits) is torch.Tensor) == bool(obstacle)
 
     assert losses(trainer(model, tmp_path)) == pytest.approx(losses(trainer(stock, tmp_path)), rel=1e-5)
     assert_same_step(model.state_dict(), stock.state_dict())

@@ -1,18 +1,29 @@
 """`apply_to_trl`: TRL's real trainers on our head, against the stock run."""
 
 import sys
+import warnings
 from functools import partial
 
 import pytest
 import torch
+from datasets import Dataset
 from peft import LoraConfig
-from trl.kernels import ChunkedLogProbFunction
+from trl.kernels import ChunkedLogProbFunction, selective_log_softmax_and_entropy
+from trl.models.activation_offloading import get_act_offloading_ctx_manager
 from trl.trainer import distillation_trainer, utils
 
 import liger
+from liger.core import activity
 from support.compare import assert_identical, run
+from support.models import TRAINING, assert_same_step, batch, pair, small, step, tokenizer
 from support.table import head_inputs, to
-from support.trl_runs import train, trainer
+from support.trl_runs import DATA, train, trainer
+
+FUSED = "fused_linear_cross_entropy"
+
+
+def reason_noted(model):
+    return activity.outcomes_of(model)[FUSED].reason
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +66,7 @@ def test_the_same_losses_metrics_and_weights(kind, options, tmp_path, triton_dev
     assert launches["linear_divergence._distil" if kind == "Distillation" else "cross_entropy._gradient"]
     assert len(logged) == 2
     assert logged[0]["grad_norm"] > 0
-    assert logged == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected]
+    assert logged == [pytest.approx(entry, rel=1e-4, abs=1e-5, nan_ok=True) for entry in expected]
     torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=1e-5)
 
 
@@ -65,15 +76,108 @@ def test_beside_apply(kind, order, tmp_path, reference_device):
     expected = train(trainer(kind, tmp_path, reference_device))
     liger.apply_to_trl()
     ours = trainer(kind, tmp_path, reference_device, prepare=liger.apply if order == "before" else None)
-    assert "swapped" in str(liger.apply(ours.model))
-    assert train(ours) == [pytest.approx(step, rel=1e-4, abs=1e-5, nan_ok=True) for step in expected]
+    report = liger.apply(ours.model)
+    assert FUSED in [entry.op for entry in report.swapped]
+    assert [entry.op for entry in report.left if "TRL" in entry.reason] == ["cross_entropy"]
+    assert train(ours) == [pytest.approx(entry, rel=1e-4, abs=1e-5, nan_ok=True) for entry in expected]
+    assert reason_noted(ours.model) is None
+
+
+@pytest.mark.parametrize(
+    ("kind", "order", "options"),
+    [
+        ("SFT", "before", {}),
+        ("SFT", "after", {"parts": {"peft_config": LoraConfig()}}),
+        ("Distillation", "after", {}),
+        pytest.param(
+            "SFT", "before", {"torch_compile": True, "torch_compile_backend": "eager"}, marks=pytest.mark.long
+        ),
+        pytest.param("DPO", "after", {"bf16": True}, marks=pytest.mark.long),
+    ],
+)
+def test_without_apply_to_trl_it_warns_once_and_notes_why(kind, order, options, tmp_path, reference_device):
+    ours = trainer(
+        kind, tmp_path, reference_device, prepare=liger.apply if order == "before" else None, **options
+    )
+    if order == "after":
+        left = {entry.op: entry.reason for entry in liger.apply(ours.model).left}
+        assert kind == "Distillation" or "apply_to_trl" in left[FUSED]
+    model = ours.model.get_base_model() if "parts" in options else ours.model
+    with pytest.warns(UserWarning, match=r"liger's head is not used .* liger.apply_to_trl\(\)") as caught:
+        train(ours)
+    assert sum("liger" in str(warning.message) for warning in caught) == 1
+    assert "apply_to_trl" in reason_noted(model)
+
+    liger.apply_to_trl()
+    train(ours)
+    assert reason_noted(model) is None
+
+
+def test_a_trainer_that_reads_the_logits_is_named(tmp_path, reference_device):
+    with warnings.catch_warnings(action="ignore"):
+        from trl.experimental.cpo import CPOConfig, CPOTrainer
+
+    model = small("llama", num_hidden_layers=1)
+    liger.apply(model)
+    config = CPOConfig(
+        str(tmp_path), **TRAINING, max_steps=2, use_cpu=True, bf16=False, remove_unused_columns=False
+    )
+    ours = CPOTrainer(
+        model, config, train_dataset=Dataset.from_list(DATA["DPO"]), processing_class=tokenizer()
+    )
+    with pytest.warns(UserWarning, match="TRL's CPOTrainer computes its loss from the logits") as caught:
+        ours.train()
+    assert sum("liger" in str(warning.message) for warning in caught) == 1
+    assert reason_noted(model) == "it was called without labels"
+
+
+def test_a_call_that_goes_back_to_trl_is_noted(reference_device):
+    model = small("llama", num_hidden_layers=1)
+    liger.apply(model)
+    liger.apply_to_trl()
+    utils.add_fused_lm_head(model)
+    ids = batch("cpu")["input_ids"]
+    with pytest.warns(UserWarning, match="because of support_ids"):
+        model(ids, labels=ids, fused_lm_head=True, support_ids=ids[..., None])
+    assert reason_noted(model) == "TRL's own head ran, because of support_ids"
+
+
+def test_the_activation_offloader_does_not_cost_the_fused_head(device, built_logits):
+    stock, model = pair("llama", device, num_hidden_layers=1)
+    liger.apply(model)
+    with get_act_offloading_ctx_manager(model, use_pin_memory=False, use_streams=False):
+        ours = step(model)
+    assert_same_step(ours, step(stock))
+    assert (reason_noted(model), built_logits) == (None, [])
+
+
+@pytest.mark.filterwarnings("ignore:liger. a gradient passes the logits")
+def test_selective_log_softmax_takes_the_logits_of_a_fused_step(triton_device):
+    """On a GPU it hands them to a Triton kernel, inside an `autograd.Function`."""
+
+    def gradients(model):
+        inputs = batch(triton_device)
+        output = model(**inputs)
+        for function in (
+            utils.selective_log_softmax,
+            lambda *args: selective_log_softmax_and_entropy(*args)[0],
+        ):
+            output.loss = output.loss - function(output.logits, inputs["input_ids"]).mean()
+        output.loss.backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    stock, model = pair("llama", triton_device, num_hidden_layers=1)
+    liger.apply(model, rms_norm=False, rope=False, swiglu=False)
+    assert_same_step(gradients(model), gradients(stock))
 
 
 def test_mixed_precision(tmp_path, device):
     expected = train(trainer("SFT", tmp_path, device, bf16=True))
     liger.apply_to_trl()
     logged = train(trainer("SFT", tmp_path, device, bf16=True))
-    assert [step["loss"] for step in logged] == pytest.approx([step["loss"] for step in expected], rel=5e-3)
+    assert [entry["loss"] for entry in logged] == pytest.approx(
+        [entry["loss"] for entry in expected], rel=5e-3
+    )
 
 
 def through(function, x, weight, bias, target, outputs=(), support_ids=None, score_ids=None):

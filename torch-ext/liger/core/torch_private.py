@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -140,3 +141,129 @@ def _answer_while_tracing(context: Any) -> None:
 def stream_reader() -> Callable[[int], int]:
     """The function that gives the handle of the current stream on a CUDA device."""
     return torch._C._cuda_getCurrentRawStream
+
+
+# A model's head and its logits
+
+
+def is_own_linear(function: Any) -> bool:
+    """Whether this is PyTorch's `F.linear`, not a patch in its place."""
+    return function is torch._C._nn.linear
+
+
+def call_with_hooks(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """What `module(...)` does, even while `intercept_calls` is in effect."""
+    return nn.Module._call_impl(module, *args, **kwargs)
+
+
+def intercept_calls(module: nn.Module, function: Callable[..., Any] | None) -> None:
+    """Make `module(...)` call `function` in place of its hooks and its `forward`. None undoes it."""
+    if function is None:
+        del vars(module)["_call_impl"]
+    else:
+        vars(module)["_call_impl"] = function
+
+
+def takes_keywords(module: nn.Module, hook_id: int) -> bool:
+    """Whether this forward hook was registered `with_kwargs`."""
+    return (
+        hook_id in module._forward_hooks_with_kwargs
+        or hook_id in every_module._global_forward_hooks_with_kwargs
+    )
+
+
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    """The hooks for all modules, in the order of `hooks_of`."""
+    return (
+        every_module._global_forward_hooks,
+        every_module._global_forward_pre_hooks,
+        every_module._global_backward_hooks,
+        every_module._global_backward_pre_hooks,
+    )
+
+
+def is_data_parallel_replica(module: nn.Module) -> bool:
+    return getattr(module, "_is_replica", False)
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_is_fsdp_managed_module")
+
+
+def running_ddp() -> Any:
+    """The `DistributedDataParallel` whose forward pass is under way, or None."""
+    return nn.parallel.DistributedDataParallel._active_ddp_module
+
+
+def local_part(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor
+
+
+def version_if_known(x: Tensor) -> int | None:
+    """How often `x` was changed in place; None for an inference tensor, and under the compiler."""
+    return None if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
+def in_autograd_function() -> bool:
+    """`Function.apply` alone switches off both modes of differentiation, outside inference mode."""
+    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
+        return False
+    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+
+
+def retains_graph() -> bool:
+    """The `retain_graph` of the backward pass that is running."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@contextmanager
+def outside_checkpoints() -> Iterator[None]:
+    """Hides the work in its body from the checkpoints around it, which will not see it in their replay."""
+    if not saving_is_hooked():
+        yield
+        return
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    autograd, stack = torch._C._autograd, []
+    while hooks := autograd._top_saved_tensors_default_hooks(False):
+        stack.append(hooks)
+        autograd._pop_saved_tensors_default_hooks()
+    try:
+        with _disable_current_modes():  # a selective checkpoint counts the ops in a dispatch mode
+            yield
+    finally:
+        for hooks in reversed(stack):
+            autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def tensor_without_memory(
+    cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device, message: str
+) -> Any:
+    """An instance of a subclass of `Tensor`. C++ that asks for its memory gets `message`, not null."""
+    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    with without_torch_function():
+        torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
+    return tensor
+
+
+def without_torch_function() -> Any:
+    """A context in which a subclass of `Tensor` goes straight to the dispatcher."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def map_instances(cls: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """`tree`, with `function` of each instance of `cls` in its nested lists, tuples and dictionaries."""
+    return torch.utils._pytree.tree_map_only(cls, function, tree)
+
+
+def has_no_values(x: Tensor) -> bool:
+    return x.is_meta or isinstance(x, FakeTensor)
+
+
+def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compiler.disable`, which imports Dynamo at the first call instead of now."""
+    return torch._disable_dynamo(function)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from . import head
 from .apply import apply
 from .report import Report
 
@@ -27,6 +28,13 @@ def _family(model_type: str) -> list[str]:
     return [name, re.sub("_text(_model)?$", "", name)]
 
 
+def _apply(model: nn.Module, switches: dict[str, Any]) -> Report:
+    """As in liger-kernel, the model's calls may also carry options for the loss."""
+    report = apply(model, **switches)
+    head.serve_loss_keywords(model)
+    return report
+
+
 @functools.cache
 def _watch_new_models() -> None:
     """Every transformers model calls `post_init` when its modules exist, before it gets its weights."""
@@ -39,7 +47,7 @@ def _watch_new_models() -> None:
         stock(model)
         family = next((name for name in _family(model.config.model_type) if name in _awaited), None)
         if family is not None:
-            apply(model, **_awaited[family])
+            _apply(model, _awaited[family])
 
     PreTrainedModel.post_init = post_init
 
@@ -69,11 +77,12 @@ def entry_point(name: str) -> Callable[..., Report | None]:
     def to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
         """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
 
-        As in liger-kernel, `swiglu=False` leaves the experts too.
+        As in liger-kernel, `swiglu=False` leaves the experts too, and a call of the model may carry
+        `label_smoothing`, `lse_square_scale`, `use_token_scaling`, `ce_weight`, or `shift_labels` alone.
         """
         switches = _with_experts(switches)
         if model is not None:
-            return apply(model, **switches)
+            return _apply(model, switches)
         _await(name[len(_PREFIX) :], switches)
         return None
 
@@ -91,7 +100,7 @@ def _built(method: str, *args: Any, **kwargs: Any) -> Any:
     switches = _with_experts({name: kwargs.pop(name) for name in _SWITCHES if name in kwargs})
     apply(nn.Module(), **switches)  # before the download
     model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
-    apply(model, **switches)
+    _apply(model, switches)
     return model
 
 

@@ -8,17 +8,21 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 import warnings
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..core import activity
 from ..ops.head.arguments import cast_to
 from ..ops.head.linear_divergence.op import linear_jsd
 from ..ops.head.token_stats.op import evaluate, token_stats
+from .trl_private import DIVERGENCE, LOG_PROBS, Seam
 
 _TESTED = "1.20"
 _STATS = {"entropy": "entropy", "log_sum_sq_probs": "lse", "mean_logits": "mean_logit", "is_top1": "is_top1"}
@@ -102,6 +106,15 @@ def _divergence(
     ), entropy  # fmt: skip
 
 
+#: The models whose heads TRL has asked for since its last call. The call itself brings only tensors.
+awaiting_call: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def _note(reason: str | None) -> None:
+    while not torch.compiler.is_compiling() and awaiting_call:
+        activity.note(awaiting_call.pop(), "fused_linear_cross_entropy", reason)
+
+
 class _StandIn:
     """Takes the place of one of TRL's `Function`s."""
 
@@ -110,22 +123,29 @@ class _StandIn:
 
     def apply(self, *args: Any) -> Any:
         try:
-            return self.ours(*args)
+            result = self.ours(*args)
         except _NotOurs as reason:
+            _note(f"TRL's own head ran, because of {reason}")
             warnings.warn(f"liger leaves this call to TRL's own head, because of {reason}", stacklevel=2)
+        else:
+            _note(None)
+            return result
         return self.stock.apply(*args)
 
 
-_SEAMS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("trl.trainer.utils", "_ChunkedLogProbFunction"): _log_probs,
-    ("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction"): _divergence,
-}
+_SEAMS: dict[Seam, Callable[..., Any]] = {LOG_PROBS: _log_probs, DIVERGENCE: _divergence}
 
 
-def _stock(module: str, name: str, ours: Callable[..., Any]) -> Any:
+def is_ours(seam: Seam) -> bool:
+    """Whether `apply_to_trl` is in effect."""
+    return isinstance(getattr(sys.modules.get(seam.module), seam.name, None), _StandIn)
+
+
+def _stock(seam: Seam) -> Any:
     """TRL's `Function`, if it takes the arguments that ours does."""
     import trl
 
+    module, name = seam.module, seam.name
     try:
         found = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
@@ -133,7 +153,7 @@ def _stock(module: str, name: str, ours: Callable[..., Any]) -> Any:
             raise
         found = None
     found = getattr(found, "stock", found)
-    expected = ["ctx", *inspect.signature(ours).parameters]
+    expected = ["ctx", *inspect.signature(_SEAMS[seam]).parameters]
     if found is None or list(inspect.signature(found.forward).parameters) != expected:
         raise RuntimeError(
             f"TRL {trl.__version__} has no {module}.{name} with the arguments that liger serves; "
@@ -148,12 +168,13 @@ def apply_to_trl() -> None:
     The rest of a model is reached by `apply`. A call that our head does not serve goes to TRL's, with
     a warning. A TRL without these seams raises a `RuntimeError`, and is left unchanged.
     """
-    stand_ins = {seam: _StandIn(ours, _stock(*seam, ours)) for seam, ours in _SEAMS.items()}
-    for (module, name), stand_in in stand_ins.items():
-        setattr(importlib.import_module(module), name, stand_in)
+    stand_ins = {seam: _StandIn(ours, _stock(seam)) for seam, ours in _SEAMS.items()}
+    for seam, stand_in in stand_ins.items():
+        setattr(importlib.import_module(seam.module), seam.name, stand_in)
 
 
 def revert_trl() -> None:
     """Undo `apply_to_trl`."""
-    for (module, name), ours in _SEAMS.items():
-        setattr(importlib.import_module(module), name, _stock(module, name, ours))
+    for seam in _SEAMS:
+        stock = _stock(seam)
+        setattr(importlib.import_module(seam.module), seam.name, stock)

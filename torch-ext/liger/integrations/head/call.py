@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any, Optional
 
@@ -10,72 +11,107 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.autograd import autocast_dtype
-from ...recognition import probe
-
-WAY_OUT = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
-_TOO_LATE = "These logits were not computed in the forward pass, and {}. " + WAY_OUT
+from ...core.torch_private import call_with_hooks, hooks_of, outside_checkpoints
+from .operands import TOO_LATE, Operands
 
 #: A loss over the head's operands: the hidden states, the weight and the bias.
 Loss = Callable[[Tensor, Tensor, Optional[Tensor]], Tensor]
 
 
+def _in_inference_mode() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled()
+
+
 class HeadCall:
     """The head's operands, and the modes that it was called in."""
 
+    #: Whether completing the call means running the head's hooks.
+    needs_hooks = False
+
     def __init__(self, hidden: Tensor, head: Any) -> None:
-        self.hidden, self.weight, self.bias = hidden, head.weight, head.bias
-        self.vocabulary = probe.shape(head.weight)[0]
-        self.autocast = autocast_dtype(hidden)
+        weight, bias = head.weight, head.bias
+        self.operands = Operands(hidden, None, None) if self.needs_hooks else Operands(hidden, weight, bias)
+        self.tokens = hidden.shape[:-1]
+        self.vocabulary = getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves the weight empty
+        self.device, self.autocast = hidden.device, autocast_dtype(hidden)
         self.dtype = self.autocast or hidden.dtype
-        self.grad_enabled = torch.is_grad_enabled()
-        self.fused = False
+        self.grad_enabled, self.inference = torch.is_grad_enabled(), _in_inference_mode()
+        self.requires_grad = self.grad_enabled and (
+            hidden.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
+        )
+        self.fused = False  # whether a loss has been computed without the logits
+        self.sealed = False  # whether the model's forward pass has ended
         self.engine: str | None = None  # one whose backward starts only from tensors in the model's output
-        self.sample: Tensor | None = None
+        self.on_gradient: Callable[[], None] | None = None  # called when a gradient passes the logits
 
-    def apply(self, function: Loss) -> Tensor:
-        """`function` of the operands, cast as they would have been."""
-        bias = None if self.bias is None else self.bias.to(self.dtype)
-        with torch.autocast(self.hidden.device.type, enabled=False):
-            return function(self.hidden.to(self.dtype), self.weight.to(self.dtype), bias)
+    def in_same_modes(self) -> bool:
+        return torch.is_grad_enabled() == self.grad_enabled and _in_inference_mode() == self.inference
 
-    def _witness(self) -> Tensor:
-        column = self.weight.detach()[:, 0]
-        return column.clone() if self.bias is None else torch.cat((column, self.bias.detach()))
+    def can_fuse(self) -> bool:
+        return True
 
     def seal(self) -> None:
-        """Call when the forward pass ends: from here on an optimizer may change the head.
+        """Call when the forward pass ends: from here on an optimizer may change the head."""
+        self.sealed = True
+        self.operands.keep_samples()
 
-        Many optimizers bypass the version counter, so the bias and a column of the weight are kept.
-        """
-        self.sample = self._witness()
+    def detached(self) -> HeadCall:
+        twin = copy.copy(self)
+        twin.operands = self.operands.detached()
+        return twin
 
-    def _check_unchanged(self) -> None:
-        if self.sample is None or self.sample.is_meta:  # an offloaded head is not trained
-            return
-        compiling = torch.compiler.is_compiling()
-        if not compiling and self.weight.untyped_storage().size() == 0:
-            raise RuntimeError(_TOO_LATE.format("FSDP has freed the head's weight since"))
-        same = torch.isclose(self._witness(), self.sample, rtol=0, atol=0, equal_nan=True).all()
-        message = _TOO_LATE.format(
-            "the head's weight has changed since, so read them before the optimizer's step"
-        )
-        if compiling:
-            torch._assert_async(same, message)
-        elif not same:
-            raise RuntimeError(message)
+    def loss(self, function: Loss) -> Tensor | None:
+        """`function` of the operands, in place of the logits. None if a hook brought other logits."""
+        with torch.set_grad_enabled(self.grad_enabled and torch.is_grad_enabled()):
+            loss = self._complete(function)
+        if loss is not None:
+            self.fused = True
+            self._guard_gradient(loss)
+        return loss
 
-    def compute(self) -> Tensor:
-        self._check_unchanged()
-        logits = self._logits()
-        if self.engine is not None and logits.requires_grad:
-            logits.register_hook(self._refuse_gradient)
-        return logits
+    def compute(self, finish: Callable[[Tensor], Tensor]) -> Tensor:
+        """`finish` of the logits, in the modes of the call, whatever those of the reader are."""
+        if torch.compiler.is_compiling():
+            with torch.set_grad_enabled(self.grad_enabled):
+                return finish(self._guard_gradient(self._logits()))
+        with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad_enabled):
+            with outside_checkpoints():
+                logits = self._guard_gradient(self._logits())
+                if logits.requires_grad:
+                    logits.register_hook(self._tell_of_gradient)
+                return finish(logits)
 
     def _logits(self) -> Tensor:
-        return self.apply(F.linear)
+        return self._on_operands(F.linear)
+
+    def _complete(self, function: Loss) -> Tensor | None:
+        return self._on_operands(function)
+
+    def _on_operands(self, function: Loss) -> Tensor:
+        """`function` of the operands, cast as they would have been."""
+        check = self.operands.checked
+        if self.engine is not None and torch.compiler.is_compiling():
+            check = torch.compiler.disable(check)  # compiled code would read a freed weight
+        tensors: Any = check()
+        hidden, weight, bias = (
+            x if x is None or self.autocast is None else x.to(self.dtype) for x in tensors
+        )
+        if autocast_dtype(hidden) is None:
+            return function(hidden, weight, bias)
+        with torch.autocast(hidden.device.type, enabled=False):
+            return function(hidden, weight, bias)
+
+    def _guard_gradient(self, result: Tensor) -> Tensor:
+        if self.engine is not None and result.requires_grad:
+            result.register_hook(self._refuse_gradient)
+        return result
+
+    def _tell_of_gradient(self, _: Tensor) -> None:
+        if self.on_gradient is not None:
+            self.on_gradient()
 
     def _refuse_gradient(self, _: Tensor) -> None:
-        raise RuntimeError(_TOO_LATE.format(f"{self.engine} would miss a gradient that passes them"))
+        raise RuntimeError(TOO_LATE.format(f"{self.engine} would miss a gradient that passes them"))
 
 
 class PlacedHeadCall(HeadCall):
@@ -84,52 +120,101 @@ class PlacedHeadCall(HeadCall):
     The whole call is put off, hooks included, and the head's `forward` computes the loss inside them.
     """
 
-    def __init__(self, hidden: Tensor, head: nn.Module) -> None:
+    needs_hooks = True
+
+    def __init__(self, hidden: Tensor, head: Any) -> None:
         super().__init__(hidden, head)
         self.head = head
-        self.pending: Loss | None = None
+        self.pending: Loss | None = None  # what `inside` computes, while the hooks run
+        self.inner: tuple[HeadCall, Tensor] | None = None  # the call inside the hooks, and its loss
+
+    def can_fuse(self) -> bool:
+        return not (self.needs_hooks and self.sealed)
+
+    def inside(self, hidden: Tensor, function: Loss) -> Tensor:
+        """The result of the head's `forward`, which its hooks have called with `hidden`."""
+        call = HeadCall(hidden, self.head)
+        self.inner = call, call._on_operands(function)
+        return self.inner[1]
+
+    def _through_hooks(self) -> Tensor:
+        hidden = self.operands.checked()[0]
+        if self.device.type == "meta":
+            return call_with_hooks(self.head, hidden)
+        with torch.autocast(self.device.type, self.autocast, self.autocast is not None):
+            return call_with_hooks(self.head, hidden)
 
     def _logits(self) -> Tensor:
-        with torch.autocast(self.hidden.device.type, self.autocast, self.autocast is not None):
-            return nn.Module._call_impl(self.head, self.hidden)
+        return self._through_hooks() if self.needs_hooks else super()._logits().to(self.device)
 
-    def apply(self, function: Loss) -> Tensor:
-        inside = []
-
-        def pending(*operands: Any) -> Tensor:
-            inside.append(function(*operands))
-            return inside[0]
-
-        self.pending = pending
+    def _complete(self, function: Loss) -> Tensor | None:
+        if not self.needs_hooks:
+            return super()._complete(function)
+        self.pending = function
         try:
-            outside = self._logits()
+            outside = self._through_hooks()
+            inner: Any = self.inner
         finally:
-            self.pending = None
-        # The gradient has to pass through the hooks' result, which FSDP may have rounded.
-        exact = inside[0]
-        return outside if outside.dtype == exact.dtype else outside + (exact - outside).detach()
+            self.pending = self.inner = None
+        return self._after_hooks(*inner, outside)  # type: ignore[call-arg]
+
+    def _after_hooks(self, call: HeadCall, loss: Tensor, outside: Tensor) -> Tensor | None:
+        if not self.head.weight.is_meta:  # the hook has not offloaded it, so readers need no hook
+            self.operands, self.needs_hooks = call.operands, False
+            self.dtype, self.autocast, self.device = call.dtype, call.autocast, outside.device
+        return outside
+
+
+class WatchedHeadCall(PlacedHeadCall):
+    """For a head with hooks that read neither its input nor its output. They run once, around the loss."""
+
+    result: Tensor | None = None  # the logits, if the hooks have run and there was no fused loss
+
+    def can_fuse(self) -> bool:
+        return self.result is None
+
+    def inside(self, hidden: Tensor, function: Loss) -> Tensor:
+        loss = super().inside(hidden, function)
+        self.inner[0].operands.keep_samples()  # type: ignore[index]  # a hook may change the weight
+        return loss
+
+    def _logits(self) -> Tensor:
+        if self.needs_hooks and self.result is None:
+            self.result = self._through_hooks()
+        return super()._logits() if self.result is None else self.result
+
+    def _after_hooks(self, call: HeadCall, loss: Tensor, outside: Tensor) -> Tensor | None:
+        if outside is not loss:
+            self.result = outside
+            return None
+        return super()._after_hooks(call, loss, outside)
 
 
 class GatheredHeadCall(PlacedHeadCall):
     """For a head whose hooks gather its weight from other ranks: an FSDP unit, or ZeRO-3."""
 
-    sealed = False
-
     def seal(self) -> None:
         self.sealed = True
 
-    def _check_unchanged(self) -> None:
+    def _logits(self) -> Tensor:
         if self.sealed:  # a rank that read them alone would wait for the others for ever
-            raise RuntimeError(_TOO_LATE.format("the head's weight is spread over the ranks"))
+            raise RuntimeError(TOO_LATE.format("the head's weight is spread over the ranks"))
+        return self._through_hooks()
+
+    def _after_hooks(self, call: HeadCall, loss: Tensor, outside: Tensor) -> Tensor:
+        # The gradient has to pass through the hooks' result, which FSDP may have rounded.
+        return outside if outside.dtype == loss.dtype else outside + (loss - outside).detach()
 
 
 class SplitHeadCall(GatheredHeadCall):
     """For a tensor-parallel head. Its weight stays split, and its hook that gathers logits is not run."""
 
     def __init__(self, hidden: Tensor, head: nn.Module) -> None:
+        for hook in hooks_of(head)[1].values():  # it knows how the tokens are spread
+            changed = hook(head, (hidden,))
+            hidden = changed[0] if isinstance(changed, tuple) else changed
         super().__init__(hidden, head)
-        for hook in head._forward_pre_hooks.values():  # it knows how the tokens are spread
-            (self.hidden,) = torch.utils._pytree.tree_leaves(hook(head, (self.hidden,)))
+        self.operands = Operands(hidden, head.weight, head.bias)  # type: ignore[arg-type]
 
-    def apply(self, function: Loss) -> Tensor:
-        return HeadCall.apply(self, function)
+    def _complete(self, function: Loss) -> Tensor:
+        return self._on_operands(function)

@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from .call import WAY_OUT, HeadCall
+from ...core.torch_private import in_autograd_function, map_instances
+from ..accelerate_private import CONVERTS_OUTPUTS
+from .call import HeadCall
+from .operands import WAY_OUT
 
 
-def _inside_autograd_function() -> bool:
-    """`Function.apply` alone switches off both modes of differentiation, outside inference mode."""
-    if torch.compiler.is_compiling() or torch.is_inference_mode_enabled():
-        return False
-    return not torch.is_grad_enabled() and not torch._C._is_fwd_grad_enabled()
+def caller() -> str:
+    """The Python module whose code is using the logits, past our frames and PyTorch's decorators."""
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__package__") in (__package__, "torch", "torch._dynamo"):
+        frame = frame.f_back
+    return frame.f_globals.get("__name__", "")
+
+
+def refuse_gradient_of_logits(name: str) -> None:
+    raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WAY_OUT}")
+
+
+def _is_scale(value: Any) -> bool:
+    return isinstance(value, (int, float)) and value != 0
 
 
 class Step(NamedTuple):
@@ -24,10 +37,18 @@ class Step(NamedTuple):
     arguments: tuple[Any, ...] = ()
 
 
-class LazyLogits:
-    """Stands in for the head's output. It records scalar `*` and `/`, `tanh`, `float()` and `to`.
+class Finish(NamedTuple):
+    """What a model does to its head's output, as the fused head's options."""
 
-    Anything else that is done to it computes the real logits, once, by the recorded steps.
+    scale: float
+    softcap: float | None
+
+
+class LazyLogits:
+    """Stands in for the head's output. In the forward pass it records scalar `*` and `/`, `tanh`,
+    `float()` and `to`, if they come in the grad mode of the head's call.
+
+    Anything else computes the real logits, once, in that grad mode, and is then done to those.
     """
 
     def __init__(self, call: HeadCall, steps: tuple[Step, ...] = ()) -> None:
@@ -35,77 +56,110 @@ class LazyLogits:
         self.steps = steps
         self.tensor: Tensor | None = None
 
-    def scale_and_softcap(self) -> tuple[float, float | None] | None:
-        """The steps as the fused head's two options, or None if it cannot stand for these logits."""
+    def scale_and_softcap(self) -> Finish | None:
+        """None if the fused head cannot stand for these logits."""
         before, after, squashed = 1.0, 1.0, 0
         for name, arguments in self.steps:
             factor = arguments[0] if name == "mul" else 1 / arguments[0] if name == "div" else 1.0
             squashed += name == "tanh"
             before, after = (before, after * factor) if squashed else (before * factor, after)
-        if self.tensor is not None or squashed > 1 or after == 0:
+        if self.tensor is not None or squashed > 1 or after == 0 or not self.call.can_fuse():
             return None
         # after * tanh(before * z) = |after| * tanh(after * before * z / |after|): tanh is odd.
-        return before * after, abs(after) if squashed else None
+        return Finish(before * after, abs(after) if squashed else None)
+
+    def _replay(self, logits: Tensor) -> Tensor:
+        for name, arguments in self.steps:
+            logits = getattr(logits, name)(*arguments)
+        return logits
+
+    def computed(self) -> Tensor:
+        if self.tensor is not None and self.requires_grad and not torch.compiler.is_compiling():
+            if self.tensor.is_inference():  # compiled code read them first, and cannot leave inference mode
+                self.tensor = None
+        if self.tensor is None:
+            self.tensor = self.call.compute(self._replay)
+        return self.tensor
 
     def compute(self) -> Tensor:
-        if self.call.grad_enabled and _inside_autograd_function():
+        """The real logits, for a reader who holds this stand-in."""
+        if self.requires_grad and in_autograd_function():
             raise RuntimeError(
                 "Lazy logits went into an autograd.Function, which tracks tensors only and would "
                 "drop their gradient. Pass it logits[...] instead."
             )
-        if self.tensor is None:
-            with torch.set_grad_enabled(self.call.grad_enabled):
-                logits = self.call.compute()
-                for name, arguments in self.steps:
-                    logits = getattr(logits, name)(*arguments)
-            self.tensor = logits
-        return self.tensor
+        return self.computed()
 
-    def _then(self, name: str, *arguments: Any) -> Any:
-        if self.tensor is None and all(isinstance(a, (int, float)) and a != 0 for a in arguments):
-            return LazyLogits(self.call, (*self.steps, Step(name, arguments)))
-        return getattr(self.compute(), name)(*map(real, arguments))
+    def _records(self, conversion: bool = False) -> bool:
+        """After the pass, a step is a reader's copy, which is taken at once.
+
+        But accelerate converts every output of a model, whether anyone will read it or not.
+        """
+        if self.tensor is not None or not self.call.in_same_modes():
+            return False
+        if not self.call.sealed:
+            return True
+        return conversion and (torch.compiler.is_compiling() or caller() == CONVERTS_OUTPUTS)
+
+    def _with(self, name: str, *arguments: Any) -> LazyLogits:
+        return LazyLogits(self.call, (*self.steps, Step(name, arguments)))
+
+    def converted(self, *args: Any, **kwargs: Any) -> LazyLogits | None:
+        """`to(*args, **kwargs)` without computing anything, or None if that has to be done now."""
+        target = args[0] if len(args) == 1 and kwargs.keys() <= {"non_blocking"} else None
+        moves = isinstance(target, (torch.device, str, int))
+        device = torch.empty(0, device=target).device if moves else None
+        # Until its hooks have run, the head's device is not known.
+        if target is self.dtype or (moves and device == self.device and not self.call.needs_hooks):
+            return self
+        if (moves or target is torch.float32) and self._records(conversion=True):
+            return self._with("to", device) if moves else self._with("float")
+        return None
+
+    def to(self, *args: Any, **kwargs: Any) -> Any:
+        lazy = self.converted(*args, **kwargs) if self.tensor is None else None
+        return self.compute().to(*map(real, args), **kwargs) if lazy is None else lazy
+
+    def _scaled(self, name: str, other: Any) -> Any:
+        if _is_scale(other) and self._records():
+            return self._with(name, other)
+        return getattr(self.compute(), name)(real(other))
 
     def __mul__(self, other: Any) -> Any:
-        return self._then("mul", other)
+        return self._scaled("mul", other)
 
     def __rmul__(self, other: Any) -> Any:
-        return self._then("mul", other)
+        return self._scaled("mul", other)
 
     def __truediv__(self, other: Any) -> Any:
-        return self._then("div", other)
+        return self._scaled("div", other)
 
-    def _in_place(self, name: str, other: Any) -> LazyLogits:
-        if self.tensor is None and isinstance(other, (int, float)) and other != 0:
+    def _scaled_in_place(self, name: str, other: Any) -> LazyLogits:
+        if _is_scale(other) and self._records():
             self.steps = (*self.steps, Step(name, (other,)))
         else:
             getattr(self.compute(), f"{name}_")(real(other))
         return self
 
     def __imul__(self, other: Any) -> LazyLogits:
-        return self._in_place("mul", other)
+        return self._scaled_in_place("mul", other)
 
     def __itruediv__(self, other: Any) -> LazyLogits:
-        return self._in_place("div", other)
+        return self._scaled_in_place("div", other)
+
+    def tanh(self) -> Any:
+        return self._with("tanh") if self._records() else self.compute().tanh()
 
     def contiguous(self) -> LazyLogits:
         return self
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
-        """accelerate moves every output of a model that is spread over devices."""
-        target = args[0] if len(args) == 1 and kwargs.keys() <= {"non_blocking"} else None
-        if self.tensor is None and (target is self.dtype or target is torch.float32):
-            return self if target == self.dtype else self.float()
-        if self.tensor is None and isinstance(target, (torch.device, str, int)):
-            return LazyLogits(self.call, (*self.steps, Step("to", (torch.device(target),))))
-        return self.compute().to(*map(real, args), **kwargs)
-
-    def tanh(self) -> Any:
-        return self._then("tanh")
-
     @property
     def shape(self) -> torch.Size:
-        return torch.Size((*self.call.hidden.shape[:-1], self.call.vocabulary))
+        return (
+            torch.Size((*self.call.tokens, self.call.vocabulary))
+            if self.tensor is None
+            else self.tensor.shape
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -114,7 +168,16 @@ class LazyLogits:
     @property
     def device(self) -> torch.device:
         moves = [step.arguments[0] for step in self.steps if step.name == "to"]
-        return moves[-1] if moves else self.call.hidden.device
+        return moves[-1] if moves else self.call.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.call.requires_grad
+
+    @property
+    def data(self) -> Tensor:
+        """A property, so that an assignment raises instead of being lost."""
+        return self.compute().data
 
     def size(self, dim: int | None = None) -> Any:
         return self.shape if dim is None else self.shape[dim]
@@ -124,21 +187,27 @@ class LazyLogits:
         if name.startswith("__") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if name in ("register_hook", "retain_grad") and self.call.fused:
-            raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WAY_OUT}")
+            refuse_gradient_of_logits(name)
         return getattr(self.compute(), name)
 
     def __repr__(self) -> str:
         return f"LazyLogits(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return copy.deepcopy(self.compute(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.compute().__reduce_ex__(protocol)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.tanh and len(args) == 1 and not kwargs:
             return args[0].tanh()
-        args, kwargs = tree_map_only(LazyLogits, real, (args, kwargs or {}))
+        args, kwargs = map_instances(LazyLogits, real, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def float(self) -> Any:  # last, because it shadows the builtin in this class's annotations
-        return self if self.dtype == torch.float32 else self._then("float")
+        return self.to(torch.float32)
 
 
 def real(value: Any) -> Any:
@@ -146,8 +215,8 @@ def real(value: Any) -> Any:
 
 
 def _forwarded(name: str) -> Callable[..., Any]:
-    def method(self: LazyLogits, *arguments: Any) -> Any:
-        return getattr(self.compute(), name)(*map(real, arguments))
+    def method(self: LazyLogits, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.compute(), name)(*map(real, args), **kwargs)
 
     return method
 
@@ -155,6 +224,6 @@ def _forwarded(name: str) -> Callable[..., Any]:
 # Python looks operators up on the class, where `__getattr__` is not asked.
 for _name in (
     "add radd iadd sub rsub isub rtruediv floordiv mod pow rpow matmul rmatmul neg pos abs "
-    "lt le gt ge eq ne getitem setitem len iter bool array"
+    "lt le gt ge eq ne getitem setitem len iter bool array dlpack dlpack_device"
 ).split():
     setattr(LazyLogits, f"__{_name}__", _forwarded(f"__{_name}__"))

@@ -1,0 +1,49 @@
+"""The one module that uses private APIs of transformers.
+
+`tests/models/test_private_apis_of_libraries.py` fails when one goes away.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+
+from ..core.modules import is_defined_in
+
+# The loss
+
+#: The attribute of a model that its property `loss_function` prefers to the table of losses.
+LOSS_ATTRIBUTE = "_loss_function"
+
+_LOSS_UTILS = "transformers.loss.loss_utils"
+
+
+def default_loss_function(model: Any) -> Callable[..., Any]:
+    """What `model.loss_function` is now, if the instance is not given one."""
+    for cls in type(model).__mro__:
+        if (given := vars(cls).get(LOSS_ATTRIBUTE)) is not None:
+            return given.__get__(model) if hasattr(given, "__get__") else given
+    table = sys.modules["transformers.modeling_utils"].LOSS_MAPPING
+    return table.get(getattr(model, "loss_type", None), table["ForCausalLM"])
+
+
+def causal_loss_chain(function: Any) -> tuple[Any, ...] | str:
+    """`ForCausalLMLoss` and the functions that it calls, if `function` is that; or which one is not."""
+    if not is_defined_in(function, _LOSS_UTILS, "ForCausalLMLoss"):
+        return "its loss_function is not the stock causal one"
+    inner = function.__globals__["fixed_cross_entropy"]
+    if not is_defined_in(inner, _LOSS_UTILS, "fixed_cross_entropy"):
+        return "transformers' fixed_cross_entropy has been replaced"
+    innermost = inner.__globals__["nn"].functional.cross_entropy
+    if not is_defined_in(innermost, F.__name__, "cross_entropy"):
+        return "torch.nn.functional.cross_entropy has been replaced"
+    if innermost.__defaults__[0] is not None or innermost.__defaults__[-1]:  # class weights, smoothing
+        return "the defaults of torch.nn.functional.cross_entropy have been changed"
+    return function, inner, innermost
+
+
+#: Where the hooks and the wrappers of its tensor parallelism are defined.
+TENSOR_PARALLEL = "transformers.distributed.tensor_parallel."
