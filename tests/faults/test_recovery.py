@@ -134,6 +134,7 @@ def held():
     ("where", "steps"), [("cpu", 60), pytest.param("cuda", 2000, marks=pytest.mark.gpu)], ids=["cpu", "cuda"]
 )
 def test_memory_stays_flat_over_changing_lengths(where, steps, reference_device, monkeypatch):
+    from liger.core import bound
     from liger.core.kernels import launch
 
     monkeypatch.setattr("liger.ops.recompute._LEAST_BYTES", 0)
@@ -149,7 +150,8 @@ def test_memory_stays_flat_over_changing_lengths(where, steps, reference_device,
         if (i + 1) % (steps // 4) == 0:
             del ids
             remembered = len(launch._compiled)
-            launch._compiled.clear()  # it has a bound of its own
+            launch._compiled.clear()  # these have bounds of their own
+            bound.forget()
             marks.append(held())
     assert losses[-1] < losses[0] - 1
     assert 0 < remembered <= 4096 or where == "cpu"

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from .._ops import add_op_namespace_prefix
+from . import recorder
 from .dispatch import backend
 from .torch_private import (
     count_dispatch_modes,
@@ -59,7 +60,9 @@ def _is_watched(args: tuple[Any, ...], plain: frozenset[Any]) -> bool:
     """Whether a compiler, a tracer, a mode or a tensor subclass has to see the call."""
     if torch.compiler.is_compiling() or args[0].is_meta:
         return True
-    if count_dispatch_modes() or count_function_modes() or is_jit_tracing():
+    if count_dispatch_modes() and recorder.current() is None:  # a recorder has to see inside
+        return True
+    if count_function_modes() or is_jit_tracing():
         return True
     return not plain.issuperset(map(type, args))
 

@@ -267,3 +267,51 @@ def has_no_values(x: Tensor) -> bool:
 def never_compiled(function: Callable[..., T]) -> Callable[..., T]:
     """`torch.compiler.disable`, which imports Dynamo at the first call instead of now."""
     return torch._disable_dynamo(function)
+
+
+# Recording and replaying. Any object with a `__torch_dispatch__` is a mode. Each thread has its own stack.
+
+push_dispatch_mode: Callable[[Any], None] = torch._C._push_on_torch_dispatch_stack
+dispatch_mode_at = torch._C._get_dispatch_stack_at
+without_autocast = torch._C._DisableAutocast
+#: Truthy while Dynamo would compile a frame that is entered, as it is after a graph break.
+dynamo_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+#: `(tensor, size, stride, added offset)`: a view that autograd does not know to be one.
+untracked_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
+#: `(size, stride, dtype)` on the current device, without the dispatcher. Inductor's code allocates so.
+BARE_ALLOCATORS = {
+    "cpu": torch._C._dynamo.guards._empty_strided_cpu,  # type: ignore[attr-defined]
+    "cuda": torch._C._dynamo.guards._empty_strided_cuda,  # type: ignore[attr-defined]
+}
+
+
+def pop_dispatch_mode() -> None:
+    torch._C._pop_torch_dispatch_stack(None)
+
+
+def tensor_guard(tensors: list[Tensor]) -> Callable[..., bool]:
+    """A check, in C++, that its arguments are like these tensors. It holds none of them.
+
+    It compares types, dispatch keys, dtypes, devices, shapes, strides and `requires_grad`.
+    """
+    sizes, strides = [list(t.shape) for t in tensors], [list(t.stride()) for t in tensors]
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+
+
+def aliased_arguments(op: Any) -> frozenset[int | str]:
+    """The positions and names of the arguments that an op writes to, or returns a view of."""
+    aliased = [(i, a.name) for i, a in enumerate(op._schema.arguments) if a.alias_info is not None]
+    return frozenset(key for both in aliased for key in both)
+
+
+def global_settings(device_type: str) -> tuple[Any, ...]:
+    """Autocast's dtype or None, then the other settings by which an op may choose what to launch."""
+    return (
+        torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None,
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_cublas_allow_fp16_accumulation(),
+        torch._C._get_deterministic_algorithms(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+    )

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..torch_private import stream_reader
+from .. import recorder
+from ..torch_private import count_dispatch_modes, stream_reader
 from .triton_private import Launcher, has_launch_hooks, launcher_of
 
 
@@ -40,6 +41,11 @@ def hardware(device: torch.device) -> Hardware:
 def launch(
     kernel: Any, grid: tuple[int, ...], *arguments: Any, fused_multiply_add: bool = True, **options: int
 ) -> Any:
+    if count_dispatch_modes() and (recording := recorder.current()) is not None:
+        again = functools.partial(launch, kernel, grid, fused_multiply_add=fused_multiply_add, **options)
+        recording.called(again, *arguments)
+        with recording.paused():  # the interpreter calls ops of its own
+            return again(*arguments)
     # Triton 3.9 warns unless it is told, because 3.10 changes the default.
     return kernel[grid](*arguments, enable_fp_fusion=fused_multiply_add, **options)
 
@@ -55,14 +61,26 @@ def launch_often(
     descriptors: tuple[Any, ...] = (),
     key: Any = None,
     **options: Any,
-) -> None:
+) -> Launcher | None:
     """`launch`, for the kernels that run in every layer or chunk, where the host's time counts.
 
     Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
     depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
     those. The kernel takes the `descriptors`, the tensors and the values in that order, and all but the
-    first tensor may be None. `key` may stand for values that are slow to hash.
+    first tensor may be None. `key` may stand for values that are slow to hash. Returns what it remembers.
     """
+    if count_dispatch_modes() and (recording := recorder.current()) is not None:
+        with recording.paused():
+            launcher = launch_often(
+                kernel, grid, tensors, *values, descriptors=descriptors, key=key, **options
+            )
+        if launcher is None:
+            again = functools.partial(launch, kernel, grid, **options)
+            recording.called(again, *descriptors, *tensors, *values)
+        else:
+            direct = (launcher, (*grid, 1, 1)[:3], stream_reader(), descriptors, tensors, values)
+            recording.launched(recorder.DirectLaunch(*direct, has_launch_hooks))
+        return launcher
     index = tensors[0].get_device()
     pointers = [t if t is None else t.data_ptr() for t in tensors]
     alignment = math.gcd(16, *filter(None, pointers)) == 16 or (*(not p or p % 16 == 0 for p in pointers),)
@@ -71,16 +89,17 @@ def launch_often(
     if descriptors:
         facts += tuple(d and (d.base.dtype, *d.block_shape) for d in descriptors)
     found = _compiled.get(facts)
-    if found is not None and not has_launch_hooks():
-        (run, handles, _), stream = found
-        x, y, z, *_ = *grid, 1, 1
-        run(x, y, z, stream(index), *handles, *descriptors, *pointers, *values)
-        return
-    launcher = launcher_of(launch(kernel, grid, *descriptors, *tensors, *values, **options))
-    if launcher is not None:
-        if len(_compiled) >= 4096:  # every new length adds a few
-            _compiled.clear()
-        _compiled[facts] = launcher, stream_reader()
+    if found is None or has_launch_hooks():
+        launcher = launcher_of(launch(kernel, grid, *descriptors, *tensors, *values, **options))
+        if launcher is not None:
+            if len(_compiled) >= 4096:  # every new length adds a few
+                _compiled.clear()
+            _compiled[facts] = launcher, stream_reader()
+        return launcher
+    launcher, stream = found
+    x, y, z, *_ = *grid, 1, 1
+    launcher.run(x, y, z, stream(index), *launcher.handles, *descriptors, *pointers, *values)
+    return launcher
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
