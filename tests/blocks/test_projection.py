@@ -1,11 +1,18 @@
 """Projections against the real PEFT and bitsandbytes modules, and through every kind of fault."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from liger.blocks import projection
-from support.compare import assert_identical
-from support.projections import Case, assert_right, ours, run
+from support import layouts
+from support.compare import assert_identical, upstream_for
+from support.projections import SALT, Case, assert_right, mask_of, ours, read, run
 
 pytestmark = pytest.mark.every_case
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -79,3 +86,209 @@ def test_one_graph_serves_every_length_with_the_same_bits(case, backend, triton_
         for name in [name for name in expected if name.endswith("bias")]:  # the compiler's own sum
             torch.testing.assert_close(results.pop(name), expected.pop(name))
         assert_identical(results, expected)
+
+
+@pytest.mark.parametrize("form", [*layouts.FORMS, layouts.expanded_scalar])
+@some("residual", "some targets")
+def test_any_layout_of_inputs_and_incoming_gradients(case, form, triton_device):
+    inputs = {name: form(t) for name, t in case.inputs(triton_device).items()}
+    assert_right(case.model(triton_device), inputs, upstream=lambda ys: [*map(form, upstream_for(ys))])
+
+
+def test_parameters_that_are_transposed_or_misaligned(triton_device):
+    case = Case(lora={})
+    model = case.model(triton_device)
+    for i, parameter in enumerate(model.parameters()):
+        parameter.data = (layouts.transposed, layouts.offset)[i % 2](parameter.data)
+    assert_right(model, case.inputs(triton_device))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "in_features", "widths"),
+    [(1, 80, (48,)), (40, 1, (70, 1)), (40, 7, (7,)), (200, 40, (24,)), (3, 260, (257, 4100))],
+)
+def test_any_size(tokens, in_features, widths, device):
+    case = Case(widths, in_features, lora={"lora_alpha": 8, **DROPOUT})
+    assert_right(case.model(device), case.inputs(device, tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("autocast", [None, BF16])
+@pytest.mark.parametrize("rank", [8, 16, 32, 64])
+@pytest.mark.parametrize("dropout", [0.0, 0.05])
+def test_the_size_of_a_model(dropout, rank, autocast):
+    case = Case((4096, 1024, 1024), 2048, lora={"r": rank, "lora_dropout": dropout})
+    assert_right(case.model("cuda"), case.inputs("cuda", 3001), autocast)
+
+
+@pytest.mark.gpu
+def test_the_last_row_past_two_to_the_31_elements(alone):
+    case = Case((4096,), 4096, lora={})
+    model, x = case.model("cuda"), torch.randn((1 << 19) + 3, 4096, dtype=BF16, device="cuda")
+
+    def in_the_last_rows(ys):
+        dy = torch.zeros_like(ys[0])
+        dy[-3:] = upstream_for([dy[-3:]])[0]
+        return [dy]
+
+    few = run(ours, model, {"x": x[-3:]})
+    for name, value in run(ours, model, {"x": x}, upstream=in_the_last_rows).items():
+        value = value[-3:] if len(value) == len(x) else value
+        assert (value - few[name]).float().norm() < 0.01 * few[name].float().norm(), name
+
+
+@some("plain, autocast", "trained biases", "QLoRA", "fp32 residual")
+def test_no_tokens_give_zero_gradients(case, triton_device):
+    results = run(ours, case.model(triton_device), case.inputs(triton_device, 0), case.autocast)
+    assert results["output 0"].shape == (0, case.widths[0])
+    assert results["dx"].shape == (0, case.in_features)
+    assert not any(t.any() for t in results.values())
+
+
+@pytest.mark.parametrize("trained", ["x", "lora_A", "lora_B", "p1.lora", "base_layer.weight", "bias"])
+def test_only_the_gradients_that_are_needed_are_computed(trained, triton_device, launches):
+    case = Case(bias=True, lora={})
+    model = case.model(triton_device)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    assert_right(model, case.inputs(triton_device), frozen=() if trained == "x" else ("x",))
+    in_backward = {"x": 1, "lora_A": 2, "lora_B": 1, "p1.lora": 2}.get(trained, 0)
+    assert launches["low_rank._contract"] == 1 + in_backward
+    assert launches["low_rank._expand"] == 1 + (trained == "x")
+
+
+@some("dropout, autocast", "fp32 residual", "plain, autocast", "QLoRA")
+def test_calls_repeat_their_bits_write_to_no_input_and_ignore_ambient_autocast(case, triton_device):
+    model, inputs = case.model(triton_device), case.inputs(triton_device)
+    with torch.autocast(triton_device.type, case.autocast, enabled=case.autocast is not None):
+        group, tensors = read(model.values(), inputs["x"])
+    x, seed, needs = inputs["x"], projection.new_seed(triton_device), [t.requires_grad for t in tensors]
+    dys = [torch.randn(len(x), width).to(triton_device, case.residual or BF16) for width in case.widths]
+    given = [*tensors, *inputs.values(), seed, *dys]
+    before = [t.detach().clone() for t in given]
+
+    @torch.no_grad()
+    def everything(outputs):
+        ys, kept = projection.forward(group, tensors, x, seed, SALT, inputs.get("residual"), outputs)
+        assert len(ys) == (len(dys) if outputs else 0)
+        dx, carried = projection.input_gradient(group, tensors, kept, seed, SALT, dys, needs, True)
+        gradients = projection.parameter_gradients(group, tensors, kept, carried, x, seed, SALT, dys, needs)
+        for tensor, needed, g in zip(tensors, needs, gradients, strict=True):
+            assert (g.dtype, g.stride()) == (tensor.dtype, tensor.stride()) if needed else g is None
+        return ys, [*kept, dx, *gradients]
+
+    first = everything(True)
+    assert_identical(everything(False)[1], first[1])
+    torch.full((1 << 16,), torch.nan, device=triton_device)  # freed at once, for the next call to find
+    with torch.autocast(triton_device.type, FP16):
+        assert_identical(everything(True), first)
+    assert_identical([t.detach() for t in given], before)
+
+
+def test_fp32_adapters_keep_more_bits_than_bf16_has(triton_device):
+    case = Case(lora={})
+    model, inputs = case.model(triton_device), case.inputs(triton_device)
+    results = run(ours, model, inputs)
+    truth = run(ours, copy.deepcopy(model).double(), {"x": inputs["x"].double()})
+    for name in (name for name in results if "lora" in name):
+        assert (results[name] - truth[name]).norm() < 2**-16 * truth[name].norm()
+
+
+def save_everything(ctx, function, *args, **kwargs):
+    return CheckpointPolicy.MUST_SAVE
+
+
+@pytest.mark.parametrize("selective", [False, True], ids=["whole", "selective"])
+@some("dropout, autocast", "residual", "QLoRA")
+def test_a_checkpoint_repeats_the_draw(case, selective, triton_device):
+    model, inputs = case.model(triton_device), case.inputs(triton_device)
+    options = (
+        {"context_fn": partial(create_selective_checkpoint_contexts, save_everything)} if selective else {}
+    )
+
+    def checkpointed(modules, x, **rest):
+        return checkpoint(partial(ours, modules, **rest), x, use_reentrant=False, **options)
+
+    results = []
+    for function in (ours, checkpointed):
+        torch.manual_seed(1)
+        results.append(run(function, model, inputs, case.autocast))
+    assert_identical(*results)
+
+
+def test_dropout_is_independent_between_members_calls_and_neighbours(triton_device):
+    """The tests above show that the kernels apply these very masks."""
+    case, shape = Case(lora={"lora_dropout": 0.05}), (512, 512)
+    group, _ = read(case.model(triton_device).values(), case.inputs(triton_device)["x"])
+    seeds = [projection.new_seed(triton_device) for _ in range(2)]
+    masks = [mask_of(group, seed, member, shape) for seed in seeds for member in range(3)]
+    masks += [mask_of(group, seeds[0], 0, shape, SALT + 1), masks[0].roll(1, 0)]
+    masks += [masks[0].roll(shift, 1) for shift in (1, 2, 4, 8)]
+    dropped = 1 - torch.stack(masks).flatten(1).double().cpu()
+    five_sigmas = 5 / dropped.shape[1] ** 0.5
+    assert (dropped.mean(1) - 0.05).abs().max() < five_sigmas * (0.05 * 0.95) ** 0.5
+    assert (dropped.corrcoef() - torch.eye(len(masks))).abs().max() < five_sigmas
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.ours = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function.namespace.startswith("liger"):
+            self.ours.append((function, tree_map_only(torch.Tensor, lambda t: t.detach().clone(), args)))
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("name", ["QLoRA", pytest.param("plain, autocast", marks=pytest.mark.long)])
+def test_registrations_pass_opcheck(name, triton_device):
+    case = CASES[name][0]._replace(widths=(16,))
+    model, inputs = case.model(triton_device), case.inputs(triton_device, 3)
+    with Calls() as calls:
+        run(ours, model, inputs, case.autocast)
+    assert calls.ours
+    for function, args in calls.ours:
+        torch.library.opcheck(function, args)
+
+
+@pytest.mark.gpu
+@some("dropout, autocast", "QLoRA")
+def test_a_cuda_graph_draws_anew_at_each_replay(case):
+    model, inputs, side = case.model("cuda"), case.inputs("cuda"), torch.cuda.Stream()
+    dys = [torch.randn(37, width, dtype=BF16, device="cuda") for width in case.widths]
+    step = partial(run, ours, model, inputs, case.autocast, upstream=lambda ys: dys)
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        seed = projection.new_seed("cuda")
+        results = step(seed)
+    seeds = set()
+    for _ in range(2):
+        graph.replay()
+        seeds.add(seed.item())
+        assert_identical(results, step(seed))
+    assert len(seeds) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"x": torch.zeros(3, 80)}, TypeError, "x has dtype torch.float32 but weight has torch.bfloat16"),
+        ({"x": torch.zeros(3, 80).long()}, TypeError, "x has dtype torch.int64"),
+        ({"x": torch.zeros(3, 79, dtype=BF16)}, ValueError, r"\(3, 79\), expected \(tokens, 80\)"),
+        ({"residual": torch.zeros(37, 47)}, ValueError, r"residual has shape \(37, 47\)"),
+    ],
+)
+def test_misuse_raises_before_any_launch(change, error, message, launches):
+    case = Case((48,), lora={})
+    with pytest.raises(error, match=message):
+        run(
+            lambda modules, **inputs: ours(modules, **{**inputs, **change}),
+            case.model("cpu"),
+            case.inputs("cpu"),
+        )
+    assert not launches

@@ -11,6 +11,7 @@ from triton.runtime.jit import KernelInterface
 
 import conftest
 from liger.ops.scale import kernel as scale
+from support import projections
 from support.compare import run
 from support.table import OPS, RAGGED, to
 
@@ -25,6 +26,14 @@ def calls(op):
             yield to(op.make(leading, width, *((301,) if heads else ())), DEVICE, torch.bfloat16)
 
 
+def adapted_4_bit_projections():
+    """One rank is past the kernels', and has its dropout mask written out."""
+    for widths, residual, rank in (((37, 259, 7), None, 5), ((67,), torch.bfloat16, 16), ((37,), None, 65)):
+        lora = {"r": rank, "lora_dropout": 0.1}
+        case = projections.Case(widths, 261, lora=lora, quantized={}, residual=residual)
+        yield projections.run(projections.ours, case.model(DEVICE), case.inputs(DEVICE, 131))
+
+
 if __name__ == "__main__":
     launched, stock = set(), KernelInterface.__getitem__
     KernelInterface.__getitem__ = lambda kernel, grid: launched.add(kernel.fn.__name__) or stock(kernel, grid)
@@ -32,6 +41,10 @@ if __name__ == "__main__":
         for op in list(OPS.values())[int(sys.argv[1]) :: int(sys.argv[2])]:
             for inputs in calls(op):
                 assert all(t.isfinite().all() for t in run(op.ours, inputs).values()), op.function
+        if sys.argv[1] == "0":
+            assert all(
+                t.isfinite().all() for results in adapted_4_bit_projections() for t in results.values()
+            )
     else:
         x = torch.ones((3, 37), device=DEVICE)
         scale.scale_rows(x, torch.ones(2, device=DEVICE), x)

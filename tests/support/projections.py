@@ -54,8 +54,8 @@ def stock(modules, x, residual=None, seed=None):
     return tuple(module(x) if residual is None else residual + module(x) for module in modules)
 
 
-def mask_of(group, seed, member, shape):
-    adapters = projection.adapters_of(group, seed, SALT)
+def mask_of(group, seed, member, shape, salt=SALT):
+    adapters = projection.adapters_of(group, seed, salt)
     stays = torch.empty(shape, dtype=torch.bool, device=seed.device)
     reference.draw(reference.Mask(seed, adapters.streams[member], adapters.thresholds[member]), stays)
     return stays
