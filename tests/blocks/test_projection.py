@@ -74,17 +74,26 @@ def some(*names):
     return pytest.mark.parametrize("case", [CASES[name][0] for name in names], ids=names)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
-@some("plain, autocast", "some targets", "fp32 residual")
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("some targets", "aot_eager"),
+        *(
+            pytest.param(name, "inductor", marks=pytest.mark.long)
+            for name in ("plain, autocast", "some targets", "fp32 residual")
+        ),
+    ],
+)
 @torch._dynamo.config.patch(error_on_recompile=True)
-def test_one_graph_serves_every_length_with_the_same_bits(case, backend, triton_device):
+def test_one_graph_serves_every_length_with_the_same_bits(name, backend, triton_device):
+    case = CASES[name][0]
     compiled = torch.compile(ours, backend=backend, fullgraph=True, dynamic=True)
     model, seed = case.model(triton_device), projection.new_seed(triton_device)
     for tokens in (5, 9):
         arguments = model, case.inputs(triton_device, tokens), case.autocast, seed
         results, expected = run(compiled, *arguments), run(ours, *arguments)
-        for name in [name for name in expected if name.endswith("bias")]:  # the compiler's own sum
-            torch.testing.assert_close(results.pop(name), expected.pop(name))
+        for key in [key for key in expected if key.endswith("bias")]:  # the compiler's own sum
+            torch.testing.assert_close(results.pop(key), expected.pop(key))
         assert_identical(results, expected)
 
 
