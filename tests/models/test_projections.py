@@ -29,7 +29,8 @@ def test_adapters_are_followed_between_steps(case, reference_device):
         (layer.lora_dropout.eval, (16, 0)),
         (lambda: layer.set_scale("default", 0.5), (16, 0)),
         (lambda: layer.enable_adapters(False), None),
-        (lambda: layer.enable_adapters(True), (16, 0)),
+        (lambda: layer.enable_adapters(True), (16, 0.25)),  # PEFT gives the dropout its layer's mode again
+        (layer.eval, (16, 0)),
         (layer.merge, None),
         (layer.unmerge, (16, 0)),
         (lambda: layer.set_adapter("on another layer"), None),
