@@ -208,7 +208,7 @@ def _draw(
 
 def contract_tiling(rank: int, masked: bool, hopper: bool) -> Tiling:
     if not hopper:  # at most 64 KiB of shared memory
-        return Tiling(32, 256 if rank == 16 else 128, 8 if rank > 32 else 4, 2, 2)
+        return Tiling(32, 4096 // rank, 4, 2, 2)
     # A third stage would leave no shared memory for the second program.
     return Tiling(64, 256, 8 if masked or rank > 32 else 4, 2, 2)
 
