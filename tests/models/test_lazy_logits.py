@@ -419,6 +419,8 @@ def test_what_needs_their_own_memory_is_refused(mode, models):
         logits = models()[1].eval()(**batch("cpu")).logits
         with pytest.raises(RuntimeError, match=r"have no memory of their own. Pass logits\[...\]"):
             torch.utils.dlpack.to_dlpack(logits)
+        with pytest.raises(RuntimeError, match="have no memory of their own"):
+            logits.data = torch.zeros(logits.shape)
         with pytest.raises(RuntimeError, match=r"cannot reshape .* logits\[...\]"):
             logits.transpose_(0, 1)
         assert_identical(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits[...])), logits.detach())

@@ -71,6 +71,8 @@ class TensorLogits(Tensor):
         kwargs = kwargs or {}
         if function is torch.autograd.grad and any(isinstance(x, cls) for x in args[1]):
             refuse_gradient_of_logits("torch.autograd.grad")
+        if function == Tensor.data.__set__:  # type: ignore[attr-defined]
+            raise RuntimeError(_NO_MEMORY)
         if function in _NEED_MEMORY or any(kind not in (cls, Tensor) for kind in types):
             args, kwargs = torch_private.map_instances(cls, lambda logits: logits[...], (args, kwargs))
             return function(*args, **kwargs)
