@@ -326,7 +326,7 @@ def test_neither_recording_nor_replay_raises_the_peak_of_memory(outcomes):
 
 
 def test_the_cache_is_bounded_and_holds_no_tensor(triton_device, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_SIGNATURES", 2)
+    monkeypatch.setattr(module, "_MOST_ENTRIES", 2)
     alive = []
     for tokens in (1, 2, 3, 3):
         tensors = gated_inputs(triton_device, tokens)
@@ -334,10 +334,10 @@ def test_the_cache_is_bounded_and_holds_no_tensor(triton_device, monkeypatch):
     del tensors
     gc.collect()
     assert [reference() for reference in alive] == [None] * 16
-    assert len(module._signatures) == 2
+    assert len(module._signatures) == len(module._shapes) == 2
 
 
-@pytest.mark.parametrize(("layers", "recorded", "replayed"), [(1, 0, 0), (7, 0, 0), (20, 4, 12 + 3 * 18)])
+@pytest.mark.parametrize(("layers", "recorded", "replayed"), [(1, 0, 0), (6, 0, 0), (20, 4, 13 + 3 * 18)])
 def test_changing_lengths_are_recorded_only_where_that_pays(
     layers, recorded, replayed, outcomes, monkeypatch
 ):

@@ -21,30 +21,41 @@ from .torch_private import (
 )
 
 S = TypeVar("S", bound=Hashable)
+T = TypeVar("T")
 
-#: About as many replays pay for one recording. A signature is recorded at this call, or at its second if the
-#: one before it had as many: the layers of a model then share each new number of tokens.
-RECURRENCES = 8
-_MOST_SIGNATURES = 1024
+#: About as many replays pay for one recording. A shape is recorded at this call, or at its second if the one
+#: before it had as many calls: the layers of a model then share each new number of tokens.
+RECURRENCES = 12
+_MOST_ENTRIES = 1024
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 #: Calls that were "replayed" or "recorded", and the reasons for which a recording was dropped.
 outcomes: Counter[str] = Counter()
 
 
-class _Signature:
-    """What is known of one function's calls with equal settings and like tensors."""
+#: Returns None, and has done nothing, unless the tensors and the global settings are as they were recorded.
+Replay = Callable[[Sequence[Maybe]], Any]
+
+
+class _Shape:
+    """The calls of one function with equal settings and the same shape of the first tensor."""
 
     def __init__(self, expected_calls: int) -> None:
         self.calls, self.expected_calls = 0, expected_calls
-        self.recorded = False
-        #: Returns None, and has done nothing, unless the tensors and the global settings are as recorded.
-        self.replay: Callable[[Sequence[Maybe]], Any] | None = None
+        self.replay: Replay | None = None  # the last one that was used
 
 
+class _Signature:
+    """Those of them that agree in all that a replay checks. Building this key is slow."""
+
+    def __init__(self) -> None:
+        self.calls, self.recorded = 0, False
+        self.replay: Replay | None = None
+
+
+_latest: OrderedDict[Any, _Shape] = OrderedDict()  # by function and settings
+_shapes: OrderedDict[Any, _Shape] = OrderedDict()
 _signatures: OrderedDict[Any, _Signature] = OrderedDict()
-#: By function and settings, the signature of the last call. Its replay is tried before any key is built.
-_latest: dict[Any, _Signature] = {}
 
 
 def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: Sequence[Maybe]) -> Any:
@@ -52,7 +63,8 @@ def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: S
 
     `function` may allocate, take views, and call PyTorch's ops and ours. What it launches must depend only on
     `settings`, on the tensors' metadata and alignment, and on `global_settings`. A replay runs none of its
-    Python, so it has no other side effect. `settings` are kept, and should hold no tensor or module.
+    Python, so it has no other side effect. `settings` are kept, and should hold no tensor or module. The
+    first tensor should be one whose shape follows the number of tokens.
     """
     if is_compiling() or is_grad_enabled():
         return function(settings, tensors)
@@ -66,32 +78,37 @@ def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: S
     return _look_up(function, settings, tensors, latest)
 
 
-def _look_up(function: Any, settings: Any, tensors: Sequence[Maybe], latest: _Signature | None) -> Any:
-    present = [t for t in tensors if t is not None]
-    if not present or not _PLAIN.issuperset(map(type, tensors)) or present[0].is_meta:
-        return function(settings, tensors)
-    key = (function, settings, global_settings(present[0].device.type), _facts(tensors))
-    signature = _signatures.get(key)
-    if signature is None:
-        # A call that is alone of its kind, such as the first layer's, says nothing about the others.
-        expected = 0 if latest is None else latest.calls if latest.calls > 1 else latest.expected_calls
-        signature = _signatures[key] = _Signature(expected)
-        if len(_signatures) > _MOST_SIGNATURES:
-            _signatures.popitem(last=False)
-    if len(_latest) >= _MOST_SIGNATURES:
-        _latest.clear()
-    _latest[function, settings] = signature
-    signature.calls += 1
+def _put(cache: OrderedDict[Any, T], key: Any, value: T) -> T:
+    cache[key] = value
+    if len(cache) > _MOST_ENTRIES:
+        cache.popitem(last=False)
+    return value
 
+
+def _look_up(function: Any, settings: Any, tensors: Sequence[Maybe], latest: _Shape | None) -> Any:
+    first = next((t for t in tensors if t is not None), None)
+    if first is None or not _PLAIN.issuperset(map(type, tensors)) or first.is_meta:
+        return function(settings, tensors)
+    key = (function, settings, first.shape)
+    shape = _shapes.get(key) or _put(_shapes, key, _Shape(0 if latest is None else latest.calls))
+    shape.calls += 1
+    _put(_latest, (function, settings), shape)
+    if shape.calls < RECURRENCES - 1 and shape.expected_calls < RECURRENCES:
+        return function(settings, tensors)
+
+    full_key = (function, settings, global_settings(first.device.type), _facts(tensors))
+    signature = _signatures.get(full_key) or _put(_signatures, full_key, _Signature())
+    signature.calls += 1
     if signature.replay is not None and (results := signature.replay(tensors)) is not None:
+        shape.replay = signature.replay
         outcomes["replayed"] += 1
         return results
-    due = min(2, RECURRENCES) if signature.expected_calls >= RECURRENCES else RECURRENCES
-    if signature.recorded or signature.calls < due:
+    if signature.recorded or signature.calls < min(2, RECURRENCES):
         return function(settings, tensors)
     with Recorder(tensors) as recorder:
         results = function(settings, tensors)
-    signature.replay, signature.recorded = recorder.replay_of(results), True
+    shape.replay = signature.replay = recorder.replay_of(results)
+    signature.recorded = True
     outcomes[recorder.refusal or "recorded"] += 1
     return results
 
@@ -114,5 +131,5 @@ def _facts(tensors: Sequence[Maybe]) -> tuple[Any, ...]:
 
 def forget() -> None:
     """Drop every recording, as is needed after patching what a recorded function calls."""
-    _signatures.clear()
-    _latest.clear()
+    for cache in (_latest, _shapes, _signatures):
+        cache.clear()
