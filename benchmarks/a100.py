@@ -54,7 +54,9 @@ def loop(layer: Any, x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
     """Plain PyTorch: one sort and one host sync, then two library GEMMs for each expert."""
     order = index.flatten().argsort()
     tokens = order // index.shape[1]
-    groups = x.index_select(0, tokens).split(index.flatten().bincount(minlength=layer.num_experts).tolist())
+    groups = x.index_select(0, tokens).split(
+        index.flatten().bincount(minlength=len(layer.down_proj)).tolist()
+    )
     results = []
     for rows, first, second in zip(
         groups, layer.gate_up_proj.unbind(), layer.down_proj.unbind(), strict=True

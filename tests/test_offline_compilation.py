@@ -77,3 +77,18 @@ def test_gemms_use_wide_loads_and_tensor_cores(target, built):
         assert facts["spilled"] <= 256, facts
     for facts in compiled[:3]:  # the last one reads its result, to add to it
         assert not re.search(r"ld\.global\S*\.v4", " ".join(facts["instructions"])), facts
+
+
+@pytest.mark.parametrize(
+    "target",
+    [name if name == "sm80" else pytest.param(name, marks=pytest.mark.long) for name in INSTRUCTIONS],
+)
+def test_low_rank_gemms_use_wide_loads_and_tensor_cores(target, built):
+    """Their loads are the same on every card, so one card stands for the others in a short run."""
+    gemms = [facts for facts in offline(built, target, "low rank") if "instructions" in facts]
+    assert {facts["kernel"] for facts in gemms} == {"_contract", "_expand"}
+    for facts in gemms:
+        found = " ".join(facts["instructions"])
+        assert re.search(r"cp\.async\.cg|ld\.global\S*\.v4|load_dwordx4", found), facts
+        assert re.search(INSTRUCTIONS[target][1], found), facts
+        assert facts["shared"] <= SHARED_MEMORY[target], facts

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -31,7 +32,9 @@ def card(request, triton_device, launches, monkeypatch):
     if triton_device.type == "cuda" and any(wanted[name] > getattr(own, name) for name in wanted):
         pytest.skip(f"this card cannot run the code for {request.param}")
     monkeypatch.setattr(kernel, "hardware", lambda device: own._replace(**wanted))
-    yield triton_device
+    lowered = triton_device.type == "cuda" and request.param == "sm80"  # or its stores would ask for TMA
+    with a100.emulated(liger) if lowered else contextlib.nullcontext():
+        yield triton_device
     assert launches
 
 
@@ -92,6 +95,17 @@ def test_below_sm80_the_library_multiplies(op, triton_device, launches, monkeypa
     op.check(op.inputs(triton_device, torch.float16))
     assert launches
     assert not [name for name in launches if name.startswith("gemm.")]
+
+
+def test_the_benchmarks_loop_is_the_same_layer():
+    inputs = to(experts_inputs((9,), 24), "cpu", torch.float64)
+    x, index, weights, up, down = (
+        inputs[name] for name in ("x", "index", "weights", "up_weight", "down_weight")
+    )
+    layer = SimpleNamespace(gate_up_proj=up, down_proj=down)
+    torch.testing.assert_close(
+        a100.loop(layer, x, index, weights), functional.experts(x, index, weights, up, down)
+    )
 
 
 @pytest.mark.gpu

@@ -140,6 +140,10 @@ def gemms(liger):
     ragged.outer(rows[:, :1001], rows, ragged.Groups(groups.used), weights[:1, :1001].float(), add=True)
 
 
+def low_rank_gemms(liger):
+    projections(liger, (256,))
+
+
 def each_kernel(liger):
     projections(liger, (512, 128, 128), dropout=0.1, autocast=torch.bfloat16)
     projections(liger, (256,), rank=128, dropout=0.1)
@@ -239,7 +243,7 @@ if __name__ == "__main__":
         sys.path.insert(0, str(Path(__file__).parents[1]))
         print(train_at_new_lengths(package, kernels_compiled))
     else:
-        (gemms if sys.argv[3:] == ["gemms"] else each_kernel)(package)
+        {"gemms": gemms, "low rank": low_rank_gemms}.get("".join(sys.argv[3:]), each_kernel)(package)
         if sys.argv[3:] == ["variants"]:
             variants(package)
         print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))
