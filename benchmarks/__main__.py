@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import a100, experts, head, limits, models, plots, post_training, rows
+from . import a100, adapters, experts, head, limits, models, plots, post_training, rows
 from .measure import Later
 
 SUITES = {
     "models": models.run,
+    "adapters": adapters.run,
     "cold": limits.run_cold,
     "longest": limits.run_longest,
     "head": head.run,

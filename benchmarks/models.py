@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,12 +51,14 @@ def build(case: Case) -> Any:
 
 
 @contextlib.contextmanager
-def contender(name: str, case: Case, liger: Any, dynamic: bool = False) -> Iterator[Any]:
-    """A new model with the same weights, on the contender's kernels."""
+def contender(
+    name: str, case: Case, liger: Any, dynamic: bool = False, wrap: Callable[[Any], Any] = lambda model: model
+) -> Iterator[Any]:
+    """A new model with the same weights, on the contender's kernels. `wrap` may give it adapters."""
     gc.collect()  # the last contender's model
     model = build(case).train()
     modeling = vars(sys.modules[type(model).__module__])
-    stock = dict(modeling)
+    stock, wrapped = dict(modeling), wrap(model)
     if name.startswith("ours"):
         liger.apply(model, tiled_mlp=name == "ours tiled")
     if "compile" in name:
@@ -70,12 +72,12 @@ def contender(name: str, case: Case, liger: Any, dynamic: bool = False) -> Itera
 
         getattr(peer, f"apply_liger_kernel_to_{case.model_type}")(model=model)
     try:
-        yield model
+        yield wrapped
     finally:
         modeling.update(stock)  # liger-kernel patches the family's Python module
 
 
-def _floor(step: Work) -> float:
+def floor_ms(step: Work) -> float:
     """Milliseconds that the device spends in GEMMs and attention."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as trace:
         step()
@@ -146,7 +148,7 @@ def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tens
 
 def _profile(title: str, case: Case, liger: Any, ids: Tensor, figures: dict[str, Any]) -> None:
     with contender("eager", case, liger) as model:
-        figures["floor_ms"] = _floor(partial(step_of, model, ids))
+        figures["floor_ms"] = floor_ms(partial(step_of, model, ids))
         liger.apply(model)
         kernels = kernel_times(partial(step_of, model, ids), 1)
     figures["ours"].update(busy_ms=sum(kernels.values()), kernels=dict(list(kernels.items())[:24]))

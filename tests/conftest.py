@@ -58,6 +58,9 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch):
     torch.manual_seed(0)
+    if (ROOT / "packaging").is_dir():
+        # Spares each `apply` its probes, and shows that a shared verdict's key has all that it depends on.
+        monkeypatch.setattr(sys.modules["liger.integrations.apply"], "forget_shared", lambda: None)
     if GPU and (ROOT / "packaging").is_dir():
         # The default mapping would download other people's kernels. Kernelizing still resets named layers.
         monkeypatch.setattr("transformers.integrations.hub_kernels._KERNEL_MAPPING_CACHE", {})

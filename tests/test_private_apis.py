@@ -18,15 +18,6 @@ SOURCES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in PACKAGE.rglob("*.py")
 }
-#: Files and folders that the scan leaves out.
-EXEMPT = (
-    "blocks/tiled.py",
-    "integrations/",
-    "layers.py",
-    "ops/linear.py",
-    "ops/recompute.py",
-    "recognition/",
-)
 NAMED_TUPLE_API = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
 
@@ -105,7 +96,7 @@ def test_no_other_module_uses_a_private_name():
     found = {
         file: names
         for file, tree in SOURCES.items()
-        if not file.endswith("_private.py") and not file.startswith(EXEMPT)
+        if not file.endswith("_private.py")
         if (names := private_names(tree) - ALLOWED)
     }
     assert not found, "move these into the `*_private.py` module of their library"

@@ -137,7 +137,7 @@ def test_memory_stays_flat_over_changing_lengths(where, steps, reference_device,
     from liger.core import bound
     from liger.core.kernels import launch
 
-    monkeypatch.setattr("liger.ops.recompute._LEAST_BYTES", 0)
+    monkeypatch.setattr("liger.blocks.recompute._LEAST_BYTES", 0)
     monkeypatch.setattr(launch, "_compiled", {})
     model = small("qwen3", where, torch.bfloat16, hidden_size=64, head_dim=16)
     liger.apply(model, scratch_bytes=1 << 17)

@@ -52,7 +52,8 @@ def where(monkeypatch, triton_device):
 def test_the_step_is_stocks_by_apply_and_by_kernelize(name, where):
     model, inputs, expected = sweep.stock_run(*name.split(), where)
     finding = sweep.compare(liger, model, inputs, expected)
-    assert (finding.mismatches, finding.report.left) == ([], ())
+    assert finding.mismatches == []
+    assert {entry.op for entry in finding.report.left} <= {"fusions", "experts"}
     assert {entry.op for entry in finding.report.swapped} - {"fusions"} == SAMPLE[name]
     assert finding.fused
     assert finding.image == name.startswith("image")

@@ -1,7 +1,23 @@
 """The fusions that only `apply` reaches, as functions of tensors."""
 
-from liger.ops.norm.op import Norm
-from liger.ops.norm_rope import op
+import torch
+
+from liger import functional
+from liger.blocks import segment
+from liger.blocks.norms import NormRecipe
+from liger.blocks.rotation import Rotation
+from liger.blocks.stages import Normalize, Rotate
+from liger.core import checks
+from liger.core.torch_private import untraced
+
+_ANY = torch.nn.Module()
+
+
+def _norms_and_rotation(_, eps, offset, casting_mode, interleaved, half_width):
+    recipe = NormRecipe(eps, offset, False, casting_mode)
+    rotation = Rotation("pair" if half_width else "feature", "neighbours" if interleaved else "halves", False)
+    norms = Normalize(0, 7, 4, 6, recipe), Normalize(1, 8, 5, 6, recipe)
+    return segment.segment_of((Rotate(7, 8, 2, 3, (9, 10), rotation, norms),), (9, 10))
 
 
 def norm_rope(
@@ -18,5 +34,19 @@ def norm_rope(
     interleaved=False,
     half_width=False,
 ):
-    norms = [Norm(weight, None, eps, offset, False, casting_mode) for weight in (q_weight, k_weight)]
-    return op.norm_rope(norms, (q, k), fixed_cos, fixed_sin, -3, interleaved, half_width)[:2]
+    """The stage of a planned layer, which has four dimensions and has checked its tensors' types."""
+    tensors = dict(q=q, k=k, cos=fixed_cos, sin=fixed_sin, q_weight=q_weight, k_weight=k_weight)  # noqa: C408
+    for name, tensor in tensors.items():
+        checks.floating(name, tensor, ("q", q))
+    if q.dim() != 4 or k.dim() != 4:
+        norm = {"eps": eps, "offset": offset, "casting_mode": casting_mode}
+        normed = functional.rms_norm(q, q_weight, **norm), functional.rms_norm(k, k_weight, **norm)
+        pairing = {"interleaved": interleaved, "half_width": half_width}
+        return functional.rope(*normed, fixed_cos, fixed_sin, unsqueeze_dim=-3, **pairing)
+    values = dict(
+        enumerate([q.transpose(1, 2), k.transpose(1, 2), fixed_cos, fixed_sin, q_weight, k_weight, None])
+    )
+    segment.run(
+        untraced(_norms_and_rotation, _ANY, eps, offset, casting_mode, interleaved, half_width), values, None
+    )
+    return values[9], values[10]

@@ -107,3 +107,30 @@ def count_launches(model, launches):
     with torch.no_grad():
         model(**batch(next(model.parameters()).device))
     return forward_launches(launches)
+
+
+def assert_planned(model, called=()):
+    """Each layer ran by its plan in the last step, and called only the children whose names end as given."""
+    import liger
+
+    report = liger.report(model)
+    assert any(entry.op == "fusions" for entry in report.swapped), report
+    assert {entry.name.rpartition(".")[2] for entry in report.left if entry.op == "fusions"} == {*called}, (
+        report
+    )
+
+
+def quantized(model, kind="nf4"):
+    """The layers' projections in 4 bits with double quantisation, as `BitsAndBytesConfig` would load them."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for parent in list(model.get_decoder().layers.modules()):
+        for name, linear in parent.named_children():
+            if type(linear) is torch.nn.Linear:
+                weight, sizes = linear.weight.data, (linear.in_features, linear.out_features)
+                packed = Linear4bit(*sizes, False, weight.dtype, quant_type=kind, device="meta")
+                packed.weight = Params4bit(weight, False, quant_type=kind, module=packed)
+                packed.bias = linear.bias
+                setattr(parent, name, packed.to(weight.device))
+    model.is_loaded_in_4bit = True
+    return model

@@ -98,9 +98,10 @@ def layers_and_head(liger, dtype):
     both_ways(*ops.add_rms_norm(*new(2, 64, 4096), new(4096)))
     both_ways(ops.swiglu(new(4, 4096), new(4, 4096)))
     q, k = (new(2, 8, heads, 128).transpose(1, 2) for heads in (32, 8))
-    norms = [liger.ops.norm.op.Norm(new(128), None, 1e-6, 0.0, False, "llama")] * 2
-    tables = torch.zeros(2, 1, 8, 128, dtype=dtype)
-    both_ways(*liger.ops.norm_rope.op.norm_rope(norms, (q, k), *tables, 1, False, False)[:2])
+    fused, weights = liger.ops.norm_rope.op, new(2, 128).detach()
+    operands = q.detach(), k.detach(), *weights, *torch.zeros(2, 1, 8, 128, dtype=dtype)
+    settings = fused.Pairing(False, False), fused.NormSettings(dtype, True, 1e-6)
+    fused.backward(*operands, *fused.forward(*operands, *settings), *settings, [True, True])
     both_ways(ops.linear_cross_entropy(new(16, 256), new(50257, 256), LABELS, skip_ignored=True))
 
 

@@ -10,16 +10,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .blocks.tiled import tiled
+from .core.torch_private import untraced
 from .nn.causal_loss import LigerForCausalLMLoss
-from .ops.linear import opened
 from .ops.rope.op import rope
 from .recognition import causal_loss as known_loss
 from .recognition import gated_norm as known_gated_norm
 from .recognition import glu as known_glu
 from .recognition import norm as known_norm
 from .recognition import rope as known_rope
-from .recognition.verdict import verdict
+from .recognition.verdict import noted
 
 __all__ = [
     "LigerForCausalLMLoss",
@@ -54,8 +53,7 @@ class _Layer(nn.Module):
 
 class _Norm(_Layer):
     def forward(self, hidden_states: Tensor) -> Tensor:
-        recipe = verdict(self, known_norm.recognise)
-        return _stock(self, hidden_states) if isinstance(recipe, str) else recipe.run(self, hidden_states)
+        return known_norm.forward(self, hidden_states)
 
 
 class LigerRMSNorm(_Norm):
@@ -70,10 +68,7 @@ class LigerRMSNormGated(_Layer):
     """For `RMSNormGated`, with a SiLU gate before or after the norm."""
 
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
-        recipe = verdict(self, known_gated_norm.recognise)
-        if isinstance(recipe, str) or gate is None or gate.shape != hidden_states.shape:
-            return _stock(self, hidden_states, gate)
-        return recipe.run(self, hidden_states, gate)
+        return known_gated_norm.forward(self, hidden_states, gate)
 
 
 class LigerLinear(_Layer):
@@ -85,10 +80,7 @@ class LigerLinear(_Layer):
 
 class _GatedMLP(_Layer):
     def forward(self, x: Tensor) -> Tensor:
-        recipe = verdict(self, known_glu.recognise)
-        if isinstance(recipe, str) or not recipe.holds_for(self):
-            return _stock(self, opened(x)[0])
-        return recipe.run(self, x)
+        return known_glu.forward(self, x)
 
 
 class LigerSwiGLUMLP(_GatedMLP):
@@ -101,10 +93,7 @@ class LigerGEGLUMLP(_GatedMLP):
 
 class _TiledMLP(_Layer):
     def forward(self, x: Tensor) -> Tensor:
-        recipe = verdict(self, known_glu.recognise)
-        if isinstance(recipe, str) or not recipe.holds_for(self):
-            return _stock(self, x)
-        return tiled(recipe.run, self, x)
+        return known_glu.tiled_forward(self, x)
 
 
 class LigerTiledSwiGLUMLP(_TiledMLP):
@@ -138,7 +127,7 @@ class liger_rotary_pos_emb_layer(_Layer):
     def forward(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        recipe = verdict(self, known_rope.recognise)
+        recipe = untraced(noted, self, known_rope.recipe_of, known_rope.op_of)
         arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
         if isinstance(recipe, str) or not recipe.serves(*arguments):
             return _stock(self, *arguments)
@@ -163,6 +152,6 @@ class LigerForCausalLMLossLayer(_Layer):
     ) -> Tensor:
         arguments = (logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
         head = (hidden_states, lm_head_weight, lm_head_bias)
-        if isinstance(verdict(self, known_loss.recognise), str):
+        if isinstance(untraced(noted, self, known_loss.recipe_of, known_loss.op_of), str):
             return _stock(self, *arguments, *head, **kwargs)
         return LigerForCausalLMLoss(*arguments, *head, **kwargs)

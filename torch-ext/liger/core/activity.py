@@ -11,10 +11,19 @@ from torch import nn
 from .torch_private import in_backward, untraced
 
 
+class Part(NamedTuple):
+    """What a planned layer did for one of its children, which it did not call."""
+
+    path: str
+    op: str
+    reason: str | None
+
+
 class Outcome(NamedTuple):
     step: int
     reason: str | None  # why the model's own code ran; None if ours did
     training: bool
+    parts: tuple[Part, ...]
 
 
 class _Steps:
@@ -27,7 +36,7 @@ class _Steps:
 _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.WeakKeyDictionary()
 
 
-def record(module: nn.Module, op: str, reason: str | None) -> None:
+def record(module: nn.Module, op: str, reason: str | None, parts: tuple[Part, ...] = ()) -> None:
     """`note`, for code that the compiler does not trace."""
     if in_backward():  # a checkpoint repeats what was noted in forward
         return
@@ -35,7 +44,7 @@ def record(module: nn.Module, op: str, reason: str | None) -> None:
         _Steps.count, _Steps.ended = _Steps.count + 1, False
     outcomes, training = _outcomes.setdefault(module, {}), module.training or torch.is_grad_enabled()
     if training or op not in outcomes or not outcomes[op].training:  # evaluation does not hide the last step
-        outcomes[op] = Outcome(_Steps.count, reason, training)
+        outcomes[op] = Outcome(_Steps.count, reason, training, parts)
 
 
 def note(module: nn.Module, op: str, reason: str | None = None) -> None:

@@ -66,6 +66,20 @@ def buffers_of(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+#: The method by which `nn.DataParallel` copies a module for each device.
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def call_instead(module: nn.Module, function: Callable[..., Any]) -> None:
+    """Make a call of the module a call of `function`, with no hook."""
+    vars(module)["_compiled_call_impl"] = function
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether `module.compile()` has been called."""
+    return vars(module).get("_compiled_call_impl") is not None
+
+
 # Tensors and autograd
 
 #: The types of tensor that have no arithmetic of their own.
@@ -77,6 +91,20 @@ def saving_is_hooked() -> bool:
     if torch.compiler.is_compiling():
         return False
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saving_can_be_hooked() -> bool:
+    """`torch.func` forbids it."""
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def version_of(tensor: Tensor) -> int:
+    """How often it, or a view of it, has been changed in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def in_backward() -> bool:

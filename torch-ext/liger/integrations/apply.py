@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 
-from .. import layers
 from ..core import checks
-from ..core.dispatch import uses_triton
+from ..recognition import attention, formulas, gated_norm, glu, layer, norm
 from ..recognition import experts as known_experts
-from ..recognition import formulas as known_formulas
-from ..recognition import gated_norm as known_gated_norm
-from ..recognition import glu as known_glu
-from ..recognition import norm as known_norm
-from ..recognition.probe import fingerprint
-from ..recognition.verdict import VERDICT
-from . import attention, head, residuals, rotary, swaps
-from .experts import forward as experts_forward
-from .experts import reason_to_leave, register_experts
-from .report import Entry, Report
+from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
+from ..recognition.verdict import forget_shared
+from . import experts, head, planned, swaps
+from .report import DECIDED, Entry, Report, check_model, report_of
 
 _OFF = "switched off"
 
-
-def check_model(model: Any) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
+#: An op, and why it was left.
+Decision = tuple[str, "str | None"]
 
 
 def _swap(module: nn.Module, on: bool, found: Any, forward: Any) -> str | None:
@@ -39,93 +29,82 @@ def _swap(module: nn.Module, on: bool, found: Any, forward: Any) -> str | None:
         return found
     if swaps.foreign_forward(module):
         return "its forward has been replaced"
-    swaps.put(module, "forward", forward)
+    swaps.put_forward(module, forward)
     return None
 
 
-def _recognised(module: nn.Module, recognise: Callable[[nn.Module], Any], seen: dict[Any, Any]) -> Any:
-    """A model's layers are alike, so most are answered from `seen`."""
-    key = fingerprint(module)
-    if key not in seen:
-        seen[key] = recognise(module)
-    vars(module)[VERDICT] = seen[key]
-    return seen[key]
-
-
-def _visit(
-    module: nn.Module, on: dict[str, bool], for_head: dict[str, Any], seen: dict[Any, Any]
-) -> Iterator[tuple[str, str | None]]:
-    """Swap what can be swapped in this one module. Yields each op, and why it was left."""
-    if op := known_formulas.candidate_for(module):
-        found = _recognised(module, known_formulas.recognise, seen)
-        yield op, _swap(module, on[op], found, known_formulas.forward)
-    elif known_experts.is_candidate(module):
-        register_experts()
-        found = _recognised(module, known_experts.recognise, seen)
-        by_name = module.config._experts_implementation == "liger" and not isinstance(found, str)  # type: ignore[union-attr]
-        found = reason_to_leave(module) or found
-        yield "experts", None if by_name else _swap(module, on["experts"], found, experts_forward)
-    elif known_gated_norm.is_candidate(module):
-        found = _recognised(module, known_gated_norm.recognise, seen)
-        yield "rms_norm", _swap(module, on["rms_norm"], found, layers.LigerRMSNormGated.forward)
-    elif known_norm.is_candidate(module):
-        found = _recognised(module, known_norm.recognise, seen)
-        center = "LayerNorm" in type(module).__name__ if isinstance(found, str) else found.center
-        op = "layer_norm" if center else "rms_norm"
-        yield op, _swap(module, on[op], found, layers.LigerRMSNorm.forward)
-    elif known_glu.is_candidate(module):
-        found = _recognised(module, known_glu.recognise, seen)
-        op = "swiglu" if isinstance(found, str) or found.activation == "silu" else "geglu"
-        for name, _ in () if isinstance(found, str) else found.skipped:
-            if swaps.foreign_forward(getattr(module, name)):
-                found = f"the forward of its {name} has been replaced"
-        layer = layers.LigerTiledSwiGLUMLP if on["tiled_mlp"] else layers.LigerSwiGLUMLP
-        reason = _swap(module, on[op], found, layer.forward)
-        if reason is None and not on["tiled_mlp"]:
-            residuals.offer(module, found.projections[:-1])
-        yield op, reason
+def _visit(module: nn.Module, on: dict[str, bool], for_head: dict[str, Any]) -> Iterator[Decision]:
+    """Swap what can be swapped in this one module."""
+    if known_experts.is_candidate(module):
+        experts.register_experts()
+        found = experts.recipe_of(module)
+        by_name = experts.is_chosen_by_name(module) and not isinstance(found, str)
+        yield "experts", None if by_name else _swap(module, on["experts"], found, experts.forward)
+    elif known := next((k for k in (formulas, gated_norm, norm, glu) if k.is_candidate(module)), None):
+        found = known.recipe_of(module)
+        op, forward = (
+            known.op_of(module, found),
+            glu.tiled_forward if known is glu and on["tiled_mlp"] else known.forward,
+        )
+        yield op, _swap(module, on[op], found, forward)
     elif head.is_candidate(module):
         fused, plain = on["fused_linear_cross_entropy"], on["cross_entropy"]
         reasons = head.swap(module, fused, plain, for_head)
         yield "fused_linear_cross_entropy", reasons[0] if fused else _OFF
         yield "cross_entropy", reasons[1] if plain else _OFF
-    elif rotary.called_functions(type(module)):
-        yield from _visit_attention(module, on)
-    else:
-        yield from _visit_layer(module, on)
+    elif attention.rotary_functions(module):
+        yield "rope", _swap(module, on["rope"], attention.recipe_of(module), attention.forward)
+    elif (missed := _missed(module)) is not None:
+        yield missed
 
 
-def _visit_attention(module: nn.Module, on: dict[str, bool]) -> Iterator[tuple[str, str | None]]:
-    fused = attention.fused(type(module))
-    code = fused.code if on["fusions"] and not isinstance(fused, str) else None
-    forward = rotary.swapped_forward(type(module), code)
-    reason = _swap(module, on["rope"], forward, forward)
-    yield "rope", reason
-    if reason is None and isinstance(fused, str):
-        yield "fusions", fused
-    elif reason is None and not isinstance(fused, str):
-        if on["fusions"]:
-            residuals.offer(module, fused.projections)
-        if fused.norms:
-            yield "fusions", None if on["fusions"] else _OFF
+def _missed(module: nn.Module) -> Decision | None:
+    """What users would expect us to reach, and no op of ours computes."""
+    name = type(module).__name__
+    if name.endswith("Experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
+        return "experts", "it does not go through transformers' ExpertsInterface"
+    if any(word in name for word in ("DeltaNet", "Mamba", "LinearAttention")) and hasattr(module, "conv1d"):
+        return "fusions", "we have no kernel for its scan, so it runs as transformers has it"
+    return None
 
 
-def _visit_layer(module: nn.Module, on: dict[str, bool]) -> Iterator[tuple[str, str | None]]:
-    norms = {name for name, child in module.named_children() if known_norm.is_candidate(child)}
-    stock = type(module).forward
-    fused = residuals.fused(stock) if norms else None
-    if fused is not None and (isinstance(fused, str) or norms.intersection(fused.norms)):
-        yield (
-            "fusions",
-            _swap(module, on["fusions"], residuals.copy_of(stock), residuals.layer_forward(stock)),
-        )
+def _layers(model: nn.Module) -> list[nn.Module]:
+    """Those in the lists of a decoder or a tower, and the model itself if it is a single layer."""
+    lists = [module for module in model.modules() if isinstance(module, (nn.ModuleList, nn.Sequential))]
+    candidates = dict.fromkeys([model, *(item for items in lists for item in items if item is not None)])
+    return [
+        m
+        for m in candidates
+        if DECIDED not in vars(m) and not isinstance(m, nn.Sequential) and layer.is_candidate(m)
+    ]
 
 
-def _backend(model: nn.Module) -> str:
-    device = next(model.parameters(), torch.empty(0)).device
-    if not uses_triton(device):
-        return f"plain PyTorch ({device.type})"
-    return "Triton's interpreter (cpu)" if device.type == "cpu" else f"Triton ({device.type})"
+def _plan_layers(model: nn.Module, on: bool) -> None:
+    """After all other swaps, on which a plan builds. Layers that are alike are tried once."""
+    foreseen: dict[Any, Any] = {}
+    for module in _layers(model):
+        kind = planned.kind_of(module) if on else None
+        if on and kind not in foreseen:
+            foreseen[kind] = planned.foreseen(module)
+        found = foreseen.get(kind, _OFF)
+        reason = _swap(module, on, found, planned.forward)
+        if reason is not None and reason.startswith(COULD_NOT_RUN):  # perhaps only without its real arguments
+            reason = (
+                _swap(module, on, None, planned.forward) or "only its first call can tell: see liger.report"
+            )
+        vars(module)[DECIDED] = {"fusions": reason}
+        for part in found.parts if reason is None else ():
+            if part.reason is not None:
+                vars(module.get_submodule(part.path)).setdefault(DECIDED, {}).setdefault(part.op, part.reason)
+
+
+def _protect_inputs(model: nn.Module) -> None:
+    """Our norm's backward reads its input, where the model's own may have kept a copy in fp32."""
+    for module in model.modules():
+        norms = [child for child in module.children() if swaps.swap_of(child) is norm.forward]
+        if norms and updates_in_place(type(module).forward):
+            for child in norms:
+                vars(child)[norm.COPIES_INPUT] = True
 
 
 def apply(
@@ -152,7 +131,7 @@ def apply(
 
     Only this model changes, and its `state_dict` does not. A second call replaces the first.
     `cross_entropy` serves the loss whenever real logits exist, as in evaluation.
-    `fusions` joins swapped norms with the residual adds, projections and rotations beside them.
+    `fusions` plans each layer: its swapped ops, projections, adapters and checkpointing then run as one.
     `tiled_mlp` makes the swapped MLPs keep only their input, at the price of recomputing.
     `scratch_bytes` and `skip_ignored` are those of `linear_cross_entropy`, for the fused head.
     """
@@ -166,21 +145,25 @@ def apply(
     checks.one_of("skip_ignored", skip_ignored, (None, True, False))
 
     revert(model)
-    seen: dict[Any, Any] = {}
-    entries = [
-        Entry(op, name, type(module).__name__, reason)
-        for name, module in model.named_modules()
-        for op, reason in _visit(module, on, for_head, seen)
-    ]
+    forget_shared()
+    for module in model.modules():
+        if decided := dict(_visit(module, on, for_head)):
+            vars(module)[DECIDED] = decided
+    _protect_inputs(model)
+    _plan_layers(model, on["fusions"])
     swaps.hold(model)
-    swapped = tuple(entry for entry in entries if entry.reason is None)
-    return Report(_backend(model), swapped, tuple(entry for entry in entries if entry.reason is not None))
+    return report_of(
+        model,
+        (
+            Entry(op, name, type(module).__name__, reason)
+            for name, module in model.named_modules()
+            for op, reason in vars(module).get(DECIDED, {}).items()
+        ),
+    )
 
 
 def revert(model: nn.Module) -> None:
     """Undo `apply`. A model that it has not seen stays as it is."""
     check_model(model)
     for module in model.modules():
-        swaps.undo(module)
-        for name in [name for name in vars(module) if name.startswith("_liger_")]:
-            del vars(module)[name]
+        swaps.strip(module)

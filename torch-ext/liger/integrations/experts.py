@@ -6,47 +6,55 @@ import inspect
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from ..core import activity
+from ..core.modules import is_defined_in
+from ..core.torch_private import untraced
 from ..recognition import experts as known_experts
-from ..recognition.verdict import verdict
-from .swaps import foreign_forward
+from .transformers_private import experts_back_end
 
+_HOME = "transformers.integrations.moe"
 #: transformers' own ways to the same result. Any other back end was the user's choice.
 _REPLACEABLE = (None, "eager", "auto", "batched_mm", "grouped_mm", "liger")
 
 
-def reason_to_leave(module: Any) -> str | None:
-    """Why `apply` may not put our `forward` in the place of the class's."""
-    if getattr(type(module).forward, "__globals__", {}).get("__name__") != "transformers.integrations.moe":
-        return "its forward does more than call a back end"
-    chosen = module.config._experts_implementation
-    return None if chosen in _REPLACEABLE else f"its back end is {chosen!r}"
+def is_chosen_by_name(module: Any) -> bool:
+    return experts_back_end(module) == "liger"
 
 
-def _parameters(module: Any, recipe: Any) -> list[Any] | str:
-    changed = "_apply_gate" in vars(module) or any(
-        foreign_forward(getattr(module, name)) for name, _ in recipe.skipped
-    )
-    return "its gate has been replaced" if changed and recipe.activation else recipe.parameters(module)
+def recipe_of(module: Any) -> known_experts.Recipe | str:
+    """Or why our `forward` may not take the place of the class's."""
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    chosen = experts_back_end(module)
+    if chosen != "liger":
+        if not is_defined_in(type(module).forward, _HOME, "forward"):
+            return "its forward does more than call a back end"
+        function = ALL_EXPERTS_FUNCTIONS.get(chosen)
+        if chosen not in _REPLACEABLE or not (
+            function is None or is_defined_in(function, _HOME, f"{chosen}_experts_forward")
+        ):
+            return f"its back end is {chosen!r}" + " and has been replaced" * (chosen in _REPLACEABLE)
+    return known_experts.recipe_of(module)
+
+
+def _decide(module: Any) -> known_experts.Recipe | str:
+    found = recipe_of(module)
+    if not isinstance(found, str) and isinstance(reason := found.parameters(module), str):
+        found = reason
+        warnings.warn(f"liger leaves this call to {type(module).__name__}: {reason}", stacklevel=2)
+    activity.record(module, "experts", found if isinstance(found, str) else None)
+    return found
 
 
 def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
     """The back end, which `apply` also gives to single modules as their `forward`."""
-    chosen, recipe, stock = (
-        self.config._experts_implementation,
-        verdict(self, known_experts.recognise),
-        type(self).forward,
-    )
-    if chosen in _REPLACEABLE and not isinstance(recipe, str):
-        parameters = _parameters(self, recipe)
-        if not isinstance(parameters, str):
-            names = list(inspect.signature(stock).parameters)[1 + len(args) : 4] if kwargs else ()
-            return recipe.run(self, parameters, *args, *(kwargs[name] for name in names))
-        if not torch.compiler.is_compiling():
-            warnings.warn(f"liger leaves this call to {type(self).__name__}: {parameters}", stacklevel=2)
-    if chosen != "liger":
+    recipe, stock = untraced(_decide, self), type(self).forward
+    if not isinstance(recipe, str):
+        names = list(inspect.signature(stock).parameters)[1 + len(args) : 4] if kwargs else ()
+        return recipe.run(self, recipe.parameters(self), *args, *(kwargs[name] for name in names))  # type: ignore[arg-type]
+    if not is_chosen_by_name(self):
         return stock(self, *args, **kwargs)
     from transformers.integrations.moe import grouped_mm_experts_forward
 

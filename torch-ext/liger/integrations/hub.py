@@ -11,8 +11,9 @@ from torch import nn
 
 from .. import layers
 from ..recognition import causal_loss, gated_norm, glu, norm, rope
-from ..recognition.verdict import verdict
-from .apply import check_model
+from ..recognition.verdict import confirm
+from .loader_private import function_layers
+from .report import check_model
 from .swaps import foreign_forward
 
 _DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
@@ -31,12 +32,12 @@ _LAYERS: dict[str, type[nn.Module]] = {
 
 #: Our layer's `forward` -> what confirms the one that it replaces.
 _CONFIRMED_BY: dict[Any, Any] = {
-    layers.LigerRMSNorm.forward: norm.recognise,
-    layers.LigerRMSNormGated.forward: gated_norm.recognise,
-    layers.liger_rotary_pos_emb_layer.forward: rope.recognise,
-    layers.LigerSwiGLUMLP.forward: glu.recognise,
-    layers.LigerTiledSwiGLUMLP.forward: glu.recognise,
-    layers.LigerForCausalLMLossLayer.forward: causal_loss.recognise,
+    layers.LigerRMSNorm.forward: norm.recipe_of,
+    layers.LigerRMSNormGated.forward: gated_norm.recipe_of,
+    layers.liger_rotary_pos_emb_layer.forward: rope.recipe_of,
+    layers.LigerSwiGLUMLP.forward: glu.recipe_of,
+    layers.LigerTiledSwiGLUMLP.forward: glu.recipe_of,
+    layers.LigerForCausalLMLossLayer.forward: causal_loss.recipe_of,
 }
 
 
@@ -83,7 +84,7 @@ def _named_layers(model: nn.Module) -> list[Any]:
     return [
         layer
         for module in model.modules()
-        for layer in (module, *getattr(module, "_kernel_funcs", {}).values())
+        for layer in (module, *function_layers(module))
         if hasattr(layer, "kernel_layer_name")
     ]
 
@@ -114,7 +115,7 @@ def kernelize(model: nn.Module) -> nn.Module:
     named = _named_layers(model)
     if chosen.keys().isdisjoint(layer.kernel_layer_name for layer in named):
         raise ValueError(f"model has no layer named {', '.join(chosen)}. liger.apply(model) needs no names.")
-    for layer in named:  # now, so that a warning comes here and no compiled region differs by it
+    for layer in named:  # now, so that a warning comes here
         forward = getattr(chosen.get(layer.kernel_layer_name), "forward", None)
         if forward is not None and foreign_forward(layer):
             name = type(layer).__name__
@@ -122,7 +123,7 @@ def kernelize(model: nn.Module) -> nn.Module:
                 f"liger.kernelize drops the forward that a {name} was given; apply keeps it", stacklevel=2
             )
         if forward in _CONFIRMED_BY:
-            verdict(layer, _CONFIRMED_BY[forward])
+            confirm(layer, _CONFIRMED_BY[forward])
 
     # The loader logs every name that it cannot find, so the others get empty entries.
     others: dict[str, Any] = {layer.kernel_layer_name: {} for layer in named}

@@ -1,10 +1,23 @@
-"""What `apply` did."""
+"""What `apply` has swapped, and what really ran in the last step."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from ..core import activity
+from ..core.dispatch import uses_triton
+from .loader_private import function_layers
+
+#: Where a module keeps what `apply` has decided for it: each op, and why it was left.
+DECIDED = "_liger_decided"
+#: A norm or an MLP that has changed since `apply` may be noted as the other of its pair.
+_ONE_SWAP = {"layer_norm": "rms_norm", "geglu": "swiglu"}
 
 
 class Entry(NamedTuple):
@@ -32,3 +45,57 @@ class Report:
         return "\n".join(lines)
 
     __repr__ = __str__
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
+
+
+def report_of(model: nn.Module, entries: Iterable[Entry]) -> Report:
+    device, entries = next(model.parameters(), torch.empty(0)).device, list(entries)
+    if not uses_triton(device):
+        backend = f"plain PyTorch ({device.type})"
+    else:
+        backend = "Triton's interpreter (cpu)" if device.type == "cpu" else f"Triton ({device.type})"
+    return Report(
+        backend,
+        tuple(e for e in entries if e.reason is None),
+        tuple(e for e in entries if e.reason is not None),
+    )
+
+
+def _noted(model: nn.Module) -> Iterator[tuple[nn.Module, str, activity.Outcome]]:
+    """The loader's rotary layer is no child: it sits in a dictionary of its attention module."""
+    for module in model.modules():
+        for owner in (module, *function_layers(module)):
+            for op, outcome in activity.outcomes_of(owner).items():
+                yield module, op, outcome
+
+
+def report(model_or_trainer: Any) -> Report:
+    """What ran on our ops in the model's last step, as `swapped`, and why the rest did not, as `left`.
+
+    A step is all the calls up to a backward pass. An evaluation since then does not count, unless there has
+    been no training. A trainer stands for its `model`.
+    """
+    model = model_or_trainer
+    model = model if isinstance(model, nn.Module) else getattr(model, "model", model)
+    check_model(model)
+    noted = list(_noted(model))
+    last = max(((outcome.training, outcome.step) for _, _, outcome in noted), default=None)
+    ran: dict[nn.Module, dict[str, tuple[str, str | None]]] = {}
+    for module, op, outcome in noted:
+        if (outcome.training, outcome.step) == last:
+            ran.setdefault(module, {})[_ONE_SWAP.get(op, op)] = op, outcome.reason
+            for part in outcome.parts:
+                child = dict(module.named_modules()).get(part.path, module)
+                ran.setdefault(child, {})[_ONE_SWAP.get(part.op, part.op)] = part.op, part.reason
+
+    idle = "it has not run yet" if last is None else "it was not called in the last step"
+    entries = []
+    for name, module in model.named_modules():
+        decided = vars(module).get(DECIDED, {}).items()
+        found = {_ONE_SWAP.get(op, op): (op, reason or idle) for op, reason in decided} | ran.get(module, {})
+        entries += [Entry(op, name, type(module).__name__, reason) for op, reason in found.values()]
+    return report_of(model, entries)

@@ -1,120 +1,93 @@
-"""Replaces attributes of single modules, reversibly.
+"""Replaces attributes of single modules, reversibly. No class and no Python module is ever changed.
 
-Everything is kept on the module itself, and functions are bound as methods, so a `deepcopy` of a
-model is swapped too and refers to itself. No class is ever changed.
+Everything is kept on the module itself, under names that start with `_liger_`, and functions are bound as
+methods. A `deepcopy` is swapped too and refers to itself; any other copy, and a pickle, is the stock module.
 """
 
 from __future__ import annotations
 
 import copy
-import sys
+import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from types import MethodType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from .. import layers
-from ..core.modules import can_skip
-from ..core.torch_private import saving_is_hooked
-from ..ops.norm.op import Norm
-from ..recognition.verdict import VERDICT
+from ..core import activity
+from ..core.modules import foreign_forward, forward_slot, own_forward
+from ..core.torch_private import REPLICATE
+
+__all__ = ["foreign_forward", "own_forward"]
 
 _RECORD = "_liger_swaps"
+#: transformers' methods that kernelize again, which resets the `forward` of every module with a layer name.
+_KERNELIZING = ("set_use_kernels", "reset_kernels")
 
 
-class _Record(dict):
-    """name -> (what the instance held before, or None; what it holds now)"""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Record:
-        return _Record(copy.deepcopy(dict(self), memo))
-
-    def __reduce__(self) -> Any:
-        # pickle stores a bound method by its name, so what comes back is the class's own.
-        warnings.warn("liger's swaps are not pickled: call liger.apply on the loaded model", stacklevel=1)
-        return _Record, ()
+class _Swap(NamedTuple):
+    before: Any  # what the instance held, or None
+    ours: MethodType
 
 
 class Note(SimpleNamespace):
-    """What a swap keeps on its module. It may hold functions that have no name to be pickled by."""
+    """What a swap keeps on its module and no copy needs."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Note:
-        return self
-
-    def __reduce__(self) -> Any:
-        return Note, (), {"forward": None, "names": ()}
+    def __deepcopy__(self, memo: dict[int, Any]) -> None:
+        return None
 
 
 def _slot(module: nn.Module, name: str) -> str:
-    # accelerate's hook takes `forward` for itself, and calls `_old_forward`.
-    return "_old_forward" if name == "forward" and "_old_forward" in vars(module) else name
+    return forward_slot(module) if name == "forward" else name
 
 
 def put(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Bind `function` to the module as `name`."""
     state, slot = vars(module), _slot(module, name)
-    ours = MethodType(function, module)
-    record = state.setdefault(_RECORD, _Record())
-    record[name] = (state.get(slot), ours)
-    state[slot] = ours
-    if "_replicate_for_data_parallel" not in record:
-        put(module, "_replicate_for_data_parallel", _replicate_for_data_parallel)
+    record = state.setdefault(_RECORD, {})
+    record[name] = _Swap(state.get(slot), MethodType(function, module))
+    state[slot] = record[name].ours
+    for copying, ours in (
+        (REPLICATE, _replicate),
+        ("__getstate__", _stock_state),
+        ("__deepcopy__", _deepcopy),
+    ):
+        if copying not in record:
+            put(module, copying, ours)
 
 
-def _replicate_for_data_parallel(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies attributes as they are, so ours would stay bound to the original."""
-    replica = type(module)._replicate_for_data_parallel(module)
-    state = vars(replica)
-    for name, (_, ours) in state.pop(_RECORD).items():
-        if state.get(name) == ours:
-            state[name] = MethodType(ours.__func__, replica)
-    return replica
+@functools.lru_cache(1024)
+def _as_forward(function: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Someone may have wrapped this, and go on calling it after `revert`.
+        return (function if holds(self, "forward") else type(self).forward)(self, *args, **kwargs)
+
+    # Libraries read the signature. No `__wrapped__`: accelerate would unwrap past us.
+    vars(forward).update(__signature__=inspect.signature(stock), swap=function)
+    return forward
+
+
+def put_forward(module: nn.Module, function: Callable[..., Any]) -> None:
+    put(module, "forward", _as_forward(function, type(module).forward))
+
+
+def swap_of(module: nn.Module) -> Any:
+    """The function that `put_forward` has put there, if a call of the module leads straight to it."""
+    state = vars(module)
+    record = state.get(_RECORD)
+    if record and "forward" in record and state.get("forward") == record["forward"].ours:
+        return getattr(state["forward"].__func__, "swap", None)
+    return None
 
 
 def holds(module: nn.Module, name: str) -> bool:
-    return name in vars(module).get(_RECORD, ())
+    return name in getattr(module, _RECORD, ())
 
 
-def own_forward(module: nn.Module) -> Any:
-    """The `forward` that this one module was given, as a plain function if it is a method; or None."""
-    own = vars(module).get(_slot(module, "forward"))
-    function = getattr(own, "__func__", own)
-    return None if function is type(module).forward else function
-
-
-def foreign_forward(module: nn.Module) -> bool:
-    """Whether the module has a `forward` of its own that is neither ours nor another Hub kernel's."""
-    function = own_forward(module)
-    # By identity first: torch 2.11's compiler misreads a method's `__module__`.
-    if function is None or (
-        holds(module, "forward") and function is vars(module)[_RECORD]["forward"][1].__func__
-    ):
-        return False
-    loader = sys.modules.get("kernels")
-    packages = [
-        __name__,
-        *(kernel.module.__name__ for kernel in (loader.get_loaded_kernels() if loader else ())),
-    ]
-    return str(getattr(function, "__module__", "")).split(".")[0] not in {p.split(".")[0] for p in packages}
-
-
-def fusable_norm(module: Any) -> Norm | None:
-    """What a module computes, if it is a norm on our op whose call nothing would miss.
-
-    Not under a checkpoint: its replay must save what the first pass saved, whatever hooks came or went.
-    """
-    if not isinstance(module, nn.Module) or not can_skip(module) or saving_is_hooked():
-        return None
-    if _slot(module, "forward") != "forward" or own_forward(module) is not layers.LigerRMSNorm.forward:
-        return None
-    recipe: Any = getattr(module, VERDICT, "")
-    return None if isinstance(recipe, str) else recipe.of(module)
-
-
-def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:
-    """Put back what the module held. Returns the functions that were taken off it, by name."""
-    state, taken = vars(module), {}
+def _undo(module: nn.Module, state: dict[str, Any]) -> dict[str, Callable[..., Any]]:
+    taken = {}
     for name, (before, ours) in state.pop(_RECORD, {}).items():
         slot = _slot(module, name)
         if state.get(slot) != ours:  # replaced or wrapped since: that is not ours to remove
@@ -127,23 +100,67 @@ def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:
     return taken
 
 
-def set_use_kernels(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Stands in for transformers' method, which `train()` and `eval()` call to kernelize again.
+def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    """Put back what the module held. Returns the functions that were taken off it, by name."""
+    return _undo(module, vars(module))
 
-    That resets the `forward` of every module with a layer name, so ours are put back after it.
-    """
-    tagged = [module for module in model.modules() if hasattr(type(module), "kernel_layer_name")]
-    taken = [undo(module) for module in tagged]
-    try:
-        return type(model).set_use_kernels(model, *args, **kwargs)  # type: ignore[attr-defined]
-    finally:
-        for module, functions in zip(tagged, taken):
-            for name, function in functions.items():
-                put(module, name, function)
+
+def _strip(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    _undo(module, state)
+    for name in [name for name in state if name.startswith("_liger_")]:
+        del state[name]
+    return state
+
+
+def strip(module: nn.Module) -> None:
+    """Leave nothing of ours on the module."""
+    _strip(module, vars(module))
+    activity.forget(module)
+
+
+def _stock_state(module: nn.Module) -> dict[str, Any]:
+    warnings.warn(
+        "liger's swaps are not pickled, nor kept by copy.copy: call liger.apply on the result", stacklevel=1
+    )
+    return _strip(module, dict(type(module).__getstate__(module)))
+
+
+def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    cls: Any = type(module)
+    if hasattr(cls, "__deepcopy__"):
+        return cls.__deepcopy__(module, memo)
+    twin = memo[id(module)] = cls.__new__(cls)
+    twin.__setstate__(copy.deepcopy(cls.__getstate__(module), memo))
+    return twin
+
+
+def _replicate(module: nn.Module) -> nn.Module:
+    """`nn.DataParallel` copies attributes as they are, so ours would stay bound to the original."""
+    replica = getattr(type(module), REPLICATE)(module)
+    for name, function in undo(replica).items():
+        if not holds(replica, name):
+            put(replica, name, function)
+    return replica
+
+
+def _outlasting(method: str) -> Callable[..., Any]:
+    def kernelize(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        tagged = [module for module in model.modules() if hasattr(type(module), "kernel_layer_name")]
+        taken = [undo(module) for module in tagged]
+        try:
+            return getattr(type(model), method)(model, *args, **kwargs)
+        finally:
+            for module, functions in zip(tagged, taken):
+                for name, function in functions.items():
+                    if not holds(module, name):
+                        put(module, name, function)
+
+    return kernelize
 
 
 def hold(model: nn.Module) -> None:
-    """Make the swaps inside `model` outlast transformers' own kernelizing."""
+    """Make the swaps inside `model` outlast transformers' own kernelizing, and its undoing."""
     for module in model.modules():
-        if hasattr(type(module), "set_use_kernels") and not holds(module, "set_use_kernels"):
-            put(module, "set_use_kernels", set_use_kernels)
+        for method in _KERNELIZING:
+            if hasattr(type(module), method) and not holds(module, method):
+                put(module, method, _outlasting(method))

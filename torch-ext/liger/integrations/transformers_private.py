@@ -12,6 +12,7 @@ from typing import Any
 import torch.nn.functional as F
 
 from ..core.modules import is_defined_in
+from ..core.torch_private import hooks_of
 
 # The loss
 
@@ -47,3 +48,30 @@ def causal_loss_chain(function: Any) -> tuple[Any, ...] | str:
 
 #: Where the hooks and the wrappers of its tensor parallelism are defined.
 TENSOR_PARALLEL = "transformers.distributed.tensor_parallel."
+
+
+# Layers
+
+
+def experts_back_end(module: Any) -> str | None:
+    return module.config._experts_implementation
+
+
+def only_idle_output_hooks(module: Any) -> bool:
+    """Whether its hooks are all those that collect outputs such as `attentions`, and this pass wants none.
+
+    They stay for good once any output has been asked for, as a router's loss does in every step.
+    """
+    forward_hooks, *others = hooks_of(module)
+    capturing = sys.modules.get(_CAPTURING)
+    if any(others) or capturing is None:
+        return False
+    collecting = capturing._active_collector.get() or ()
+    return all(
+        is_defined_in(hook, _CAPTURING, "output_capturing_hook")
+        and hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collecting
+        for hook in forward_hooks.values()
+    )
+
+
+_CAPTURING = "transformers.utils.output_capturing"

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..blocks.mlp import projected_glu
 from ..ops.experts.op import experts
-from ..ops.glu.op import projected_glu
 from .glu import check_silu
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..blocks.mlp import projected_glu
 from ..blocks.tiled import tiled
 from ..core import checks
-from ..ops.glu.op import projected_glu
 
 
 def check_silu(config: Any) -> None:

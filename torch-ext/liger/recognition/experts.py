@@ -10,31 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from ..core.autograd import autocast_dtype
-from ..core.modules import has_hooks, is_plain
+from ..core.modules import is_plain
+from ..core.torch_private import buffers_of, parameters_of
 from ..ops.experts.op import mixture
 from ..ops.experts.reference import Gate
-from . import probe
+from . import glu, probe
+from .guards import Guard
+from .verdict import verdict
+
+_OPERATIONS = glu.ACTIVATIONS | {"clamp", "relu"}
 
 
 class Recipe(NamedTuple):
-    activation: str | None  # None for a gate that is not one of ours, which is then called
-    layout: str
-    limit: str | None  # this and `alpha` name attributes, whose values are read at each call
-    late: bool
-    alpha: str | None
-    lift: float
-    skipped: tuple[tuple[str, type], ...] = ()
-
-    def gate(self, module: nn.Module) -> Gate:
-        limit = math.inf if self.limit is None else float(getattr(module, self.limit))
-        alpha = 1.0 if self.alpha is None else float(getattr(module, self.alpha))
-        return Gate(self.activation or "identity", self.layout, limit, self.late, alpha, self.lift)
+    gate: Gate
+    calls_gate: bool  # for a gate that is not one of ours
 
     def parameters(self, module: Any) -> list[Any] | str:
         """The two weights and their biases, or why this call is not ours."""
-        for name, cls in self.skipped:
-            if type(getattr(module, name)) is not cls or has_hooks(getattr(module, name)):
-                return f"its {name} has a hook or has been exchanged"
         found = [getattr(module, name) for name in _names(module)]
         for t in found:
             if not is_plain(t):
@@ -46,8 +38,8 @@ class Recipe(NamedTuple):
         """The recognised module, on our op. transformers' own back ends cast x to the weights' dtype too."""
         if autocast_dtype(x) is None and x.dtype != parameters[0].dtype:
             return self.run(module, parameters, x.to(parameters[0].dtype), index, weights).to(x.dtype)
-        own = None if self.activation else _gate_of(module)
-        rest: Any = (*parameters, self.gate(module), own)
+        own = _gate_of(module) if self.calls_gate else None
+        rest: Any = (*parameters, self.gate, own)
         if not getattr(module, "has_post_expert_norm", False):
             return mixture(x, index, weights, *rest)
         # The norm needs each pair's result by itself.
@@ -72,29 +64,44 @@ def is_candidate(module: nn.Module) -> bool:
     return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed"))
 
 
-def recognise(module: Any) -> Recipe | str:
-    held = itertools.chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
-    for name in (name for name, _ in held if "proj" in name and name not in _names(module)):
-        return f"it holds {name} beside its projections"
-    found = probe.isolated(lambda generator: _probe(module, generator))
-    called = Recipe(None, "halves" if module.has_gate else "ungated", None, False, None, 0.0)
-    return called if isinstance(found, str) else found
+def _guard(module: Any) -> Guard:
+    gate = "_apply_gate" if module.has_gate else "act_fn"
+    return Guard(module, (gate, "has_gate", "has_bias"), lambda path: path.split(".")[0] == "act_fn")
 
 
-def _probe(module: Any, generator: torch.Generator) -> Recipe | str:
-    twin: Any = probe.specimen(module)
-    x = probe.rows_of_every_size(generator, 64).flatten(0, 1).requires_grad_()
+def recognise(module: Any, _: Guard | None = None) -> Gate | str:
     if any(name.startswith("act_fn.") for name, _ in module.named_parameters()):
         return "its activation is trained"
-    expected = probe.behaviour([_gate_of(twin)(x)], [x])
-    numbers = [name for name, value in vars(module).items() if type(value) in (int, float) and value > 0]
-    limits, alphas = ([None, *(name for name in numbers if word in name)] for word in ("limit", "alpha"))
-    skipped = tuple((name, type(child)) for name, child in module.named_children() if name == "act_fn")
-    for lift, late, alpha, layout, activation, limit in itertools.product(
-        (0.0, 1.0), (False, True), alphas, ("halves", "interleaved") if module.has_gate else ("ungated",),
-        ("silu", "gelu_tanh", "gelu", "relu_squared"), limits,
+    return probe.confirmed(lambda trial: _probe(module, trial), _OPERATIONS)
+
+
+def _probe(module: Any, trial: probe.Trial) -> Gate | str:
+    twin = trial.specimen(module)
+    x = trial.rows_of_every_size(64).view(-1, 64).requires_grad_()
+    expected = probe.behaviour([trial.run(twin, _gate_of(twin), [x])], [x])
+    bounds = {abs(bound) for bound in trial.constants.get("clamp", [math.inf])}
+    alphas = [1.0, *sorted(trial.constants.get("mul", ()))]
+    for limit, lift, late, alpha, layout, activation in itertools.product(
+        bounds if len(bounds) == 1 else (), (0.0, 1.0), (False, True), alphas,
+        ("halves", "interleaved") if module.has_gate else ("ungated",),
+        ("silu", "gelu_tanh", "gelu", "relu_squared"),
     ):  # fmt: skip
-        recipe = Recipe(activation, layout, limit, late, alpha, lift, skipped)
-        if probe.agree(expected, probe.behaviour([recipe.gate(twin)(x)], [x])):
-            return recipe
+        gate = Gate(activation, layout, float(limit), late, float(alpha), lift)
+        if probe.agree(expected, probe.behaviour([gate(x)], [x])):
+            agrees = probe.agree_in_16_bits(trial, twin, _gate_of(twin), gate, [x])
+            return gate if agrees else "its gate casts in a way that we do not have"
     return "its gate is not one of ours"
+
+
+def recipe_of(module: Any) -> Recipe | str:
+    """A gate that is not one of ours, or that has a hook, is called between our GEMMs."""
+    names = _names(module)
+    for name in itertools.chain(parameters_of(module), buffers_of(module)):
+        if "proj" in name and name not in names:
+            return f"it holds {name} beside its projections"
+    gate = verdict(module, recognise, _guard)
+    if isinstance(gate, str):
+        return Recipe(
+            Gate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0), True
+        )
+    return Recipe(gate, False)

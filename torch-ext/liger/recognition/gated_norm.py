@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from typing import Any, NamedTuple
@@ -9,11 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core import activity
+from ..core.torch_private import children_of, untraced
 from ..ops.glu import reference as reference_glu
 from ..ops.glu.op import promoting_glu
 from ..ops.norm import reference as reference_norm
 from ..ops.norm.op import rms_norm
 from . import norm, probe
+from .guards import Guard
+from .recorder import MOVES
+from .verdict import noted, verdict
+
+_OPERATIONS = norm.OPERATIONS | MOVES | {"silu", "sigmoid", "squeeze", "unsqueeze"}
 
 
 def _reference_norm(x: Tensor, weight: Tensor | None, eps: float, casting_mode: str) -> Tensor:
@@ -22,7 +30,7 @@ def _reference_norm(x: Tensor, weight: Tensor | None, eps: float, casting_mode: 
 
 
 class Recipe(NamedTuple):
-    eps: str
+    eps: float
     gate_first: bool
     groups: int  # of features that are normed apart
     promotes: bool  # the result has the promoted dtype of x and the weight, not that of x
@@ -31,7 +39,7 @@ class Recipe(NamedTuple):
         self, module: Any, x: Tensor, gate: Tensor, glu: Any = promoting_glu, rms: Any = rms_norm
     ) -> Tensor:
         """The recognised module, on our ops."""
-        weight, eps = module.weight, getattr(module, self.eps)
+        weight, eps = module.weight, self.eps
         y = glu(gate, x, "silu") if self.gate_first else x
         if self.groups == 1:
             y = rms(y, weight, eps, casting_mode="none" if self.promotes else "gemma")
@@ -45,28 +53,50 @@ def is_candidate(module: nn.Module) -> bool:
     return norm.is_candidate(module) and "gate" in inspect.signature(type(module).forward).parameters
 
 
-def recognise(module: nn.Module) -> Recipe | str:
+def recognise(module: nn.Module, _: Guard | None = None) -> Recipe | str:
     state = dict(itertools.chain(module.named_parameters(), module.named_buffers()))
-    names = norm.eps_names(module)
-    if module._modules or list(state) != ["weight"] or len(names) != 1 or probe.inputs(module) != 2:
-        return "it is not a weight and an eps, applied to an input and a gate"
-    return probe.isolated(lambda generator: _probe(module, names[0], norm.width(module), generator))
+    if children_of(module) or list(state) != ["weight"] or probe.inputs(module) != 2:
+        return "it is not a weight, applied to an input and a gate"
+    return probe.confirmed(lambda trial: _probe(module, norm.width(module), trial), _OPERATIONS)
 
 
-def _probe(module: nn.Module, eps: str, width: int, generator: torch.Generator) -> Recipe | str:
-    twin = probe.specimen(module)
-    x, gate = probe.rows_of_every_size(generator, width), 2 * probe.noise(generator, 2, 3, width)
-    weight = vars(twin)["weight"] = probe.noise(generator, width)
+def _probe(module: nn.Module, width: int, trial: probe.Trial) -> Recipe | str:
+    x, gate, weight = (
+        trial.rows_of_every_size(width),
+        2 * trial.noise(*trial.leading, width),
+        trial.noise(width),
+    )
     leaves = [t.requires_grad_() for t in (x, gate, weight)]
-    expected = probe.behaviour([twin(x, gate)], leaves)
-    promotes = twin(x.bfloat16(), gate.bfloat16()).dtype == torch.float32
+    twin = trial.holding(trial.specimen(module), weight=weight)
+    promotes = trial.run(twin, twin, [x.to(trial.half), gate.to(trial.half)]).dtype == torch.float32
+    expected = probe.behaviour([trial.run(twin, twin, [x, gate])], leaves)
 
     sizes = [n for n in vars(module).values() if type(n) is int and n > 0 and width % n == 0]
-    for groups, gate_first in itertools.product(
-        sorted({1, *sizes, *(width // n for n in sizes)}), (False, True)
-    ):
+    counts = sorted({1, *sizes, *(width // n for n in sizes)})
+    for eps, groups, gate_first in itertools.product(norm.epsilons(trial), counts, (False, True)):
         recipe = Recipe(eps, gate_first, groups, promotes)
-        ours = recipe.run(twin, x, gate, reference_glu.glu, _reference_norm)
-        if probe.agree(expected, probe.behaviour([ours], leaves)):
-            return recipe
+        ours = functools.partial(recipe.run, twin, glu=reference_glu.glu, rms=_reference_norm)
+        if probe.agree(expected, probe.behaviour([ours(x, gate)], leaves)):
+            agrees = probe.agree_in_16_bits(trial, twin, twin, ours, [x, gate])
+            return recipe if agrees else "it casts in a way that we do not have"
     return "it computes something other than an RMSNorm with a SiLU gate"
+
+
+def recipe_of(module: nn.Module) -> Recipe | str:
+    return verdict(module, recognise)
+
+
+def op_of(module: nn.Module, found: Recipe | str) -> str:
+    return "rms_norm"
+
+
+def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for a gated norm's own `forward`."""
+    recipe = untraced(noted, module, recipe_of, op_of)
+    if not isinstance(recipe, str):
+        inputs = [*args, *(value for name, value in kwargs.items() if name != "gate")]
+        inputs += [kwargs["gate"]] if "gate" in kwargs else []
+        if len(inputs) == 2 and inputs[1] is not None and inputs[0].shape == inputs[1].shape:
+            return recipe.run(module, *inputs)
+        activity.note(module, "rms_norm", "it was given no gate of its input's shape")
+    return type(module).forward(module, *args, **kwargs)

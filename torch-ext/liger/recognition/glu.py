@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
-from ..core.modules import has_hooks
-from ..ops import linear
+from ..blocks.mlp import projected_glu
+from ..blocks.tiled import tiled
+from ..core.torch_private import children_of, untraced
 from ..ops.glu import reference
-from ..ops.glu.op import projected_glu
 from . import probe
+from .guards import Guard
+from .verdict import noted, verdict
 
-#: Gate, up and down; or gate and up packed into one, and down.
-_PROJECTIONS = (
+ACTIVATIONS = probe.ARITHMETIC | {
+    *"silu gelu sigmoid tanh erf chunk split split_with_sizes tensor_split getitem".split()
+}
+#: Gate, up and down; or gate and up packed into one, and down. Under other names, their sizes tell.
+_USUAL_NAMES = (
     ("gate_proj", "up_proj", "down_proj"),
     ("w1", "w3", "w2"),
     ("gate_up_proj", "down_proj"),
     ("input_linear", "output_linear"),
+    ("Wi", "Wo"),
 )
 _WIDTH = 64
 
@@ -29,83 +34,107 @@ _WIDTH = 64
 class Recipe(NamedTuple):
     projections: tuple[str, ...]
     activation: str
-    factors: tuple[str | None, str | None]  # the attributes that multiply the gate and the result
-    skipped: tuple[tuple[str, type], ...]  # the children that our forward does not call
-    numbers: tuple[tuple[str, float], ...] = ()  # others that it or those children held, as a dropout's rate
-
-    def holds_for(self, module: nn.Module) -> bool:
-        """False once a skipped child has got a hook or is of another kind, or a number has changed."""
-        return all(
-            type(getattr(module, name)) is cls and not has_hooks(getattr(module, name))
-            for name, cls in self.skipped
-        ) and all(operator.attrgetter(path)(module) == value for path, value in self.numbers)
+    gate_factor: float = 1.0
+    output_factor: float = 1.0
 
     def run(self, module: nn.Module, x: Tensor, glu: Callable[..., Tensor] = projected_glu) -> Tensor:
         """The recognised module, on our op."""
-        x, ahead = linear.opened(x)
-        inner = [linear.call(module, name, x, ahead) for name in self.projections[:-1]]
+        inner = [getattr(module, name)(x) for name in self.projections[:-1]]
         gate, up = inner if len(inner) == 2 else (inner[0], None)
-        if self.factors[0] is not None:
+        if self.gate_factor != 1:
             gate, up = reference.halves(gate, up)
-            gate = gate * getattr(module, self.factors[0])
+            gate = gate * self.gate_factor
         y = glu(gate, up, self.activation, getattr(module, self.projections[-1]))
-        return y if self.factors[1] is None else y * getattr(module, self.factors[1])
-
-
-class _Mixer(nn.Module):
-    """Stands in for a projection, whatever that is: a Linear, an adapter or a quantised layer."""
-
-    def __init__(self, generator: torch.Generator, outputs: int) -> None:
-        super().__init__()
-        self.weight = probe.noise(generator, _WIDTH, outputs) / _WIDTH**0.5
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x @ self.weight
+        return y if self.output_factor == 1 else y * self.output_factor
 
 
 def _reference(gate: Tensor, up: Tensor | None, activation: str, down: nn.Module) -> Tensor:
     return down(reference.glu(gate, up, activation))
 
 
-def _projections(module: nn.Module) -> tuple[str, ...]:
-    return next((names for names in _PROJECTIONS if all(name in module._modules for name in names)), ())
+def _orders(module: nn.Module) -> list[tuple[str, ...]]:
+    """The ways in which its children may be gate, up and down."""
+    children = children_of(module)
+    named = [names for names in _USUAL_NAMES if all(name in children for name in names)]
+    sizes = {
+        n: (c.in_features, c.out_features)
+        for n, c in children.items()
+        if hasattr(c, "out_features") and hasattr(c, "in_features")
+    }
+    if named or len(sizes) not in (2, 3):
+        return named[:1]
+
+    def fits(names: tuple[str, ...]) -> bool:
+        inner, hidden = sizes[names[-1]]
+        before = (hidden, inner if len(names) == 3 else 2 * inner)
+        return inner > hidden and all(sizes[name] == before for name in names[:-1])
+
+    return list(filter(fits, itertools.permutations(sizes)))
 
 
 def is_candidate(module: nn.Module) -> bool:
-    return bool(_projections(module))
+    return bool(_orders(module))
 
 
-def recognise(module: nn.Module) -> Recipe | str:
-    names = _projections(module)
-    if not names:
-        return "it has no gate, up and down projections"
-    for name, _ in itertools.chain(module.named_parameters(), module.named_buffers()):
-        if name.split(".")[0] not in names:
-            return f"it holds {name} beside its projections"
-    if probe.inputs(module) != 1:
-        return "its forward takes more than one input"
-    return probe.isolated(lambda generator: _probe(module, names, generator))
+def _guard(module: nn.Module) -> Guard:
+    projections = {name for order in _orders(module) for name in order}
+    return Guard(module, follows=lambda path: path.split(".")[0] not in projections)
 
 
-def _probe(module: nn.Module, names: tuple[str, ...], generator: torch.Generator) -> Recipe | str:
+def recognise(module: nn.Module, _: Guard | None = None) -> Recipe | str:
+    found: Recipe | str = "it has no gate, up and down projections"
+    for names in _orders(module):
+        for name, _tensor in itertools.chain(module.named_parameters(), module.named_buffers()):
+            if name.split(".")[0] not in names:
+                return f"it holds {name} beside its projections"
+        if probe.inputs(module) != 1:
+            return "its forward takes more than one input"
+        found = probe.confirmed(functools.partial(_probe, module, names), ACTIVATIONS)
+        if not isinstance(found, str):
+            break
+    return found
+
+
+def _mixer(weight: Tensor, x: Tensor) -> Tensor:
+    """Stands in for a projection, whatever that is: a Linear, an adapter or a quantised layer."""
+    return x @ weight.to(x.dtype)
+
+
+def _probe(module: nn.Module, names: tuple[str, ...], trial: probe.Trial) -> Recipe | str:
     widths = (_WIDTH,) * 3 if len(names) == 3 else (2 * _WIDTH, _WIDTH)
-    twin = probe.specimen(module, **{name: _Mixer(generator, width) for name, width in zip(names, widths)})
-    x = probe.rows_of_every_size(generator, _WIDTH).requires_grad_()
-    expected = probe.behaviour([twin(x)], [x])
+    mixers = [functools.partial(_mixer, trial.noise(_WIDTH, width) / _WIDTH**0.5) for width in widths]
+    twin = trial.specimen(module, **dict(zip(names, mixers)))
+    x = trial.rows_of_every_size(_WIDTH).requires_grad_()
+    expected = probe.behaviour([trial.run(twin, twin, [x])], [x])
 
-    skipped = tuple((name, type(child)) for name, child in module.named_children() if name not in names)
-    numbers: list[Any] = [None, *(name for name, value in vars(module).items() if type(value) is float)]
-    for factors, activation in itertools.product(
-        itertools.product(numbers, repeat=2), ("silu", "gelu_tanh", "gelu")
-    ):
-        recipe = Recipe(names, activation, (factors[0], factors[1]), skipped)
-        if probe.agree(expected, probe.behaviour([recipe.run(twin, x, _reference)], [x])):
-            owners = {"": module, **{f"{name}.": getattr(module, name) for name, _ in skipped}}
-            held = {
-                prefix + name: value
-                for prefix, owner in owners.items()
-                for name, value in vars(owner).items()
-                if type(value) is float or (type(value) is int and value == 0)
-            }
-            return recipe._replace(numbers=tuple(item for item in held.items() if item[0] not in factors))
+    factors = [1.0, *sorted(trial.constants.get("mul", ()))]
+    for gate, output, activation in itertools.product(factors, factors, ("silu", "gelu_tanh", "gelu")):
+        recipe = Recipe(names, activation, float(gate), float(output))
+        ours = functools.partial(recipe.run, twin, glu=_reference)
+        if probe.agree(expected, probe.behaviour([ours(x)], [x])):
+            agrees = probe.agree_in_16_bits(trial, twin, twin, ours, [x])
+            return recipe if agrees else "it casts in a way that we do not have"
     return "it computes something other than SwiGLU or GeGLU"
+
+
+def recipe_of(module: nn.Module) -> Recipe | str:
+    return verdict(module, recognise, _guard)
+
+
+def op_of(module: nn.Module, found: Recipe | str) -> str:
+    return "swiglu" if isinstance(found, str) or found.activation == "silu" else "geglu"
+
+
+def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for a gated MLP's own `forward`, whatever that calls its input."""
+    recipe = untraced(noted, module, recipe_of, op_of)
+    if isinstance(recipe, str) or len(args) + len(kwargs) != 1:
+        return type(module).forward(module, *args, **kwargs)
+    return recipe.run(module, *args, *kwargs.values())
+
+
+def tiled_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    recipe = untraced(noted, module, recipe_of, op_of)
+    if isinstance(recipe, str) or len(args) + len(kwargs) != 1:
+        return type(module).forward(module, *args, **kwargs)
+    return tiled(recipe.run, module, (*args, *kwargs.values())[0], trusts_hooks=False)

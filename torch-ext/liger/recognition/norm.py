@@ -2,66 +2,34 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from ..blocks.norms import NormRecipe
+from ..core import activity
+from ..core.torch_private import children_of, untraced
 from ..ops.norm import reference
-from ..ops.norm.op import CASTING_MODES, Norm, norm
+from ..ops.norm.op import CASTING_MODES, norm
 from . import probe
+from .guards import Guard, shape_of
+from .verdict import noted, verdict
 
-_DTYPES = (
-    (torch.bfloat16, torch.bfloat16),
-    (torch.bfloat16, torch.float32),
-    (torch.float32, torch.bfloat16),
-)
-#: Tried for a module that has its eps in its code.
-_USUAL_EPS = (1e-5, 1e-6)
-
-
-class Recipe(NamedTuple):
-    eps: str | float  # an attribute's name, whose value is read at each call; or the constant
-    offset: int
-    center: bool
-    casting_mode: str = "none"
-    rounds_offset: bool = False  # it adds the offset in the weight's dtype, which in bf16 is another weight
-    follows_autocast: bool = False  # it returns what `F.layer_norm` returns, which autocast widens on a GPU
-
-    def _arguments(self, module: nn.Module) -> tuple[Any, Any, float, int, bool]:
-        weight, bias = _vectors(module)
-        eps = getattr(module, self.eps) if isinstance(self.eps, str) else self.eps
-        if self.rounds_offset:
-            return self.offset + weight, bias, eps, 0, self.center
-        return weight, bias, eps, self.offset, self.center
-
-    def of(self, module: nn.Module) -> Norm:
-        return Norm(*self._arguments(module), self.casting_mode, self.follows_autocast)
-
-    def run(self, module: nn.Module, x: Tensor) -> Tensor:
-        """The recognised module, on our op."""
-        return norm(x, self.of(module))
-
-    def reference(self, module: nn.Module, x: Tensor) -> Tensor:
-        weight, bias, *numbers = self._arguments(module)
-        s = reference.NormSettings(*reference.rounding(x.dtype, weight, self.casting_mode), *numbers)  # type: ignore[arg-type]
-        return reference.norm(x, weight, bias, s)
+OPERATIONS = probe.ARITHMETIC | {
+    *"mean sum var std norm linalg_vector_norm sqrt rsqrt reciprocal layer_norm rms_norm".split()
+}
+#: Set on a norm whose caller may change the input in place afterwards, which backward would need.
+COPIES_INPUT = "_liger_copies_input"
 
 
-def _vectors(module: nn.Module) -> tuple[Any, Any]:
+def vectors(module: nn.Module) -> tuple[Any, Any]:
     return getattr(module, "weight", None), getattr(module, "bias", None)
 
 
-def eps_names(module: nn.Module) -> list[str]:
-    return [name for name, value in vars(module).items() if "eps" in name and isinstance(value, float)]
-
-
 def _shape(module: nn.Module) -> Any:
-    shapes = [probe.shape(v) for v in _vectors(module) if v is not None]
+    shapes = [shape_of(v) for v in vectors(module) if v is not None]
     return shapes[0] if shapes else getattr(module, "normalized_shape", (96,))
 
 
@@ -70,16 +38,22 @@ def width(module: nn.Module) -> int:
 
 
 def is_candidate(module: nn.Module) -> bool:
-    if module._modules:
-        return type(module).__name__.endswith(("RMSNorm", "LayerNorm"))
-    return (
-        "RMSNorm" in type(module).__name__ or "LayerNorm" in type(module).__name__ or bool(eps_names(module))
-    )
+    name = type(module).__name__
+    if children_of(module):
+        return name.endswith(("RMSNorm", "LayerNorm"))
+    has_eps = any("eps" in key and isinstance(value, float) for key, value in vars(module).items())
+    return "RMSNorm" in name or "LayerNorm" in name or has_eps
 
 
-def recognise(module: nn.Module) -> Recipe | str:
+def epsilons(trial: probe.Trial) -> list[float]:
+    """The numbers in the last run that may have been eps."""
+    added = (trial.constants.get(name, ()) for name in ("add", "layer_norm", "rms_norm", "group_norm"))
+    return sorted({number for numbers in added for number in numbers if 0 <= number < 1}) or [0.0]
+
+
+def recognise(module: nn.Module, _: Guard | None = None) -> NormRecipe | str:
     state = [name for name, _ in itertools.chain(module.named_parameters(), module.named_buffers())]
-    others = [name for name in (*state, *module._modules) if name not in ("weight", "bias")]
+    others = [name for name in (*state, *children_of(module)) if name not in ("weight", "bias")]
     if others:
         return f"it holds {others[0]} beside a weight and a bias"
     shape = _shape(module)
@@ -87,51 +61,80 @@ def recognise(module: nn.Module) -> Recipe | str:
         return f"it norms over the shape {shape}, not over the last dimension"
     if probe.inputs(module) != 1:
         return "its forward takes more than one input"
-    if len(eps_names(module)) > 1:
-        return "it has more than one eps attribute"
-    return probe.isolated(lambda generator: _probe(module, generator))
+    return probe.confirmed(lambda trial: _probe(module, trial), OPERATIONS)
 
 
-class _LastLayerNorm(TorchFunctionMode):
-    result = None
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
-        self.result = result if function is F.layer_norm and torch.is_autocast_enabled("cpu") else None
-        return result
+def _reference(recipe: NormRecipe, twin: nn.Module, x: Tensor) -> Tensor:
+    n = recipe.of(*vectors(twin), x.dtype)
+    return reference.norm(x, n.weight, n.bias, n.settings(x, x.dtype))
 
 
-def _probe(module: nn.Module, generator: torch.Generator) -> Recipe | str:
-    twin = probe.specimen(module)
-    x = probe.rows_of_every_size(generator, width(module))
-    vectors = [None if v is None else probe.noise(generator, width(module)) for v in _vectors(module)]
-    leaves = [t.requires_grad_() for t in (x, *vectors) if t is not None]
+def _probe(module: nn.Module, trial: probe.Trial) -> NormRecipe | str:
+    twin = trial.specimen(module)
+    x = trial.rows_of_every_size(width(module))
+    weight, bias = (None if v is None else trial.noise(width(module)) for v in vectors(module))
+    leaves = [t.requires_grad_() for t in (x, weight, bias) if t is not None]
 
     def holding(dtype: torch.dtype) -> nn.Module:
-        vars(twin).update(zip(("weight", "bias"), (None if v is None else v.to(dtype) for v in vectors)))
-        return twin
+        weights = {"weight": weight, "bias": bias}
+        return trial.holding(twin, **{name: v if v is None else v.to(dtype) for name, v in weights.items()})
 
-    expected = probe.behaviour([holding(torch.float32)(x)], leaves)
-    epsilons: Any = eps_names(module) or _USUAL_EPS
-    for eps, offset, center in itertools.product(epsilons, (0, 1), (False, True)):
-        recipe = Recipe(eps, offset, center)
-        if probe.agree(expected, probe.behaviour([recipe.reference(twin, x)], leaves)):
+    def theirs(x: Tensor, dtype: torch.dtype, cast: bool = False) -> Tensor:
+        return trial.run(holding(dtype), twin, [x], cast)
+
+    expected = probe.behaviour([theirs(x, torch.float32)], leaves)
+    for eps, offset, center in itertools.product([*epsilons(trial), None], (0, 1), (False, True)):
+        recipe = NormRecipe(eps, offset, center)
+        if probe.agree(expected, probe.behaviour([_reference(recipe, twin, x)], leaves)):
             break
     else:
         return "it computes something other than an RMSNorm or a LayerNorm"
-
-    with torch.autocast("cpu", torch.bfloat16), _LastLayerNorm() as last:
-        y = twin(x)
-    if y.dtype != torch.float32:
-        return "it casts by itself under autocast"
+    casts = not probe.agree(expected[:1], [theirs(x, torch.float32, cast=True)])
+    follows = trial.last == "layer_norm" and trial.last_under_autocast
+    recipe = recipe._replace(follows_autocast=follows, casts_under_autocast=casts)
 
     trials = []
-    for x_dtype, dtype in _DTYPES:
-        # What PyTorch's own norms refuse, a model cannot be relying on.
-        with contextlib.suppress(RuntimeError) if x_dtype != dtype else contextlib.nullcontext():
-            trials.append((x.to(x_dtype), dtype, holding(dtype)(x.to(x_dtype))))
-    for rounds_offset, mode in itertools.product((False, True)[: 1 + offset], CASTING_MODES):
-        recipe = Recipe(eps, offset, center, mode, rounds_offset, last.result is y)
-        if all(probe.agree([y], [recipe.reference(holding(dtype), x)], 0.02) for x, dtype, y in trials):
+    for x_dtype, dtype in (
+        (trial.half, trial.half),
+        (trial.half, torch.float32),
+        (torch.float32, trial.half),
+    ):
+        try:
+            trials.append((x.to(x_dtype), dtype, theirs(x.to(x_dtype), dtype)))
+        except RuntimeError:  # what PyTorch's own norms refuse, a model cannot be relying on
+            if x_dtype == dtype:
+                raise
+    for casts_to_weight, rounds_offset, mode in itertools.product(
+        (False, True), (False, True)[: 1 + offset], CASTING_MODES
+    ):
+        recipe = recipe._replace(
+            casting_mode=mode, rounds_offset=rounds_offset, casts_to_weight=casts_to_weight
+        )
+        if all(
+            probe.agree([y], [_reference(recipe, holding(dtype), x)], 0.02)
+            if recipe.serves(x, holding(dtype).weight)
+            else y.dtype == dtype
+            for x, dtype, y in trials
+        ):
             return recipe
     return "it rounds in an order that no casting mode has"
+
+
+def recipe_of(module: nn.Module) -> NormRecipe | str:
+    return verdict(module, recognise)
+
+
+def op_of(module: nn.Module, found: NormRecipe | str) -> str:
+    center = "LayerNorm" in type(module).__name__ if isinstance(found, str) else found.center
+    return "layer_norm" if center else "rms_norm"
+
+
+def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Stands in for a norm's own `forward`, whatever that calls its input."""
+    recipe, inputs = untraced(noted, module, recipe_of, op_of), (*args, *kwargs.values())
+    if not isinstance(recipe, str):
+        weight, bias = vectors(module)
+        if len(inputs) == 1 and isinstance(x := inputs[0], Tensor) and recipe.serves(x, weight):
+            return norm(x.clone() if COPIES_INPUT in vars(module) else x, recipe.of(weight, bias, x.dtype))
+        activity.note(module, op_of(module, recipe), "our op does not round as it does in these dtypes")
+    return type(module).forward(module, *args, **kwargs)

@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.norm.op import Norm
-from ..ops.norm_rope.op import norm_rope
+from ..blocks.rotation import Rotation
 from ..ops.rope import reference
 from ..ops.rope.op import rotate
 from . import probe
+from .guards import Guard
+from .recorder import MOVES
+from .verdict import verdict
 
 _FEATURES = 32
+_OPERATIONS = (
+    probe.ARITHMETIC
+    | MOVES
+    | {*"unsqueeze squeeze expand cat stack unbind repeat_interleave view_as_complex view_as_real".split()}
+)
 
 #: Where the tables get their dimension for the heads -> the leading shapes of an input and of a
 #: table with which to try that. With None, they have it already.
@@ -39,51 +46,27 @@ class Call(NamedTuple):
 
 class Recipe(NamedTuple):
     call: Call
-    tables: (
-        str  # a value for each "feature" or each "pair"; or each feature, of which it reads the "first half"
-    )
-    pairs: str  # "halves", "neighbours", or "neighbours to halves" if the result is in that order
-    backwards: bool
-    widens: bool = False  # it computes in fp32, whatever comes in
-    casts_back: bool = False  # the result has the dtype of the input, not the promoted one
+    rotation: Rotation
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         """The recognised function, on our op."""
-        return self._on(rotate, {**dict(zip(self.call.names, args)), **kwargs})
+        return self.on(rotate, {**dict(zip(self.call.names, args)), **kwargs})
 
-    def takes_norms(self) -> bool:
-        return len(self.call.inputs) == 2 and self.pairs != "neighbours to halves" and not self.casts_back
-
-    def run_after(self, norms: Sequence[Norm], *args: Any, **kwargs: Any) -> Any:
-        """The function of the inputs' norms, and then the context that `norm_rope` returns."""
-        return self._on(partial(norm_rope, norms), {**dict(zip(self.call.names, args)), **kwargs})
-
-    def _on(self, op: Callable[..., Any], given: dict[str, Any]) -> Any:
-        call = self.call
+    def on(self, op: Callable[..., Any], given: dict[str, Any]) -> Any:
+        call, rotation = self.call, self.rotation
         if call.table is None:
-            cos, sin = given["cos"], given["sin"]
+            cos, sin = rotation.angles(given["cos"], given["sin"])
         else:
-            cos, sin = torch.view_as_real(given[call.table]).unbind(-1)
-        if self.tables == "first half":
-            cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
-        if self.widens and cos.dtype != torch.float64:
-            cos, sin = cos.float(), sin.float()
+            cos, sin = rotation.angles(*torch.view_as_real(given[call.table]).unbind(-1))
 
         inputs = xs = [given[name] for name in call.inputs]
-        if self.pairs == "neighbours to halves":
+        if rotation.pairs == "neighbours to halves":
             xs = [x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in xs]
         heads = given.get("unsqueeze_dim", call.heads)
         if heads is None:
             cos, sin, heads = cos.squeeze(-2), sin.squeeze(-2), -2
-        ys = op(
-            xs,
-            cos,
-            -sin if self.backwards else sin,
-            heads,
-            self.pairs == "neighbours",
-            self.tables != "feature",
-        )
-        if self.casts_back:
+        ys = op(xs, cos, sin, heads, *rotation.pairing())
+        if rotation.casts_back:
             ys = [y.to(x.dtype) for x, y in zip(inputs, ys)]
         return ys[0] if len(ys) == 1 else tuple(ys)
 
@@ -109,14 +92,22 @@ def _calls(function: Callable[..., Any]) -> list[Call]:
     return [Call(names, tuple(tensors), table, heads) for heads in places]
 
 
-def recognise(function: Callable[..., Any]) -> Recipe | str:
+def recognise(function: Any, _: Guard | None = None) -> Recipe | str:
     """`function` may be the module into which `kernels` turns a tagged function."""
-    if isinstance(function, nn.Module):
-        function = probe.specimen(function).forward
-    calls = _calls(function)
+    calls = _calls(
+        MethodType(type(function).forward, function) if isinstance(function, nn.Module) else function
+    )
     if not calls:
         return "its arguments are not one or two tensors and their tables"
-    return probe.isolated(lambda generator: _probe(function, calls, generator))
+    return probe.confirmed(lambda trial: _probe(function, calls, trial), _OPERATIONS)
+
+
+def recipe_of(module: nn.Module) -> Recipe | str:
+    return verdict(module, recognise)
+
+
+def op_of(module: nn.Module, found: Recipe | str) -> str:
+    return "rope"
 
 
 def _reference(
@@ -130,55 +121,69 @@ def _listed(result: Any) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def _trials(function: Callable[..., Any], call: Call, generator: torch.Generator) -> Iterator[Any]:
+class _Sample(NamedTuple):
+    given: dict[str, Any]
+    xs: list[Tensor]
+    expected: list[Tensor]
+
+
+def _samples(run: Callable[..., list[Tensor]], call: Call, trial: probe.Trial) -> Iterator[_Sample]:
     """The arguments that the function takes, each with what it makes of them."""
     settable = "unsqueeze_dim" in call.names
     for heads in (1, -2) if settable else (call.heads,):
         for (leading, table), width in itertools.product(_LAYOUTS[heads], (_FEATURES, 16, 8)):
-            xs = [probe.noise(generator, *leading, _FEATURES).requires_grad_() for _ in call.inputs]
-            cos, sin = probe.noise(generator, 2, *table, width)
+            xs = [trial.noise(*leading, _FEATURES).requires_grad_() for _ in call.inputs]
+            cos, sin = trial.noise(2, *table, width)
             tables = {"cos": cos, "sin": sin} if call.table is None else {call.table: torch.complex(cos, sin)}
             given = {**dict(zip(call.inputs, xs)), **tables, **({"unsqueeze_dim": heads} if settable else {})}
             try:
-                ys = _listed(function(**given))
+                ys = run(given)
             except (RuntimeError, IndexError):  # most functions take one layout and one width only
                 continue
             if [y.shape for y in ys] == [x.shape for x in xs]:
-                yield given, xs, probe.behaviour(ys, xs)
+                yield _Sample(given, xs, probe.behaviour(ys, xs))
 
 
-def _matches(recipe: Recipe, given: dict[str, Any], xs: list[Tensor], expected: list[Tensor]) -> bool:
-    table = given[recipe.call.table or "cos"]
-    if table.shape[-1] * (2 if recipe.tables == "pair" else 1) > _FEATURES:
+def _matches(recipe: Recipe, sample: _Sample) -> bool:
+    table = sample.given[recipe.call.table or "cos"]
+    if table.shape[-1] * (2 if recipe.rotation.tables == "pair" else 1) > _FEATURES:
         return False
-    return probe.agree(expected, probe.behaviour(_listed(recipe._on(_reference, given)), xs))
+    return probe.agree(
+        sample.expected, probe.behaviour(_listed(recipe.on(_reference, sample.given)), sample.xs)
+    )
 
 
-def _with_casts(function: Callable[..., Any], recipe: Recipe, given: dict[str, Any]) -> Recipe | str:
-    """The casts under which it gives the same bits for bf16 inputs, with tables of either dtype."""
+def _with_casts(
+    run: Callable[..., list[Tensor]], recipe: Recipe, given: dict[str, Any], half: torch.dtype
+) -> Recipe | str:
+    """The casts under which it gives the same bits for 16-bit inputs, with tables of either dtype."""
     narrowed = [
-        {name: t.detach().bfloat16() if name in names else t for name, t in given.items()}
+        {name: t.detach().to(half) if name in names else t for name, t in given.items()}
         for names in (recipe.call.inputs, (*recipe.call.inputs, "cos", "sin"))
     ]
+    cases = [(arguments, run(arguments, cast)) for arguments in narrowed for cast in (False, True)]
     for widens, casts_back in itertools.product((False, True), repeat=2):
-        recipe = recipe._replace(widens=widens, casts_back=casts_back)
-        if all(
-            probe.agree(_listed(function(**arguments)), _listed(recipe._on(_reference, arguments)), 0.02)
-            for arguments in narrowed
-        ):
+        recipe = Recipe(recipe.call, recipe.rotation._replace(widens=widens, casts_back=casts_back))
+        if all(probe.agree(ys, _listed(recipe.on(_reference, arguments)), 0.02) for arguments, ys in cases):
             return recipe
     return "it rounds in an order that we do not have"
 
 
-def _probe(function: Callable[..., Any], calls: list[Call], generator: torch.Generator) -> Recipe | str:
+def _probe(function: Any, calls: list[Call], trial: probe.Trial) -> Recipe | str:
+    twin = trial.specimen(function) if isinstance(function, nn.Module) else None
+
+    def run(given: dict[str, Any], cast: bool = False) -> list[Tensor]:
+        def by_name(*values: Any) -> Any:
+            return (function if twin is None else twin)(**dict(zip(given, values)))
+
+        return _listed(trial.run(twin, by_name, list(given.values()), cast))
+
     for call in calls:
-        trials = list(_trials(function, call, generator))
-        if not trials:
-            continue
+        samples = list(_samples(run, call, trial))
         for backwards, pairs, tables in itertools.product(
             (False, True), ("halves", "neighbours", "neighbours to halves"), ("feature", "pair", "first half")
         ):
-            recipe = Recipe(call, tables, pairs, backwards)
-            if all(_matches(recipe, *trial) for trial in trials):
-                return _with_casts(function, recipe, trials[0][0])
+            recipe = Recipe(call, Rotation(tables, pairs, backwards))
+            if samples and all(_matches(recipe, sample) for sample in samples):
+                return _with_casts(run, recipe, samples[0].given, trial.half)
     return "it computes a rotation that we do not have"

@@ -26,12 +26,12 @@ def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
 
 
 @kernel_op("rope", "rotate")
-def _rotate(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing, t: Turn) -> tuple[Tensor, Maybe]:
+def turn(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing, t: Turn) -> tuple[Tensor, Maybe]:
     return heads_like(q, t.heads_first, t.dtype), heads_like(k, t.heads_first, t.dtype)
 
 
 def _forward(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
-    return _rotate(q, k, cos, sin, p, Turn(False, q.is_contiguous(), torch.promote_types(q.dtype, cos.dtype)))
+    return turn(q, k, cos, sin, p, Turn(False, q.is_contiguous(), torch.promote_types(q.dtype, cos.dtype)))
 
 
 class _Rope(torch.autograd.Function):
@@ -48,7 +48,7 @@ class _Rope(torch.autograd.Function):
         cos, sin, *inputs = ctx.saved_tensors
         dq = dk = dcos = dsin = None
         if ctx.needs_input_grad[0]:
-            dq, dk = _rotate(dq_out, dk_out, cos, sin, ctx.pairing, ctx.back)
+            dq, dk = turn(dq_out, dk_out, cos, sin, ctx.pairing, ctx.back)
         if inputs:
             dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.pairing)
             if inputs[1] is not None and dk_out is not None:

@@ -1,20 +1,17 @@
-"""The fusions across modules: what they launch, what they keep, and what must never be missed."""
+"""Planned layers: what they launch, what they keep, and what must never be missed."""
 
-import copy
 import gc
-import importlib.util
 import weakref
 from collections import Counter
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger
-from liger.ops import recompute
+from liger.blocks import recompute
 from support.compare import assert_identical
-from support.models import assert_same_step, batch, pair, small, step
+from support.models import assert_planned, assert_same_step, batch, pair, small, step
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +39,7 @@ def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
     with Ops() as ops:
         results = step(model)
     assert_same_step(results, step(stock))
-    assert ops.counts["add"] == 2  # each layer's last one, and none in backward
+    assert ops.counts["add"] == 0  # a layer's last one is in its last GEMM
     assert launches == {
         "norm._forward": 5,
         "norm._backward": 5,
@@ -73,7 +70,8 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph(reference_device):
     assert_same_step(step(model), step(stock))
     assert counter.frame_count == 1
     targets = [node.target for node in counter.graphs[0].graph.nodes]
-    assert targets.count(torch.nn.functional.linear) == 1  # attention's last; the others are in our ops
+    assert torch.nn.functional.linear not in targets
+    assert_planned(model)
 
 
 def held_bytes(model):
@@ -191,16 +189,6 @@ def test_hidden_states_and_their_gradients(triton_device, launches):
     assert launches["norm_rope._backward"] == 2
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["down_proj"], "all-linear"], ids=str)
-def test_under_lora(targets, device):
-    stock = get_peft_model(
-        small("qwen3", device), LoraConfig(target_modules=targets, init_lora_weights=False)
-    )
-    model = copy.deepcopy(stock)
-    liger.apply(model)
-    assert_same_step(step(model), step(stock))
-
-
 @pytest.mark.parametrize(
     "frozen", ["norm", "proj", "q_", "k_proj", "embed", "gate_proj", "down_proj", "bias"]
 )
@@ -238,7 +226,7 @@ def test_forward_has_the_same_bits_with_and_without_gradients(device):
 def test_a_tensor_that_changes_after_it_was_saved_is_noticed():
     x = torch.ones(3, requires_grad=True)
     q, other = 2 * x, 3 * x
-    with recompute.recomputed([q], lambda: [torch.full((3,), 2.0)]):
+    with recompute.recomputed([q], lambda node: [torch.full((3,), 2.0)]):
         unchanged = q[1:].square()
         changed, spoiled = q.add_(1).square(), other.square()
     other.add_(1)
@@ -249,110 +237,6 @@ def test_a_tensor_that_changes_after_it_was_saved_is_noticed():
     ]
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         spoiled.sum().backward()
-
-
-def test_a_checkpoint_does_not_replay_the_last_projection(reference_device):
-    def products(model):
-        model.gradient_checkpointing_enable()
-        with Products() as seen:
-            results = step(model)
-        return results, seen.count
-
-    class Products(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            if function is torch.ops.aten.mm.default and args[0].shape[1] == 48 and args[1].stride(0) == 1:
-                self.count += 1
-            return function(*args, **(kwargs or {}))
-
-    stock, model = pair("llama")
-    liger.apply(model)
-    (ours, count), (expected, _) = products(model), products(stock)
-    assert_same_step(ours, expected)
-    assert count == 2
-
-
-def test_a_layer_whose_class_changes_still_checkpoints(mesh, reference_device):
-    model = small("llama")
-    liger.apply(model)
-    step(model)
-    model.gradient_checkpointing_enable()
-    layer, calls = model.model.layers[0], []
-    torch.distributed.fsdp.fully_shard(layer, mesh=mesh)
-    layer.self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    step(model)
-    assert len(calls) == 2
-
-
-LAYER = """
-import torch
-
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.mlp = torch.nn.RMSNorm(8, 1e-5), torch.nn.Linear(8, 8)
-
-    def forward(self, hidden, residual):
-        hidden = residual + hidden
-        residual = hidden
-        hidden = self.norm(hidden)
-        hidden = self.mlp(hidden)
-        return residual + hidden
-"""
-
-
-def loaded(folder, source):
-    (folder / "own.py").write_text(source)
-    spec = importlib.util.spec_from_file_location("own", folder / "own.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    return module.Layer()
-
-
-@pytest.fixture
-def layer(tmp_path):
-    return loaded(tmp_path, LAYER), tmp_path / "own.py"
-
-
-@pytest.mark.parametrize("shape", [(3, 8), (8,)], ids=["alike", "broadcast"])
-def test_a_layer_of_the_users_own(shape, layer, triton_device, launches):
-    stock, inputs = (
-        layer[0].to(triton_device),
-        [torch.randn(s, device=triton_device) for s in ((3, 8), shape)],
-    )
-    ours = copy.deepcopy(stock)
-    assert [entry.op for entry in liger.apply(ours).swapped] == ["fusions", "rms_norm"]
-    torch.testing.assert_close(ours(*inputs), stock(*inputs))
-    assert launches == {"norm._forward": 1}
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda path: path.write_text(LAYER.replace("return residual +", "return -")),
-        lambda path: path.unlink(),
-    ],
-    ids=["changed", "missing"],
-)
-def test_a_source_that_is_not_what_runs_is_not_used(edit, layer, reference_device):
-    edit(layer[1])
-    (entry,) = liger.apply(layer[0]).left
-    assert (entry.op, entry.reason) == ("fusions", "the source of its forward is missing or has changed")
-
-
-@pytest.mark.parametrize(
-    "child", ["input_layernorm", "self_attn.q_norm", "self_attn.q_proj", "mlp", "mlp.down_proj"]
-)
-def test_a_hook_may_go_between_a_checkpoints_two_passes(child, reference_device):
-    stock, model = pair("qwen3")
-    liger.apply(model)
-    model.gradient_checkpointing_enable()
-
-    def watched(**inputs):
-        with model.model.layers[1].get_submodule(child).register_forward_hook(lambda *_: None):
-            return model(**inputs)
-
-    assert_same_step(step(model, call=watched), step(stock))
 
 
 def test_accelerates_hook_gets_a_tensor(reference_device):
@@ -369,56 +253,68 @@ def test_accelerates_hook_gets_a_tensor(reference_device):
     assert_same_step(step(model), step(stock))
 
 
-BLOCK = """
-import functools, torch
-from torch.utils.checkpoint import checkpoint
-from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
-
-def checkpointed(forward):
-    return functools.wraps(forward)(lambda self, x: checkpoint(forward, self, x, use_reentrant=True))
-
-class Attention(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q_proj, self.k_proj = torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)
-
-    #DECORATOR
-    def forward(self, hidden_states):
-        #FIRST
-        q, k = self.q_proj(hidden_states)[:, None], self.k_proj(hidden_states)[:, None]
-        q, k = apply_rotary_pos_emb(q, k, torch.ones(1, 1, 8), torch.ones(1, 1, 8))
-        return (q * k)[:, 0]
-
-class Layer(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm, self.attention = torch.nn.RMSNorm(8, 1e-5), Attention()
-
-    def forward(self, hidden):
-        residual = hidden
-        hidden = self.norm(hidden)
-        branch = self.attention(hidden)#TAIL
-        #LAST
-        return residual + branch
-"""
-CHANGES = {
-    "none": ("", ""),
-    "a decorator": ("#DECORATOR", "@checkpointed"),
-    "a weight changes first": ("#FIRST", "self.q_proj.weight.data.clamp_(-0.1, 0.1)"),
-    "a condition": ("#TAIL", " if len(hidden) > 9 else hidden"),
-    "a hook on the stream": ("#LAST", "residual.register_hook(lambda g: 0 * g)"),
-    "a hook on the norm's result": ("#LAST", "hidden.register_hook(lambda g: 2 * g)"),
-}
+def test_generating_takes_the_plan_for_the_prompt_and_not_for_single_tokens(reference_device):
+    stock, model = (m.eval() for m in pair("qwen3"))
+    liger.apply(model)
+    ids = batch("cpu")["input_ids"]
+    with torch.no_grad():
+        outputs = [m(ids, use_cache=True) for m in (model, stock)]
+        assert_planned(model)
+        caches = [next(v for v in output.values() if hasattr(v, "get_seq_length")) for output in outputs]
+        logits = [m(ids[:, :1], past_key_values=cache).logits for m, cache in zip((model, stock), caches)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-5)
+    assert any("single token" in entry.reason for entry in liger.report(model).left)
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
-def test_code_that_only_looks_like_the_pattern(change, tmp_path, reference_device):
-    stock = loaded(tmp_path, BLOCK.replace(*change))
-    ours, x, found = copy.deepcopy(stock), torch.randn(2, 3, 8), []
-    liger.apply(ours)
-    for layer in (ours, stock):
-        leaf = x.clone().requires_grad_()
-        y = layer(1 * leaf)
-        y.sin().sum().backward()
-        found.append([y, leaf.grad, *(p.grad for p in layer.parameters())])
-    torch.testing.assert_close(*found)
+def test_attention_weights_are_collected_when_they_are_asked_for(reference_device):
+    stock, model = pair("llama")
+    liger.apply(model)
+    for m in (stock, model):
+        m.set_attn_implementation("eager")
+    ours, theirs = (m(**batch("cpu"), output_attentions=True).attentions for m in (model, stock))
+    torch.testing.assert_close(ours, theirs)
+    assert_same_step(step(model), step(stock))  # the hooks that collected them are still there
+    assert_planned(model)
+
+
+def test_an_attention_function_that_is_registered_later_is_called(monkeypatch, reference_device):
+    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+    stock, model = pair("llama")
+    liger.apply(model)
+    step(model)
+    sdpa = ALL_ATTENTION_FUNCTIONS["sdpa"]
+    monkeypatch.setitem(
+        ALL_ATTENTION_FUNCTIONS, "sdpa", lambda m, q, *rest, **kw: sdpa(m, q.sin(), *rest, **kw)
+    )
+    assert_same_step(step(model), step(stock))
+    assert_planned(model)
+
+
+@pytest.mark.parametrize("shape", [(1, 2), (3, 2), (1, 7), (5, 7)], ids=str)
+def test_one_plan_serves_every_number_of_tokens(shape, device):
+    stock, model = pair("qwen3", device, num_hidden_layers=1)
+    liger.apply(model)
+    step(model)
+    ids = torch.randint(3, 96, shape, device=device)
+    inputs = {"input_ids": ids, "labels": ids, "shift_labels": ids}
+    assert_same_step(step(model, inputs), step(stock, inputs))
+    assert_planned(model)
+
+
+def test_a_second_derivative_is_refused(reference_device):
+    model = small("llama")
+    liger.apply(model, fused_linear_cross_entropy=False, cross_entropy=False)
+    hidden = model(**batch("cpu"), output_hidden_states=True).hidden_states[1]
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(hidden.sum(), model.model.layers[0].mlp.up_proj.weight, create_graph=True)
+
+
+def test_a_weight_that_changes_before_backward_is_noticed(reference_device):
+    model = small("llama")
+    liger.apply(model)
+    loss = model(**batch("cpu")).loss
+    with torch.no_grad():
+        model.model.layers[1].mlp.down_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

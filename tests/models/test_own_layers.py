@@ -1,0 +1,201 @@
+"""Layers that users write: planned if every operation is accounted for, or else left, with the reason."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import liger
+
+WIDTH = 8
+KEPT = []
+
+
+class Mixer(nn.Module):
+    """Not one of ours, so a plan calls it."""
+
+    def __init__(self, finish=lambda y: y):
+        super().__init__()
+        self.weight, self.finish = nn.Parameter(torch.randn(WIDTH, WIDTH)), finish
+
+    def forward(self, x):
+        return self.finish((x @ self.weight).cumsum(-2).tanh())
+
+
+class Layer(nn.Module):
+    def __init__(self, code, finish=lambda y: y):
+        super().__init__()
+        self.norm, self.second_norm = LlamaRMSNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.mixer, self.wide, self.out = Mixer(finish), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.gain, self.code = nn.Parameter(torch.randn(WIDTH)), code
+
+    def forward(self, x, extra=None):
+        return self.code(self, x, extra)
+
+
+def in_place_on_a_branch(m, x, _):
+    y = m.out(m.norm(x))
+    y += x
+    y *= 0.5
+    return y
+
+
+def in_place_on_the_stream(m, x, _):
+    stream = m.out(x)
+    stream += m.mixer(m.norm(x))
+    return stream
+
+
+def unused_columns(m, x, _):
+    a, _, c = m.wide(m.norm(x)).chunk(3, -1)
+    return x + m.out(a) + c
+
+
+def overlapping_columns(m, x, _):
+    wide = m.wide(m.norm(x))
+    return wide[..., :8] + wide[..., 4:12]
+
+
+def unpacks(m, x, _):
+    y, statistic = m.mixer(m.norm(x))
+    return x + y, statistic
+
+
+def takes_either(m, x, _):
+    y = m.mixer(m.norm(x))
+    return x + (y[0] if isinstance(y, tuple) else y)
+
+
+PLANNED = {
+    "norm before": Layer(lambda m, x, _: x + m.out(m.norm(x))),
+    "norm after": Layer(lambda m, x, _: m.second_norm(x + m.out(m.norm(m.mixer(x) + x)))),
+    "norms around": Layer(lambda m, x, _: x + m.second_norm(m.mixer(m.norm(x)))),
+    "parallel branches": Layer(lambda m, x, _: x + m.mixer(y := m.norm(x)) + 0.3 * m.out(y)),
+    "one projection twice": Layer(lambda m, x, _: m.out(y := m.norm(x)) + m.out(m.norm(y))),
+    "a stream of its own": Layer(lambda m, x, extra: m.out(m.norm(x + extra)) + extra),
+    "a layer scale": Layer(lambda m, x, _: x + m.gain * m.out(m.norm(x))),
+    "dropout": Layer(lambda m, x, _: x + F.dropout(m.out(m.norm(x)), 0.5, m.training)),
+    "a result that broadcasts": Layer(lambda m, x, _: m.norm(x + m.mixer(x)), lambda y: y[..., :1, :]),
+    "a result that the stream broadcasts to": Layer(
+        lambda m, x, _: m.mixer(x) + m.out(m.norm(x)), lambda y: torch.stack((y, -y))
+    ),
+    "a tuple": Layer(unpacks, lambda y: (y, y.mean())),
+    "a tuple, or not": Layer(takes_either, lambda y: (y, None, None)),
+    "in place on a branch": Layer(in_place_on_a_branch),
+    "in place on the stream": Layer(in_place_on_the_stream),
+    "unused columns": Layer(unused_columns),
+    "overlapping columns": Layer(overlapping_columns),
+}
+
+
+def keeps(m, x, _):
+    KEPT.append(y := m.out(m.norm(x)))
+    return x + y
+
+
+def writes(m, x, _):
+    m.last = y = m.out(m.norm(x))
+    return x + y
+
+
+def hooks(m, x, _):
+    (y := m.norm(x)).register_hook(lambda g: 2 * g)
+    return x + m.out(y)
+
+
+def changes_a_weight(m, x, _):
+    m.out.weight.data.clamp_(-0.1, 0.1)
+    return x + m.out(m.norm(x))
+
+
+def without_autograd(m, x, _):
+    with torch.no_grad():
+        y = m.norm(x)
+    return x + m.out(y)
+
+
+def under_autocast(m, x, _):
+    with torch.autocast("cpu"):
+        return x + m.out(m.norm(x))
+
+
+def keeps_a_further_result(m, x, _):
+    y = m.mixer(m.norm(x))
+    if isinstance(y, tuple):
+        y = y[0] * y[1]
+    return x + y
+
+
+LEFT = {
+    "a value that it keeps": (Layer(keeps), "it writes to something outside itself"),
+    "an attribute that it writes": (Layer(writes), "it writes its attribute last"),
+    "a hook on a value": (Layer(hooks), "(register_hook)"),
+    "a weight that it changes": (Layer(changes_a_weight), "no stage has (data)"),
+    "a part without autograd": (Layer(without_autograd), "switches autograd"),
+    "a part under autocast": (Layer(under_autocast), "another autocast"),
+    "a checkpoint inside": (
+        Layer(lambda m, x, _: x + checkpoint(m.out, m.norm(x), use_reentrant=True)),
+        "it ",
+    ),
+    "a branch on the length": (
+        Layer(lambda m, x, _: x + m.out(m.norm(x)) if x.shape[-2] > 4 else x),
+        "number of tokens",
+    ),
+    "a factor from the length": (
+        Layer(lambda m, x, _: x + m.out(m.norm(x)) * (1 + int(x.shape[-2]))),
+        "number of tokens",
+    ),
+    "a limit on the length": (Layer(lambda m, x, _: m.out(m.norm(x))[..., :64, :]), "part of the tokens"),
+    "a shift along the tokens": (Layer(lambda m, x, _: x + m.out(m.norm(x)).roll(1, -2)), "(roll)"),
+    "a further result that counts": (Layer(keeps_a_further_result, lambda y: (y, y.mean())), "it "),
+}
+
+
+def results(layer, *inputs):
+    leaves = [t.clone().requires_grad_() for t in inputs]
+    torch.manual_seed(1)
+    outputs = torch.utils._pytree.tree_leaves(layer(*(1 * t for t in leaves)))
+    sum(y.sin().sum() for y in outputs).backward()
+    KEPT.clear()
+    return outputs, [t.grad for t in (*leaves, *layer.parameters())]
+
+
+@pytest.mark.parametrize("name", PLANNED)
+@pytest.mark.parametrize("leading", [(2, 3), (4,)], ids=str)
+def test_a_layer_that_is_accounted_for(name, leading, device):
+    stock = copy.deepcopy(PLANNED[name]).to(device)
+    ours, inputs = copy.deepcopy(stock), [torch.randn(s, device=device) for s in ((*leading, WIDTH), WIDTH)]
+    liger.apply(ours)
+    torch.testing.assert_close(results(ours, *inputs), results(stock, *inputs), rtol=1e-4, atol=1e-4)
+    assert ("fusions", "") in [(entry.op, entry.name) for entry in liger.report(ours).swapped]
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_a_layer_that_only_looks_like_one(name, reference_device):
+    stock, reason = copy.deepcopy(LEFT[name])
+    ours, x = copy.deepcopy(stock), torch.randn(2, 70, WIDTH)
+    (entry,) = (entry for entry in liger.apply(ours).left if entry.name == "")
+    assert reason in entry.reason
+    assert not KEPT
+    torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
+
+
+class AddsInPlace(Layer):
+    def forward(self, hidden):
+        residual = hidden
+        residual += self.out(self.norm(hidden))
+        return residual
+
+
+@pytest.mark.parametrize("fusions", [True, False])
+def test_a_stream_that_is_changed_in_place(fusions, device):
+    """The stock norm keeps a copy in fp32, so its input is free to change."""
+    stock = AddsInPlace(None).to(device, torch.bfloat16)
+    ours, x = copy.deepcopy(stock), torch.randn(2, 3, WIDTH, device=device).bfloat16()
+    liger.apply(ours, fusions=fusions)
+    torch.testing.assert_close(results(ours, x), results(stock, x), rtol=3e-2, atol=3e-2)
+    assert ours(given := x.clone()) is given

@@ -1,0 +1,42 @@
+"""The gated activation with the projection after it, for an MLP outside a planned layer."""
+
+from __future__ import annotations
+
+from torch import Tensor, nn
+
+from ..core.autograd import autocast_dtype, needs_grad
+from ..core.modules import is_plain
+from ..core.torch_private import has_global_hooks, saving_is_hooked, untraced
+from ..ops.glu.op import promoting_glu
+from ..ops.glu.reference import halves
+from . import segment
+from .projection import describe_linear, linear_tensors
+from .segment import Segment, segment_of
+from .stages import Gate, Project
+
+_GATE, _UP, _PRODUCT, _RESULT, _WEIGHT = range(5)
+
+
+def _segment(down: nn.Module, activation: str, packed: bool, projects: bool) -> Segment:
+    gate, projection = Gate(_GATE, None if packed else _UP, _PRODUCT, activation), describe_linear(down)
+    if not projects or isinstance(projection, str) or has_global_hooks():
+        return segment_of((gate,), (_PRODUCT,))
+    tensors = tuple(range(_WEIGHT, _WEIGHT + projection.tensor_count))
+    return segment_of((gate, Project(_PRODUCT, (_RESULT,), (projection,), tensors)), (_RESULT,))
+
+
+def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: nn.Module) -> Tensor:
+    """`down(act(gate) * up)`, without keeping the product if `down` is a bare `Linear`.
+
+    Without `up`, `gate` holds both, and their gradient is not copied.
+    """
+    regular = gate.shape[-1] % 2 == 0 if up is None else (up.shape, up.device) == (gate.shape, gate.device)
+    if not (regular and needs_grad(gate) and is_plain(gate) and (up is None or is_plain(up))):
+        return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
+    # A checkpoint stops its recomputation before a last `Linear`, but would have to run all of a function.
+    found = untraced(_segment, down, activation, up is None, not saving_is_hooked())
+    values = {_GATE: gate, _UP: up}
+    if _RESULT in found.outputs:
+        values.update(enumerate(linear_tensors(down), _WEIGHT))
+    segment.run(found, values, autocast_dtype(gate))
+    return values[_RESULT] if _RESULT in values else down(values[_PRODUCT])
