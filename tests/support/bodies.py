@@ -43,15 +43,15 @@ def forward(s, tensors):
     y, _ = norm.forward(x, None, weight, bias, s.norm)
     q, k, v = (y.mm(matrix.t()) for matrix in matrices)
     tables = (q_weight, k_weight, cos, sin)
-    rotated = norm_rope._forward(s.heads(q), s.heads(k), *tables, Pairing(False, False), s.norm)
-    return [glu._forward(rows(rotated[0]), v, "silu"), *rotated, q, k, v, y]
+    rotated = norm_rope.forward(s.heads(q), s.heads(k), *tables, Pairing(False, False), s.norm)
+    return [glu.forward(rows(rotated[0]), v, "silu"), *rotated, q, k, v, y]
 
 
 def backward(s, tensors):
     """Takes `forward`'s inputs and results, of which the first two stand for their gradients too."""
     x, weight, *matrices, q_weight, k_weight, cos, sin, bias, dout, q_out, dk_out, q, k, v, y = tensors
-    dq_out, dv, _ = glu._backward(rows(q_out), v, dout, "silu", [True, True, False])
-    dq, dk, dnorms = norm_rope._backward(
+    dq_out, dv, _ = glu.backward(rows(q_out), v, dout, "silu", [True, True, False])
+    dq, dk, dnorms = norm_rope.backward(
         s.heads(q), s.heads(k), q_weight, k_weight, cos, sin, s.heads(dq_out), dk_out,
         Pairing(False, False), s.norm, [True, True],
     )  # fmt: skip
