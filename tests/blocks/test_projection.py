@@ -43,7 +43,7 @@ CASES = {
     ),
     "rank 65, autocast": (Case(lora={"r": 65}, autocast=BF16), set()),
     "rsLoRA": (Case(lora={"use_rslora": True, "alpha_pattern": {"p1": 3}}), LOW_RANK),
-    "five members": (Case((16, 7, 1, 300, 16), lora={"r": 4, "lora_alpha": 4, **DROPOUT}), LOW_RANK),
+    "five members": (Case((16, 7, 1, 300, 16), lora={"r": 4, **DROPOUT}), LOW_RANK),
     "dropout, autocast": (Case(lora=DROPOUT, autocast=BF16), LOW_RANK),
     "dropout of all": (Case(lora={"lora_dropout": 1.0}), LOW_RANK),
     "trained biases": (Case(bias=True, lora={"bias": "all", "lora_bias": True}), LOW_RANK),
@@ -117,7 +117,7 @@ def test_parameters_that_are_transposed_or_misaligned(triton_device):
     [(1, 80, (48,)), (40, 1, (70, 1)), (40, 7, (7,)), (200, 40, (24,)), (3, 260, (257, 4100))],
 )
 def test_any_size(tokens, in_features, widths, device):
-    case = Case(widths, in_features, lora={"lora_alpha": 8, **DROPOUT})
+    case = Case(widths, in_features, lora=DROPOUT)
     assert_right(case.model(device), case.inputs(device, tokens))
 
 

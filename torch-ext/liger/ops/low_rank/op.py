@@ -1,7 +1,7 @@
 """The ops from which `blocks/projection.py` builds a group of projections that share an input.
 
 A list has an entry for each member of the group, which is None where a member has no such tensor. The big
-GEMMs are the library's. They add onto the low-rank term in place, which no compiler or checkpoint may see.
+GEMMs are the library's. They and the low-rank terms add up in place, which no compiler or checkpoint may see.
 """
 
 from __future__ import annotations
@@ -144,26 +144,21 @@ def project(
     thins = _results(down)[0]
     inputs = {kind: x.to(kind) for kind in {weight.dtype for weight in weights}}
     expansions: list[Expansion] = []
-    ys, later = [], []
+    ys = []
     for weight, bias, up in zip(weights, biases, b):
         x, y = inputs[weight.dtype], x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
         ys.append(y)
-        in_gemm = bias is None and weight.dtype == dtype
         if up is not None:
-            # With a residual the GEMM goes first: rounding residual + S Bᵀ would lose a small adapter's term.
-            base = None if in_gemm and residual is None else _linear(x, weight, bias, y)
+            # The GEMM goes first, as in PEFT. Rounding S Bᵀ first would add error where that term is large.
+            base = _linear(x, weight, bias, y)
             expansions.append(Expansion(y, thins[len(expansions)], up, None, base, residual))
-            if base is None:
-                later.append((y, x, weight))
-        elif in_gemm and residual is not None and residual.dtype == dtype:
+        elif bias is None and residual is not None and weight.dtype == residual.dtype == dtype:
             _linear(x, weight, residual, y)
         elif residual is not None:
             torch.add(_linear(x, weight, bias, y), residual, out=y)
         elif (base := _linear(x, weight, bias, y)) is not y:
             y.copy_(base)
     _expand(expansions, True)
-    for y, x, weight in later:
-        y.addmm_(x, weight.t())
     return ys, thins
 
 
