@@ -38,7 +38,7 @@ def _tiling(a: Tensor) -> _Tiling:
     if card.hopper:
         return _Tiling(256, 64, 8, 4)
     if card.nvidia and not card.tma:  # pointers take too many registers for two programs of eight warps
-        return _Tiling(256, 32, 8, 3, stored_bytes=128)
+        return _Tiling(128, 32, 4, 3, 2, stored_bytes=128)
     return _Tiling(128, 32, 8, 3, 2, stored_bytes=128)
 
 

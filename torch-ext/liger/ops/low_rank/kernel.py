@@ -10,7 +10,6 @@ the groups of a layer share their compiled kernels.
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -45,10 +44,16 @@ def _pick(slot: tl.tensor, values: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _locate(block: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The slots' blocks of columns are numbered in one run. Returns a block's slot, and that slot's first."""
+def _first_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The slots' blocks of columns are numbered in one run. Returns where the second and the third begin."""
     second = (widths[0] + COLUMNS - 1) // COLUMNS
-    third = second + (widths[1] + COLUMNS - 1) // COLUMNS
+    return second, second + (widths[1] + COLUMNS - 1) // COLUMNS
+
+
+@triton.jit
+def _locate(block: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A block's slot, and that slot's first block."""
+    second, third = _first_blocks(widths, COLUMNS)
     slot = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
     return slot, _pick(slot, (0, second, third))
 
@@ -139,22 +144,38 @@ def _contract(
         tl.store(gradients + in_weight, gradient, exists)
 
 
-@triton.jit(do_not_specialize=["parts0", "parts1", "parts2"])
-def _add_up(
-    partial: tl.tensor, out0: tl.tensor, out1: tl.tensor, out2: tl.tensor,
-    parts0: tl.tensor, parts1: tl.tensor, parts2: tl.tensor, stride: tl.tensor,
-    starts: tl.tuple, sizes: tl.tuple, factors: tl.tuple,
-    PARTS: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """For each slot, out = factor * the sum of its `parts` in `partial`, which lie `stride` apart."""
-    slot, at = tl.program_id(1), indices(tl.program_id(0), BLOCK)
-    inside, count = at < _pick(slot, sizes), _pick(slot, (parts0, parts1, parts2))
-    partial += _pick(slot, starts)
-    total = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, count, PARTS):
-        parts = start + tl.arange(0, PARTS).to(tl.int64)[:, None]
+@triton.jit
+def _sum_parts(
+    partial: tl.tensor, count: tl.tensor, stride: tl.tensor, at: tl.tensor, inside: tl.tensor
+) -> tl.tensor:
+    """The sum of `count` vectors that lie `stride` apart."""
+    total = tl.zeros(at.shape, tl.float32)
+    for start in range(0, count, 16):
+        parts = start + tl.arange(0, 16).to(tl.int64)[:, None]
         total += tl.sum(tl.load(partial + parts * stride + at, (parts < count) & inside, other=0.0), 0)
-    tl.store(_pick(slot, (out0, out1, out2)) + at, total * _pick(slot, factors), inside)
+    return total
+
+
+@triton.jit(do_not_specialize=["first_kind", "tokens", "blocks", "spans"])
+def _add_up(
+    products: tl.tensor, product0: tl.tensor, product1: tl.tensor, product2: tl.tensor,
+    gradients: tl.tensor, gradient0: tl.tensor, gradient1: tl.tensor, gradient2: tl.tensor,
+    first_kind: tl.tensor, tokens: tl.tensor, blocks: tl.tensor, spans: tl.tensor,
+    widths: tl.tuple, sizes: tl.tuple, factors: tl.tuple,
+    RANK: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Sums what `_contract` has left: each slot's product (kind 0), and its gradient (kind 1) of `sizes`."""
+    at, slot = indices(tl.program_id(0), BLOCK), tl.program_id(1)
+    second, third = _first_blocks(widths, COLUMNS)
+    first = _pick(slot, (0, second, third)).to(tl.int64)
+    if first_kind + tl.program_id(2) == 0:
+        size, count = tokens.to(tl.int64) * RANK, (_pick(slot, widths) + COLUMNS - 1) // COLUMNS
+        total = _sum_parts(products + first * size, count, size, at, at < size) * _pick(slot, factors)
+        tl.store(_pick(slot, (product0, product1, product2)) + at, total, at < size)
+    else:
+        inside, stride = at < _pick(slot, sizes), blocks * (COLUMNS * RANK)
+        total = _sum_parts(gradients + first * (COLUMNS * RANK), spans, stride, at, inside)
+        tl.store(_pick(slot, (gradient0, gradient1, gradient2)) + at, total, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "count", "threshold"])
@@ -206,14 +227,21 @@ def _draw(
     tl.store(stays + rows[:, None] * width + cols, tile, (rows[:, None] < tokens) & (cols < width))
 
 
-def contract_tiling(rank: int, masked: bool, hopper: bool) -> Tiling:
+def contract_tiling(rank: int, masked: bool, in_fp32: bool, hopper: bool) -> Tiling:
+    """Hopper's are the fastest of a sweep on an H100 at rank 16."""
     if not hopper:  # at most 64 KiB of shared memory
         return Tiling(32, 4096 // rank, 4, 2, 2)
+    if rank == 16 and masked:  # some programs draw while others load
+        return Tiling(32, 256, 4, 3, 3)
+    if rank == 16 and not in_fp32:
+        return Tiling(64, 256, 8, 4, 1)
     # A third stage would leave no shared memory for the second program.
     return Tiling(64, 256, 8 if masked or rank > 32 else 4, 2, 2)
 
 
 def expand_tiling(rank: int, masked: bool) -> Tiling:
+    if rank == 16 and masked:
+        return Tiling(32, 128, 4)
     return Tiling(64, 64 if masked or rank > 32 else 128, 4)
 
 
@@ -245,25 +273,14 @@ def _dropout(batch: Sequence[Contraction | Expansion]) -> tuple[Tensor | None, i
     return masks[0].seed, masks[0].threshold, _slots([mask.stream for mask in masks])
 
 
-def _sum_parts(
-    partial: Tensor, outs: list[Any], parts: list[int], stride: int, starts: list[int], factors: list[float]
-) -> None:
-    sizes = [out.numel() for out in outs]
-    launch_often(
-        _add_up, (cdiv(max(sizes), 512), len(outs)), (partial, *_slots(outs)),
-        *_slots(parts), stride, _slots(starts), _slots(sizes), _slots(factors), 16, 512,
-        num_warps=4,
-    )  # fmt: skip
-
-
 def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     wide, _, mask, _, thin, product, gradient = batch[0]
     some_thin: Any = thin if product is None else product
     (tokens, rank), card = some_thin.shape, hardware(wide.device)
-    tiling = contract_tiling(rank, mask is not None, card.hopper)
+    in_fp32 = some_thin.itemsize == 4
+    tiling = contract_tiling(rank, mask is not None, in_fp32, card.hopper)
     widths = [job.wide.shape[1] for job in batch]
-    counts = [cdiv(width, tiling.columns) for width in widths]
-    *firsts, blocks = itertools.accumulate(counts, initial=0)
+    blocks = sum(cdiv(width, tiling.columns) for width in widths)
     # One wave of programs: each further span of tokens adds a copy of the gradients to sum.
     steps = cdiv(tokens, tiling.rows)
     span = cdiv(steps, max(1, tiling.resident * card.processors // blocks))
@@ -279,15 +296,25 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
         (*_slots(wides), *_slots(weights), *_slots(thins), seed, products, gradients),
         tokens, span, threshold,
         _slots(strides), _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
-        is_b, some_thin.itemsize == 4, rank, tiling.rows, tiling.columns,
+        is_b, in_fp32, rank, tiling.rows, tiling.columns,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
-    if products is not None:
-        starts, factors = [first * tokens * rank for first in firsts], [job.factor for job in batch]
-        _sum_parts(products, [job.product for job in batch], counts, tokens * rank, starts, factors)
-    if gradients is not None:
-        starts, outs = [first * per_block for first in firsts], [job.gradient for job in batch]
-        _sum_parts(gradients, outs, [spans] * len(batch), blocks * per_block, starts, [1.0] * len(batch))
+    # The grid leaves out a kind that is not wanted, and tensors of the same dtypes stand in for its own, so
+    # that forward and backward share one compiled kernel.
+    sizes = [job.weight.numel() for job in batch]
+    extents = [tokens * rank] * (product is not None) + [max(sizes)] * (gradient is not None)
+    thin_outs = [job.thin if product is None else job.product for job in batch]
+    weight_outs = [job.weight if gradient is None else job.gradient for job in batch]
+    launch_often(
+        _add_up, (cdiv(max(extents), 512), len(batch), len(extents)),
+        (
+            gradients if products is None else products, *_slots(thin_outs),
+            products if gradients is None else gradients, *_slots(weight_outs),
+        ),
+        int(product is None), tokens, blocks, spans,
+        _slots(widths), _slots(sizes), _slots([job.factor for job in batch]), rank, tiling.columns, 512,
+        num_warps=4,
+    )  # fmt: skip
 
 
 def contract(jobs: Sequence[Contraction], is_b: bool) -> None:
