@@ -15,12 +15,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from triton import knobs
 
 from liger import functional
+from liger.blocks import projection
 from liger.core import bound as module
+from liger.core import recorder, scratch
 from liger.core.bound import bound
 from liger.core.kernels import launch
 from liger.ops.gemm.dispatch import ragged_backend
 from liger.ops.gemm.reference import Groups
 from support import bodies
+from support.projections import Case, read
 
 pytestmark = pytest.mark.every_case
 
@@ -322,6 +325,51 @@ def test_neither_recording_nor_replay_raises_the_peak_of_memory(outcomes):
     called = peak_bytes(lambda: chain(None, [x]))
     for _ in range(2):
         assert x.nbytes < peak_bytes(lambda: bound(chain, None, [x])) <= called
+    assert outcomes == {"recorded": 1, "replayed": 1}
+
+
+def kernels_in_a_row(_, tensors):
+    """Of its seven tensors, one is returned and one is read by PyTorch. The first outlives three others."""
+    (x,) = tensors
+    y = first = functional.swiglu(x, x)
+    for _ in range(3):
+        y = functional.swiglu(y, x)
+    y = functional.swiglu(y[1:], first[1:])
+    return [functional.swiglu(y, y).exp(), functional.swiglu(y, x[1:])]
+
+
+@pytest.mark.parametrize(
+    ("most_bytes", "expected"),
+    [(1 << 20, [4096, 768, 768]), (2048, [1024, 2048, 1024, 768, 768]), (0, [*[1024] * 4, *[768] * 3])],
+)
+def test_temporaries_of_kernels_share_an_allocation(most_bytes, expected, triton_device, monkeypatch):
+    allocated, allocate = [], recorder._allocator(torch.empty(0, device=triton_device).device)
+
+    def noted(*layout):
+        allocated.append((tensor := allocate(*layout)).nbytes)
+        return tensor
+
+    monkeypatch.setattr(scratch, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(recorder, "_allocator", lambda device: noted)
+    for _ in range(2):
+        check(kernels_in_a_row, [torch.randn(4, 64, device=triton_device)])
+    assert sorted(allocated) == sorted(expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_adapters_are_replayed(dropout, triton_device, outcomes):
+    case = Case(lora={"lora_dropout": dropout}, autocast=torch.bfloat16)
+    group, parameters = read(case.model(triton_device).values(), case.inputs(triton_device)["x"])
+    group, needs = group._replace(autocast=case.autocast), [t.requires_grad for t in parameters]
+
+    def both_ways(_, tensors):
+        x, seed, *rest = tensors
+        ys, kept = projection.forward(group, rest, x, seed, 0)
+        dx, carried = projection.input_gradient(group, rest, kept, seed, 0, ys, needs, True)
+        return [dx, *projection.parameter_gradients(group, rest, kept, carried, x, seed, 0, ys, needs)]
+
+    for _ in range(2):
+        check(both_ways, [case.inputs(triton_device)["x"], projection.new_seed(triton_device), *parameters])
     assert outcomes == {"recorded": 1, "replayed": 1}
 
 

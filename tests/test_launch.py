@@ -13,6 +13,7 @@ from triton import knobs
 from liger import functional
 from liger.core.kernels import launch, triton_private
 from support.compare import assert_identical
+from support.interpreter import launch_wrapper
 
 
 @pytest.fixture
@@ -83,6 +84,30 @@ def test_this_triton_launches_as_we_do():
     assert call in " ".join(inspect.getsource(JITFunction.run).split())
     assert "self.metadata.target" in inspect.getsource(CompiledKernel.__init__)
     assert not triton_private.has_launch_hooks()
+
+
+def compiled_with(wrapper):
+    metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
+    return SimpleNamespace(run=wrapper, function="function", packed_metadata="metadata", metadata=metadata)
+
+
+def test_the_compiled_launcher_gets_from_us_what_it_gets_from_tritons_wrapper(monkeypatch):
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=None))
+    calls, arguments = [], (16, None, (1, 2))
+    wrapper = launch_wrapper(lambda *given: calls.append(given))
+    wrapper(1, 2, 3, "stream", "function", "metadata", None, None, None, *arguments)
+    ours = triton_private.launcher_of(compiled_with(wrapper))
+    ours.run(1, 2, 3, "stream", *ours.handles, *((arguments,) if ours.takes_tuple else arguments))
+    assert ours.run is wrapper.launch or not triton.__version__.startswith(("3.6.", "3.9."))
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.parametrize("need", ["global_scratch_size", "profile_scratch_size", "gsan_enabled"])
+def test_a_kernel_that_needs_tritons_wrapper_keeps_it(need, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.9.0")
+    compiled = compiled_with(launch_wrapper(None, **{need: 1}))
+    expected = (compiled.run, ("function", "metadata", None, None, None), compiled, False)
+    assert triton_private.launcher_of(compiled) == expected
 
 
 def test_only_nvidias_launcher_is_known():

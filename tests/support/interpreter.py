@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
+from support.launches import kernel_arguments
+
 
 def _patch_once_a_launch():
     """The interpreter patches all of `tl` again at each call inside a kernel, which is half of its time."""
@@ -48,8 +50,22 @@ def _spare_bookkeeping():
     TritonSemantic.binary_op_sanitize_overflow_impl = lambda *_: None
 
 
+def launch_wrapper(launch, **changes):
+    """Triton's own Python wrapper, around a stand-in for its compiled launcher."""
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    wrapper = object.__new__(CudaLauncher)
+    vars(wrapper).update(
+        launch=launch, num_ctas=1, launch_cooperative_grid="cooperative", launch_pdl="pdl",
+        global_scratch_size=0, global_scratch_align=1, profile_scratch_size=0, profile_scratch_align=1,
+        arg_annotations="annotations", kernel_signature="signature", gsan_enabled=False,
+    )  # fmt: skip
+    vars(wrapper).update(changes)
+    return wrapper
+
+
 class _Compiled:
-    """What a launch returns on NVIDIA. `run` takes addresses, and refuses what needs another kernel."""
+    """What a launch returns on NVIDIA. `launch` takes addresses, and refuses what needs another kernel."""
 
     function, packed_metadata = "function", "metadata"
     metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
@@ -58,6 +74,10 @@ class _Compiled:
         self.kernel, self.interpret = kernel, interpret
         self.dtypes = [x.dtype if isinstance(x, torch.Tensor) else None for x in arguments]
         self.compiled_for = self.facts(arguments)
+
+    @property
+    def run(self):
+        return launch_wrapper(self.launch)
 
     def facts(self, arguments):
         """What Triton specialises on."""
@@ -78,8 +98,9 @@ class _Compiled:
             for x, (name, parameter) in zip(arguments, _parameters(self.kernel.fn), strict=True)
         ]
 
-    def run(self, x, y, z, stream, function, metadata, launch_metadata, enter_hook, exit_hook, *arguments):
-        assert (stream, function, metadata) == ("stream", self.function, self.packed_metadata)
+    def launch(self, *given):
+        (x, y, z, stream, function), arguments = given[:5], kernel_arguments(given)
+        assert (stream, function) == ("stream", self.function)
         arguments = [x if dtype is None else _at(x, dtype) for x, dtype in zip(arguments, self.dtypes)]
         assert self.facts(arguments) == self.compiled_for, "this kernel was compiled for other arguments"
         self.interpret(self.kernel, *arguments, grid=(x, y, z), warmup=False)

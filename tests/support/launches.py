@@ -1,6 +1,7 @@
 """Counts Triton's launches, whether they go through Triton or are remembered or replayed."""
 
 import contextlib
+import copy
 from collections import Counter
 
 _counters = []
@@ -14,6 +15,13 @@ def _name(kernel, arguments):
         return name
     formula = next(argument.fn.__name__ for argument in arguments if hasattr(argument, "fn"))
     return f"{formula[1:].removesuffix('_backward')}._{'forward' if arguments[2] is None else 'backward'}"
+
+
+def kernel_arguments(given):
+    """Those among what Triton's compiled launcher is given."""
+    import triton
+
+    return given[13:] if triton.__version__.startswith("3.6.") else given[-1]
 
 
 def _count(kernel, arguments):
@@ -30,9 +38,17 @@ class _Counted:
     def __getattr__(self, name):
         return getattr(self.compiled, name)
 
-    def run(self, *arguments):
-        _count(self.source, arguments[9:])  # after the grid, the stream and five handles
-        self.compiled.run(*arguments)
+    @property
+    def run(self):
+        wrapper = copy.copy(self.compiled.run)
+        launch, kernel = wrapper.launch, self.source
+
+        def counted(*arguments):
+            _count(kernel, kernel_arguments(arguments))
+            launch(*arguments)
+
+        wrapper.launch = counted
+        return wrapper
 
 
 def install():

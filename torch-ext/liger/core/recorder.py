@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from . import torch_private
+from .scratch import Temporary, sharing_scratch
 from .script import Script, Step
 from .tensors import Maybe
 from .torch_private import count_dispatch_modes, dispatch_mode_at, pop_dispatch_mode, push_dispatch_mode
@@ -92,6 +93,7 @@ class Recorder:
         self.known: dict[int, tuple[weakref.ref[Tensor], _Root, bool]] = {}
         self.views: dict[tuple[Any, ...], str] = {}
         self.prologue: list[str] = []  # what direct launches need
+        self.temporaries: dict[str, Temporary] = {}  # allocations of which only the address is used so far
         for position, tensor in reversed(list(enumerate(tensors))):
             if tensor is not None:
                 self._define(tensor, f"t{position}").address = f"p{position}"
@@ -143,6 +145,7 @@ class Recorder:
         """A view that is written or may be returned is `tracked`: it shares its base's version counter."""
         root, is_view = self._origin(tensor)
         name = root.name
+        self.temporaries.pop(name, None)
         if is_view:
             size, stride, offset = tuple(tensor.shape), tensor.stride(), tensor.storage_offset() - root.offset
             if tracked or offset or size != root.size or stride != root.stride:
@@ -218,6 +221,7 @@ class Recorder:
         elif op.kind == "allocation" and result.device == self.device:
             layout = map(self.script.constant, (tuple(result.shape), result.stride(), result.dtype))
             name = self._define(result, self.script.variable()).name
+            self.temporaries[name] = Temporary(result.untyped_storage().nbytes(), f"{name}_address")
             self.script.steps.append(Step(f"{name} = allocate({', '.join(layout)})", (), (name,), pure=True))
         elif op.kind in ("call", "cast"):
             self._call(op, args, kwargs, result)
@@ -263,10 +267,12 @@ class Recorder:
         if not self.prologue:
             stream = f"stream = {constant(launch.stream)}({constant(launch.tensors[0].get_device())})"
             self.prologue = [f"if {constant(launch.is_watched)}(): return None", stream]
-        arguments = [*map(constant, launch.grid), "stream", *map(constant, launch.launcher.handles)]
-        arguments += [self._value(descriptor, uses) for descriptor in launch.descriptors]
+        arguments = [self._value(descriptor, uses) for descriptor in launch.descriptors]
         arguments += [self._address(tensor, uses) for tensor in launch.tensors]
-        code = f"{constant(launch.launcher)}.run({', '.join(arguments)}, *{constant(launch.values)})"
+        given = f"{', '.join(arguments)}, *{constant(launch.values)}"
+        launcher, grid = launch.launcher, constant(launch.grid)
+        given = f"({given})" if launcher.takes_tuple else given
+        code = f"{constant(launcher)}.run(*{grid}, stream, *{constant(launcher.handles)}, {given})"
         self.script.steps.append(Step(code, uses))
 
     # The whole
@@ -280,6 +286,7 @@ class Recorder:
             raise _Refusal("the function returns something else than tensors")
         uses: list[str] = []
         returned = "".join([f"{self._value(result, uses, tracked=True)}, " for result in results])
+        self.script.steps = sharing_scratch(self.script, self.temporaries)
         body = self.script.lines(
             Step(f"return [{returned}]" if type(results) is list else f"return ({returned})", uses)
         )
@@ -323,7 +330,7 @@ class Recorder:
 
 
 class DirectLaunch(NamedTuple):
-    """`launcher.run(*grid, stream(device), *launcher.handles, *descriptors, *addresses, *values)`."""
+    """A call of a `Launcher` on `stream(device)`, with the descriptors, the addresses and the values."""
 
     launcher: Any
     grid: tuple[int, ...]

@@ -98,7 +98,10 @@ def launch_often(
         return launcher
     launcher, stream = found
     x, y, z, *_ = *grid, 1, 1
-    launcher.run(x, y, z, stream(index), *launcher.handles, *descriptors, *pointers, *values)
+    arguments = (*descriptors, *pointers, *values)
+    launcher.run(
+        x, y, z, stream(index), *launcher.handles, *((arguments,) if launcher.takes_tuple else arguments)
+    )
     return launcher
 
 

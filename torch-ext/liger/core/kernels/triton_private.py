@@ -18,6 +18,7 @@ class Launcher(NamedTuple):
     run: Callable[..., None]
     handles: tuple[Any, ...]
     kernel: Any  # Triton unloads a compiled kernel when the last reference to it goes
+    takes_tuple: bool = False  # whether the arguments go in as one tuple instead
 
 
 def launcher_of(compiled: Any) -> Launcher | None:
@@ -25,7 +26,19 @@ def launcher_of(compiled: Any) -> Launcher | None:
     release = ".".join(triton.__version__.split(".")[:2])
     if compiled is None or release not in KNOWN_RELEASES or compiled.metadata.target.backend != "cuda":
         return None
-    return Launcher(compiled.run, (compiled.function, compiled.packed_metadata, None, None, None), compiled)
+    wrapper, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # and no hooks
+    # Unless it has scratch memory to allocate or a sanitiser to serve, Triton's wrapper only adds constants.
+    if release in ("3.6", "3.9") and not (wrapper.global_scratch_size or wrapper.profile_scratch_size):
+        function, scratch = (
+            (compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl),
+            (None, None),
+        )
+        if release == "3.6":
+            return Launcher(wrapper.launch, (*function, *scratch, *metadata), compiled)
+        if not wrapper.gsan_enabled:
+            handles = (*function, *metadata, *scratch, wrapper.arg_annotations, wrapper.kernel_signature)
+            return Launcher(wrapper.launch, handles, compiled, takes_tuple=True)
+    return Launcher(wrapper, (compiled.function, *metadata), compiled)
 
 
 def has_launch_hooks() -> bool:
