@@ -1,7 +1,10 @@
 """Only the `*_private.py` modules use other libraries' private names, and those of PyTorch still exist."""
 
 import ast
+import importlib
+import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -18,6 +21,8 @@ SOURCES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in PACKAGE.rglob("*.py")
 }
+#: What `use_experts_implementation` documents as the methods that a model's experts provide.
+EXPERTS_INTERFACE = {"_apply_gate", "_apply_post_expert_norm"}
 NAMED_TUPLE_API = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 
 
@@ -89,7 +94,7 @@ def our_attributes():
                     yield name
 
 
-ALLOWED = NAMED_TUPLE_API.union(our_attributes())
+ALLOWED = NAMED_TUPLE_API.union(EXPERTS_INTERFACE, our_attributes())
 
 
 def test_no_other_module_uses_a_private_name():
@@ -118,6 +123,15 @@ def test_the_scan_finds_each_spelling(source, expected):
     assert private_names(ast.parse(source)) == expected
 
 
+#: Attributes that only some instances have -> the module that sets them.
+SET_BY = {
+    "_fsdp_wrapped_module": "torch.distributed.fsdp.fully_sharded_data_parallel",
+    "_is_fsdp_managed_module": "torch.distributed.fsdp._fully_shard._fully_shard",
+    "_is_replica": "torch.nn.modules.module",
+    "_local_tensor": "torch.distributed.tensor._api",
+}
+
+
 @pytest.mark.parametrize("name", sorted(private_names(SOURCES["core/torch_private.py"]) - NAMED_TUPLE_API))
 def test_a_private_name_of_torch_still_exists(name):
     from torch._dynamo.comptime import ComptimeContext, ComptimeVar
@@ -127,8 +141,12 @@ def test_a_private_name_of_torch_still_exists(name):
         assert f"def {name.rpartition('.')[2]}(" in stub.read_text(encoding="utf-8")
     elif "." in name:
         pkgutil.resolve_name(name)  # raises if it is gone
+    elif name in SET_BY:
+        assert re.search(rf"\.{name} = ", inspect.getsource(importlib.import_module(SET_BY[name])))
     else:
-        owners = (nn.Module(), torch.Tensor, torch.ops.aten.add.Tensor, ComptimeContext, ComptimeVar)
+        owners = (
+            nn.Module(), torch.Tensor, torch.ops.aten.add.Tensor, torch._C._autograd, ComptimeContext, ComptimeVar,
+        )  # fmt: skip
         assert any(hasattr(owner, name) for owner in owners), "it is gone, or its owner is not listed here"
 
 

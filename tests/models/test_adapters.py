@@ -33,11 +33,9 @@ VARIANTS = {
 }
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("family", ["qwen3", "phi3"])
+@pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")
+@pytest.mark.parametrize(("variant", "family"), [*((name, "qwen3") for name in VARIANTS), ("all", "phi3")])
 def test_lora_as_peft_makes_it(variant, family, device):
-    if family == "phi3" and variant in ("queries and values", "the second layer"):
-        pytest.skip("its projections are packed")
     stock, model = both(small(family, device, attention_bias=True), copy.deepcopy(VARIANTS[variant]))
     assert_same_step(step(model), step(stock))
     assert_planned(model)
@@ -70,6 +68,8 @@ def test_adapters_that_change_between_steps(reference_device):
         add,
         lambda m: m.set_adapter("other"),
         write_past_autograd,
+        lambda m: m.get_decoder().layers[0].self_attn.q_proj.scale_layer(3.0),
+        lambda m: m.double(),
         lambda m: (m.merge_adapter(), m.enable_input_require_grads()),
         lambda m: m.unmerge_adapter(),
         lambda m: m.base_model.disable_adapter_layers(),
@@ -78,7 +78,8 @@ def test_adapters_that_change_between_steps(reference_device):
     ):
         for m in (stock, model):
             change(m)
-        assert_same_step(step(model), step(stock))
+        for _ in range(2):  # the second finds the layers unchanged
+            assert_same_step(step(model), step(stock))
         assert_planned(model)
 
 
@@ -157,3 +158,11 @@ def test_qlora(kind, checkpointed, device, launches):
     assert_same_step(step(model), step(stock))
     assert_planned(model)
     assert not launches or any(name.startswith("dequantize.") for name in launches)
+
+
+def test_an_unchanged_layer_is_not_read_again(monkeypatch, reference_device):
+    _, model = both(small("qwen3"), config())
+    step(model)
+    monkeypatch.setattr("liger.integrations.projections.describe", None)
+    step(model.train())
+    assert_planned(model)

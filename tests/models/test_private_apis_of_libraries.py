@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 import torch
 
-from liger.integrations import accelerate_private, transformers_private, trl_private
+from liger.integrations import accelerate_private, loader_private, transformers_private, trl_private
 from support.models import small
 
 # transformers
@@ -68,3 +68,32 @@ def test_trls_distillation_asks_for_the_head_in_the_seams_module():
     caller = inspect.unwrap(getattr(module.DistillationTrainer, trl_private.DIVERGENCE.caller))
     assert "get_output_embeddings" in caller.__code__.co_names
     assert issubclass(getattr(module, trl_private.DIVERGENCE.name), torch.autograd.Function)
+
+
+def test_transformers_collects_outputs_through_hooks_that_stay():
+    model, seen = small("llama"), []
+    attention = model.model.layers[0].self_attn
+    model.model.layers[0].register_forward_pre_hook(
+        lambda *_: seen.append(
+            (transformers_private.collected_outputs(), transformers_private.only_idle_output_hooks(attention))
+        )
+    )
+    model.set_attn_implementation("eager")
+    for asked in (True, False):
+        model(torch.ones(1, 2, dtype=torch.long), output_attentions=asked)
+    assert seen == [(("attentions",), False), ((), True)]
+    assert attention._forward_hooks
+
+
+def test_the_experts_back_end_is_in_the_config():
+    model = small("mixtral")
+    model.set_experts_implementation("eager")
+    assert transformers_private.experts_back_end(model.model.layers[0].mlp.experts) == "eager"
+
+
+# The loader
+
+
+def test_a_tagged_function_is_a_layer_of_the_module_that_calls_it():
+    (layer,) = loader_private.function_layers(small("llama").model.layers[0].self_attn)
+    assert layer.kernel_layer_name == "rotary_pos_emb"

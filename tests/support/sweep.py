@@ -26,7 +26,6 @@ COLUMNS = {
     "Rotary": ("rope",),
     "MLPs": ("swiglu", "geglu", "relu_squared"),
     "Experts": ("experts",),
-    "Fusions": ("fusions",),
 }
 
 
@@ -36,6 +35,8 @@ class Finding(NamedTuple):
     image: bool
     kernelized: bool
     mismatches: list
+    planned: str  # in the step that was run
+    adapted: bool  # whether it also ran with LoRA and checkpointing
 
 
 def step(model, inputs):
@@ -64,6 +65,53 @@ def stock_run(task, model_type, device="cpu"):
     return model, inputs, expected
 
 
+def tuned(model):
+    """With LoRA on every projection, and with checkpointing if the type has it."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    model, head = copy.deepcopy(model), model.get_output_embeddings()
+    targets = [name for name, module in model.named_modules() if type(module) is torch.nn.Linear]
+    targets = [
+        name
+        for name in targets
+        if head is None or model.get_submodule(name) is not model.get_output_embeddings()
+    ]
+    if model.supports_gradient_checkpointing:
+        model.activation_checkpointing_enable()
+    torch.manual_seed(3)
+    model_type, model.config.model_type = model.config.model_type, "any"  # PEFT has rules of its own for some
+    inject_adapter_in_model(LoraConfig(r=4, target_modules=targets, init_lora_weights=False), model)
+    model.config.model_type = model_type
+    return model.train()
+
+
+def compare_tuned(liger, model, inputs):
+    """The mismatches, or None if the stock model does not train in that way."""
+    try:
+        model = tuned(model)
+        expected = step(copy.deepcopy(model), inputs)
+    except Exception:
+        return None
+    if not all(t.isfinite().all() for t in expected.values()) or len(expected) == 1:
+        return None
+    liger.apply(model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return [f"LoRA: {name}" for name in mismatches(step(model, inputs), expected)]
+
+
+def how_planned(report):
+    """ "some" if a layer ran its own code, or its plan had to call an attention module or an MLP."""
+    if not any(entry.op == "fusions" for entry in report.swapped):
+        return "no"
+    left = [
+        e
+        for e in report.left
+        if e.op == "fusions" and "not called" not in e.reason and "no kernel" not in e.reason
+    ]
+    return "some" if left else "yes"
+
+
 def compare(liger, model, inputs, expected):
     applied, named = copy.deepcopy(model), copy.deepcopy(model)
     report = liger.apply(applied)
@@ -80,7 +128,10 @@ def compare(liger, model, inputs, expected):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             wrong += [f"kernelize: {n}" for n in mismatches(step(liger.kernelize(named), inputs), expected)]
-    return Finding(report, fused, "pixel_values" in inputs, kernelized, wrong)
+    adapted = compare_tuned(liger, model, inputs)
+    wrong += adapted or []
+    planned = how_planned(liger.report(applied))
+    return Finding(report, fused, "pixel_values" in inputs, kernelized, wrong, planned, adapted is not None)
 
 
 def _layers(module):
@@ -96,17 +147,20 @@ def row(model_type, finding, task):
         ours, others = (sum(counts[op] for op in ops) for counts in (swapped, left))
         cells.append("some" if ours and others else "yes" if ours else "no" if others else "")
     name = f"`{model_type}`" + (" (text only)" if task == "image" and not finding.image else "")
-    return f"| {' | '.join([name, 'yes' if finding.fused else 'no', *cells, 'yes' * finding.kernelized])} |"
+    cells = [name, "yes" if finding.fused else "no", *cells, finding.planned]
+    return f"| {' | '.join([*cells, 'yes' * finding.adapted, 'yes' * finding.kernelized])} |"
 
 
 def table(title, task, findings, skipped):
     fused, total = sum(finding.fused for finding in findings.values()), len(findings) + len(skipped)
+    planned = sum(finding.planned != "no" for finding in findings.values())
+    adapted = sum(finding.adapted for finding in findings.values())
     lines = [
         f"## {title}\n",
         f"Of the {total} types in transformers {transformers.__version__}, {len(findings)} ran and matched, "
-        f"and {fused} of those fused the head.\n",
-        f"| Type | Fused head | {' | '.join(COLUMNS)} | `kernelize` |",
-        "|---" * (len(COLUMNS) + 3) + "|",
+        f"{adapted} of those with LoRA and checkpointing too. {fused} fused the head, and {planned} ran planned layers.\n",
+        f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | Run with LoRA | `kernelize` |",
+        "|---" * (len(COLUMNS) + 5) + "|",
         *(row(name, finding, task) for name, finding in findings.items()),
         "\nNot run, because the sweep cannot make a tiny stock model of them that trains:",
         ", ".join(f"`{name}`" for name in skipped) + ".\n",

@@ -12,7 +12,7 @@ from ..ops.glu.reference import halves
 from . import segment
 from .projection import describe_linear, linear_tensors
 from .segment import Segment, segment_of
-from .stages import Gate, Project
+from .stages import Gate, Project, Values
 
 _GATE, _UP, _PRODUCT, _RESULT, _WEIGHT = range(5)
 
@@ -35,7 +35,7 @@ def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: nn.Mod
         return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
     # A checkpoint stops its recomputation before a last `Linear`, but would have to run all of a function.
     found = untraced(_segment, down, activation, up is None, not saving_is_hooked())
-    values = {_GATE: gate, _UP: up}
+    values: Values = {_GATE: gate, _UP: up}
     if _RESULT in found.outputs:
         values.update(enumerate(linear_tensors(down), _WEIGHT))
     segment.run(found, values, autocast_dtype(gate))

@@ -52,19 +52,16 @@ class Plan:
         autocast: torch.dtype | None,
         checkpoint: Checkpoint | None = None,
     ) -> Any:
-        values, context = dict(values), None
+        values, hooks = dict(values), None if checkpoint is None else checkpoint.hooks()
         for work, dead, recomputes in self.items:
             if isinstance(work, Segment):
                 segment.run(work, values, autocast, checkpoint)
-                context = (
-                    None
-                    if recomputes is None or checkpoint is not None
-                    else _without_keeping(recomputes, values)
-                )
-            elif checkpoint is None and context is None:
+                if checkpoint is None:
+                    hooks = None if recomputes is None else _without_keeping(recomputes, values)
+            elif hooks is None:
                 work.run(layer, values)
             else:
-                with context or checkpoint.hooks():
+                with hooks:
                     work.run(layer, values)
             for slot in dead:
                 del values[slot]

@@ -357,7 +357,7 @@ class Project(Stage):
         ys, kept = projection.forward(group, tensors, _rows(x), seed, self.ys[0], inside, wanted)
         for slot, y in zip(self.ys, ys):
             y = y.view(*x.shape[:-1], y.shape[1])
-            values[slot] = residual + y if shapes else y
+            values[slot] = y + residual if shapes and residual is not None else y
         return [*shapes, *kept]
 
     def backward(self, values: Values, grads: Values, kept: Sequence[Tensor], p: Pass) -> Rest:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core import activity
 from ..core.modules import foreign_forward
-from ..core.torch_private import buffers_of, hooks_of, parameters_of, untraced
+from ..core.torch_private import buffers_of, hooks_of, is_fsdp1_unit, parameters_of, untraced
 
 # With eight, a tile's activations are about the size of the input and the output, which stay whole.
 # More would save little, and each tile rounds a 16-bit weight's gradient once more.
@@ -49,9 +49,7 @@ def _may_communicate(module: nn.Module) -> bool:
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return False
     return any(
-        hooks_of(child)[1] or hasattr(child, "_fsdp_wrapped_module")
-        for child in module.modules()
-        if child is not module
+        hooks_of(child)[1] or is_fsdp1_unit(child) for child in module.modules() if child is not module
     )
 
 

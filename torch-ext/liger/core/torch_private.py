@@ -80,6 +80,9 @@ def is_compiled(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
+#: A number that changes with each write to a dictionary.
+dictionary_version = torch._C._dynamo.guards.dict_version
+
 # Tensors and autograd
 
 #: The types of tensor that have no arithmetic of their own.
@@ -212,6 +215,10 @@ def global_hooks() -> tuple[dict[int, Any], ...]:
 
 def is_data_parallel_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
+
+
+def is_fsdp1_unit(module: nn.Module) -> bool:
+    return hasattr(module, "_fsdp_wrapped_module")
 
 
 def is_under_fsdp(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from ..recognition import attention, formulas, gated_norm, glu, layer, norm
 from ..recognition import experts as known_experts
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
-from . import experts, head, planned, swaps
+from . import experts, head, planned, planning, swaps
 from .report import DECIDED, Entry, Report, check_model, report_of
 
 _OFF = "switched off"
@@ -83,9 +83,9 @@ def _plan_layers(model: nn.Module, on: bool) -> None:
     """After all other swaps, on which a plan builds. Layers that are alike are tried once."""
     foreseen: dict[Any, Any] = {}
     for module in _layers(model):
-        kind = planned.kind_of(module) if on else None
+        kind = planning.kind_of(module) if on else None
         if on and kind not in foreseen:
-            foreseen[kind] = planned.foreseen(module)
+            foreseen[kind] = planning.foreseen(module)
         found = foreseen.get(kind, _OFF)
         reason = _swap(module, on, found, planned.forward)
         if reason is not None and reason.startswith(COULD_NOT_RUN):  # perhaps only without its real arguments

@@ -1,7 +1,7 @@
 """Reads a `Projection` out of `nn.Linear`, PEFT's LoRA layers and bitsandbytes' 4-bit layers.
 
-Adapters are added, switched, disabled and merged between steps, so nothing here is cached. That is affordable
-because it reads dictionaries, and never goes through `Module.__getattr__`. Neither library is imported.
+Adapters are added, switched, disabled and merged between steps, so nothing here is cached. It reads
+dictionaries, and never goes through `Module.__getattr__`. Neither library is imported.
 """
 
 from __future__ import annotations
@@ -33,6 +33,11 @@ def describe(module: nn.Module, compiling: bool = False) -> Projection | str:
     if (kind.__module__, kind.__name__) in ((_LORA, "Linear"), (_LORA_4BIT, "Linear4bit")):
         return _describe_lora(module, compiling)
     return _describe_base(module, compiling)
+
+
+def scopes_read() -> list[dict[str, Any]]:
+    """The Python modules whose functions `describe` checks."""
+    return [vars(module) for module in (F, sys.modules.get("bitsandbytes")) if module is not None]
 
 
 def tensors_of(module: nn.Module, projection: Projection) -> list[Tensor]:

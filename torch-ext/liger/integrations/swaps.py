@@ -11,7 +11,7 @@ import functools
 import inspect
 import warnings
 from collections.abc import Callable
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -30,13 +30,6 @@ _KERNELIZING = ("set_use_kernels", "reset_kernels")
 class _Swap(NamedTuple):
     before: Any  # what the instance held, or None
     ours: MethodType
-
-
-class Note(SimpleNamespace):
-    """What a swap keeps on its module and no copy needs."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> None:
-        return None
 
 
 def _slot(module: nn.Module, name: str) -> str:

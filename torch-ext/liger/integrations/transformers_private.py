@@ -57,21 +57,23 @@ def experts_back_end(module: Any) -> str | None:
     return module.config._experts_implementation
 
 
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+def collected_outputs() -> tuple[str, ...]:
+    """The outputs, such as `attentions`, that transformers' hooks collect in the pass that is under way."""
+    capturing = sys.modules.get(_CAPTURING)
+    return tuple(capturing._active_collector.get() or ()) if capturing else ()
+
+
 def only_idle_output_hooks(module: Any) -> bool:
-    """Whether its hooks are all those that collect outputs such as `attentions`, and this pass wants none.
+    """Whether its hooks are all those that collect outputs, and this pass wants none of theirs.
 
     They stay for good once any output has been asked for, as a router's loss does in every step.
     """
     forward_hooks, *others = hooks_of(module)
-    capturing = sys.modules.get(_CAPTURING)
-    if any(others) or capturing is None:
-        return False
-    collecting = capturing._active_collector.get() or ()
-    return all(
+    return not any(others) and all(
         is_defined_in(hook, _CAPTURING, "output_capturing_hook")
-        and hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collecting
+        and hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs()
         for hook in forward_hooks.values()
     )
-
-
-_CAPTURING = "transformers.utils.output_capturing"

@@ -52,7 +52,7 @@ class Opaque:
         return self._refuse()
 
     __bool__ = __eq__ = __ne__ = __len__ = __iter__ = __getitem__ = __setitem__ = __contains__ = _refuse
-    __setattr__ = __hash__ = __str__ = __format__ = _refuse  # type: ignore[assignment]
+    __setattr__ = __hash__ = __str__ = __format__ = _refuse
 
 
 class TakenForTuple(TypeError):

@@ -88,7 +88,7 @@ def _probe(module: Any, trial: probe.Trial) -> Gate | str:
     ):  # fmt: skip
         gate = Gate(activation, layout, float(limit), late, float(alpha), lift)
         if probe.agree(expected, probe.behaviour([gate(x)], [x])):
-            agrees = probe.agree_in_16_bits(trial, twin, _gate_of(twin), gate, [x])
+            agrees = probe.agree_in_16_bits(trial, twin, _gate_of(twin), gate.__call__, [x])
             return gate if agrees else "its gate casts in a way that we do not have"
     return "its gate is not one of ours"
 

@@ -55,7 +55,9 @@ def _reference(gate: Tensor, up: Tensor | None, activation: str, down: nn.Module
 def _orders(module: nn.Module) -> list[tuple[str, ...]]:
     """The ways in which its children may be gate, up and down."""
     children = children_of(module)
-    named = [names for names in _USUAL_NAMES if all(name in children for name in names)]
+    named: list[tuple[str, ...]] = [
+        names for names in _USUAL_NAMES if all(name in children for name in names)
+    ]
     sizes = {
         n: (c.in_features, c.out_features)
         for n, c in children.items()

@@ -12,7 +12,7 @@ import operator
 import random
 import re
 import sys
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ..core.torch_private import buffers_of, children_of, parameters_of
 
-_ABSENT = object()
+ABSENT = object()
 _PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, CodeType)
 #: These change in the normal course of training. Recognition covers each of their values.
 _MODES = frozenset(("training", "gradient_checkpointing", "_gradient_checkpointing_func"))
@@ -92,12 +92,12 @@ class Guard:
         self.names = set(methods)
         self.followed: list[nn.Module] = []  # the children whose `forward` was followed
         self.draws = False  # whether the code can reach Python's or NumPy's random numbers
-        self._attributes = _Lookups(getattr, _ABSENT)
-        self._entries = _Lookups(dict.get, _ABSENT)
+        self._attributes = _Lookups(getattr, ABSENT)
+        self._entries = _Lookups(dict.get, ABSENT)
         self._items = _Lookups(operator.getitem)
         self._containers: list[Any] = []
         self._lengths: list[int] = []
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self._strings: set[str] = set()  # the names that stand in the code as strings
         self._seen: dict[int, Any] = {}
         self._scans: list[tuple[Callable[[str], None], set[str]]] = []
@@ -129,6 +129,16 @@ class Guard:
             and all(map(operator.is_, items.now(), items.values))
         )
 
+    def tables(self) -> list[dict[Any, Any]]:
+        """With the next two, all that it checks, for a `Watch`."""
+        return [*self._entries.owners, *(c for c in self._containers if isinstance(c, dict))]
+
+    def attributes(self) -> list[tuple[Any, str]]:
+        return list(zip(self._attributes.owners, self._attributes.keys))
+
+    def sequences(self) -> list[Any]:
+        return [container for container in self._containers if not isinstance(container, dict)]
+
     def restore(self) -> None:
         """Take back what a probe has written, such as a value that it appended to a list of the user's."""
         for container, length in zip(self._containers, self._lengths):
@@ -142,14 +152,14 @@ class Guard:
                 lookups.owners, lookups.keys, lookups.values, list(lookups.now())
             ):
                 if now is not before:
-                    remove(owner, key) if before is _ABSENT else put(owner, key, before)  # type: ignore[operator]
+                    remove(owner, key) if before is ABSENT else put(owner, key, before)
         for owner, index, before in zip(self._items.owners, self._items.keys, self._items.values):
             if index < len(owner):
                 owner[index] = before
 
     def _value(self, value: Any, names: Iterable[str] = ()) -> None:
         """`names` are those that may be looked up in it, if it is a Python module."""
-        if value is _ABSENT or type(value) in _PLAIN_VALUES:
+        if value is ABSENT or type(value) in _PLAIN_VALUES:
             self._key.append((type(value), value))
         elif isinstance(value, ModuleType):
             self._python_module(value, names)

@@ -258,7 +258,9 @@ class Tracer:
         if usual:
             placed: list[Any] = [flow.place(x, any_order=True) for x in xs]
             ys = flow.new_slot(), flow.new_slot()
-            flow.steps.append(Rotate(*(value.slot for value in (*placed, *tables)), ys, rotation))  # type: ignore[call-arg]
+            flow.steps.append(
+                Rotate(placed[0].slot, placed[1].slot, tables[0].slot, tables[1].slot, ys, rotation)
+            )
             return tuple(
                 flow.tensor(Value(y, p.features._replace(heads_first=True))) for y, p in zip(ys, placed)
             )

@@ -112,3 +112,8 @@ def noted(module: nn.Module, recipe_of: Callable[[Any], Any], op_of: Callable[[A
     found = confirm(module, recipe_of)
     activity.record(module, op_of(module, found), found if isinstance(found, str) else None)
     return found
+
+
+def guards_of(module: nn.Module) -> list[Guard]:
+    """Those of its verdicts that hold now. The others' were not asked for."""
+    return [v.guard for v in vars(module).get(_VERDICTS, {}).values() if v.guard.holds()]
