@@ -4,7 +4,6 @@ import ast
 import importlib
 import inspect
 import pkgutil
-import re
 from pathlib import Path
 
 import pytest
@@ -142,10 +141,11 @@ def test_a_private_name_of_torch_still_exists(name):
     elif "." in name:
         pkgutil.resolve_name(name)  # raises if it is gone
     elif name in SET_BY:
-        assert re.search(rf"\.{name} = ", inspect.getsource(importlib.import_module(SET_BY[name])))
+        assert f".{name} = " in inspect.getsource(importlib.import_module(SET_BY[name]))
     else:
         owners = (
-            nn.Module(), torch.Tensor, torch.ops.aten.add.Tensor, torch._C._autograd, ComptimeContext, ComptimeVar,
+            nn.Module(), torch.Tensor, torch.ops.aten.add.Tensor, torch._C._autograd,
+            ComptimeContext, ComptimeVar,
         )  # fmt: skip
         assert any(hasattr(owner, name) for owner in owners), "it is gone, or its owner is not listed here"
 

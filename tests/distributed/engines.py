@@ -1,9 +1,12 @@
 """Whole models under PyTorch's engines, against the stock model under the same engine."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -18,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 import liger
 from liger.blocks import tiled as tiles
 from liger.ops.experts.op import mixture
-from support.models import assert_same_step, batch, pair, small, step
+from support.models import assert_planned, assert_same_step, batch, pair, small, step
 
 before_or_after = pytest.mark.parametrize("order", ["before", "after"])
 
@@ -32,13 +35,18 @@ def whole(results):
     return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in results.items()}
 
 
+def assert_nothing_left(report):
+    """A plan calls the children that an engine has hooked."""
+    assert [entry for entry in report.left if not entry.reason.startswith("it is called as it is")] == []
+
+
 def wrapped_pair(mesh, order, wrap, family="llama", switches=None, **changes):
     stock, model = pair(family, mesh.device_type, **changes)
     if order == "before":
         liger.apply(model, **switches or {})
     stock, model = wrap(stock), wrap(model)
     if order == "after":
-        assert liger.apply(model, **switches or {}).left == ()
+        assert_nothing_left(liger.apply(model, **switches or {}))
     return stock, model
 
 
@@ -92,6 +100,26 @@ def test_fsdp2(order, units, fast_mesh):
     output.loss.backward()
     with torch.no_grad():
         torch.testing.assert_close(model.eval()(**inputs).logits, stock.eval()(**inputs).logits)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
+def test_planned_layers_that_recompute_themselves(engine, lora, fast_mesh, monkeypatch):
+    def wrap(model):
+        model.activation_checkpointing_enable()
+        if engine == "ddp":
+            return DistributedDataParallel(model)
+        for unit in (*model.get_decoder().layers, model):
+            fully_shard(unit, mesh=fast_mesh, reshard_after_forward=True)
+        return model
+
+    monkeypatch.setattr("liger.core.bound.RECURRENCES", 1)  # a replay must find the gathered weights
+    stock = small("qwen3", fast_mesh.device_type)
+    if lora:
+        stock = get_peft_model(stock, LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    liger.apply(model := copy.deepcopy(stock))
+    assert_fused_and_the_same(wrap(stock), wrap(model), own_batch(fast_mesh), steps=3)
+    assert_planned(model)
 
 
 ENGINES = {
@@ -210,7 +238,7 @@ def test_transformers_tensor_parallelism(tied, fast_mesh, tmp_path):
     )
     if fast_mesh.size() == 1:  # transformers then places nothing
         stock, model = stock.to(fast_mesh.device_type), model.to(fast_mesh.device_type)
-    assert liger.apply(model).left == ()
+    assert_nothing_left(liger.apply(model))
     assert isinstance(model.lm_head.weight, DTensor) or fast_mesh.size() == 1
     assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type))
 
@@ -234,7 +262,7 @@ def test_transformers_expert_parallelism(exchange, fast_mesh, tmp_path, monkeypa
     )
     if size == 1:
         stock, model = stock.to(fast_mesh.device_type), model.to(fast_mesh.device_type)
-    assert liger.apply(model).left == ()
+    assert_nothing_left(liger.apply(model))
     monkeypatch.setattr("liger.recognition.experts.mixture", lambda *a: calls.append(1) or mixture(*a))
     assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type), steps=1)
     assert len(calls) == model.config.num_hidden_layers

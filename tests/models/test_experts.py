@@ -115,7 +115,7 @@ def test_a_smaller_module_is_swapped(switch, triton_device, launches):
 
 
 def test_another_formula_under_such_a_name_is_left():
-    assert liger.apply(ReversedPolyNorm()).left[0].reason == "it computes something other than poly_norm"
+    assert liger.apply(ReversedPolyNorm()).left[0].reason == "it computes something else too (flip)"
 
 
 class VideoGroupNorm(nn.GroupNorm):

@@ -105,14 +105,12 @@ def test_with_sharded_projections_every_rank_makes_the_same_calls(mesh, referenc
 
 
 def test_one_graph_for_every_length(triton_device, launches):
-    from torch._dynamo.testing import CompileCounterWithBackend
-
-    mlp, counter = make("geglu", triton_device, 2), CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend=counter)
+    mlp = make("geglu", triton_device, 2)
+    compiled = torch.compile(mlp, fullgraph=True, dynamic=True, backend="aot_eager")
     for length in (6, 9, 12):
         x = torch.randn(3, length, 16, device=triton_device)
-        torch.testing.assert_close(results(compiled, mlp, x), results(untiled(mlp, "geglu"), mlp, x))
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if length == 6 else "fail_on_recompile"):
+            torch.testing.assert_close(results(compiled, mlp, x), results(untiled(mlp, "geglu"), mlp, x))
     assert launches["glu._glu"] >= 3 * 2 * 2
 
 

@@ -158,7 +158,8 @@ def table(title, task, findings, skipped):
     lines = [
         f"## {title}\n",
         f"Of the {total} types in transformers {transformers.__version__}, {len(findings)} ran and matched, "
-        f"{adapted} of those with LoRA and checkpointing too. {fused} fused the head, and {planned} ran planned layers.\n",
+        f"{adapted} of those with LoRA and checkpointing too. "
+        f"{fused} fused the head, and {planned} ran planned layers.\n",
         f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | Run with LoRA | `kernelize` |",
         "|---" * (len(COLUMNS) + 5) + "|",
         *(row(name, finding, task) for name, finding in findings.items()),

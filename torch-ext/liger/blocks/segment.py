@@ -25,6 +25,7 @@ class Segment:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     passed_on: tuple[int, ...]  # inputs that are outputs too, so that their later gradient comes through here
+    saves: bool  # whether a stage's backward reads any slot
 
 
 @functools.lru_cache(1024)
@@ -33,7 +34,7 @@ def segment_of(
 ) -> Segment:
     made = {slot for stage in stages for slot in stage.outputs}
     inputs = dict.fromkeys(slot for stage in stages for slot in stage.inputs if slot not in made)
-    return Segment(stages, tuple(inputs), outputs, passed_on)
+    return Segment(stages, tuple(inputs), outputs, passed_on, any(stage.saves() for stage in stages))
 
 
 class _Settings(NamedTuple):
@@ -155,6 +156,7 @@ def run(
 ) -> None:
     """Put the segment's outputs into `values`."""
     tensors = [values[slot] for slot in segment.inputs]
+    checkpoint = checkpoint if segment.saves else None  # so that a recomputation can end before a last add
     tracks = torch.is_grad_enabled()
     s = _Settings(segment, tuple([tracks and t is not None and t.requires_grad for t in tensors]), autocast)
     if not any(s.needs):

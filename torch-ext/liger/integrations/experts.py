@@ -43,7 +43,8 @@ def _decide(module: Any) -> known_experts.Recipe | str:
     found = recipe_of(module)
     if not isinstance(found, str) and isinstance(reason := found.parameters(module), str):
         found = reason
-        warnings.warn(f"liger leaves this call to {type(module).__name__}: {reason}", stacklevel=2)
+    if isinstance(found, str) and experts_back_end(module) in _REPLACEABLE:  # another one is a choice
+        warnings.warn(f"liger leaves this call to {type(module).__name__}: {found}", stacklevel=2)
     activity.record(module, "experts", found if isinstance(found, str) else None)
     return found
 

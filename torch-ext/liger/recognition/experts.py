@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.autograd import autocast_dtype
-from ..core.modules import is_plain
+from ..core.modules import has_hooks, is_plain
 from ..core.torch_private import buffers_of, parameters_of
 from ..ops.experts.op import mixture
 from ..ops.experts.reference import Gate
@@ -94,11 +94,13 @@ def _probe(module: Any, trial: probe.Trial) -> Gate | str:
 
 
 def recipe_of(module: Any) -> Recipe | str:
-    """A gate that is not one of ours, or that has a hook, is called between our GEMMs."""
+    """A gate that is not one of ours is called between our GEMMs."""
     names = _names(module)
     for name in itertools.chain(parameters_of(module), buffers_of(module)):
         if "proj" in name and name not in names:
             return f"it holds {name} beside its projections"
+    if isinstance(activation := getattr(module, "act_fn", None), nn.Module) and has_hooks(activation):
+        return "its act_fn has a hook"  # which between our GEMMs would see rows of padding
     gate = verdict(module, recognise, _guard)
     if isinstance(gate, str):
         return Recipe(

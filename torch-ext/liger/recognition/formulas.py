@@ -28,7 +28,7 @@ class _Formula(NamedTuple):
 #: By the switch of `apply`, which is also the op's name in `functional`.
 _FORMULAS = {
     "group_norm": _Formula("GroupNorm", frozenset(["group_norm"]), True),
-    "poly_norm": _Formula("PolyNorm", norm.OPERATIONS | {"getitem"}, True),
+    "poly_norm": _Formula("PolyNorm", norm.OPERATIONS | {"getitem", "unbind"}, True),
     "dyt": _Formula("DyT|DynamicTanh", probe.ARITHMETIC | {"tanh"}, False),
     "relu_squared": _Formula("ReLUSquared|SquaredReLU", probe.ARITHMETIC | {"relu"}, False),
 }

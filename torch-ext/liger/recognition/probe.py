@@ -21,6 +21,7 @@ from .specimen import Snapshot, autocast, isolated, specimen
 T = TypeVar("T")
 
 ARITHMETIC = CASTS | {*"add sub mul div neg pow square contiguous clone".split()}
+_INDEX_ARITHMETIC = frozenset("arange xor mod remainder floordiv lt gt where".split())
 
 #: The leading dimensions of an input. Each shape has six rows.
 _LEADING = ((2, 3), (6,), (2, 1, 3))
@@ -44,9 +45,10 @@ class _Formula(Recorder):
     def step(self, operation: Operation) -> Any:
         if is_idle_dropout(operation):
             return operation.args[0]
-        if operation.name not in self.allowed:
-            raise Unaccounted(f"it computes something else too ({operation.name})")
         operands = operation.operands()
+        on_indices = not any(isinstance(t, Tensor) and t.is_floating_point() for t in operands)
+        if operation.name not in self.allowed and not (on_indices and operation.name in _INDEX_ARITHMETIC):
+            raise Unaccounted(f"it computes something else too ({operation.name})")
         target = operation.kwargs.get("out", operands[0]) if operation.in_place else None
         if target is not None and (
             id(target) in self.held or target.untyped_storage().data_ptr() in self.inputs
