@@ -199,3 +199,21 @@ def test_a_stream_that_is_changed_in_place(fusions, device):
     liger.apply(ours, fusions=fusions)
     torch.testing.assert_close(results(ours, x), results(stock, x), rtol=3e-2, atol=3e-2)
     assert ours(given := x.clone()) is given
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        lambda m, x, _: x + m.out(m.norm(x)) * (1 / (1 + m.layer_idx)),
+        lambda m, x, _: x + m.out(m.norm(x)) * (1.0, 2.0, 3.0)[m.layer_idx],
+        lambda m, x, _: m.out(m.norm(x)) + (x if m.layer_idx else m.mixer(x)),
+    ],
+    ids=["a factor", "an index", "a branch"],
+)
+def test_layers_that_depend_on_their_index_get_a_plan_each(code, reference_device):
+    stock, x = nn.Sequential(*(Layer(code) for _ in range(3))), torch.randn(2, 3, WIDTH)
+    for index, layer in enumerate(stock):
+        layer.layer_idx = index
+    liger.apply(ours := copy.deepcopy(stock))
+    torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
+    assert [entry.name for entry in liger.report(ours).swapped if entry.op == "fusions"] == ["0", "1", "2"]

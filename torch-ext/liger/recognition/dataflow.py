@@ -55,6 +55,21 @@ class Opaque:
     __setattr__ = __hash__ = __str__ = __format__ = _refuse
 
 
+class UsesLayerIndex(BaseException):
+    """The layer computes with its index, so its plan is its own."""
+
+
+class AnyIndex(Opaque):
+    """Stands in for the layer's index, so that one plan serves all layers."""
+
+    def _refuse(self, *_: Any) -> Any:
+        raise UsesLayerIndex
+
+    __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __format__ = _refuse
+    __index__ = __int__ = __float__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = _refuse
+    __rmul__ = __mod__ = __floordiv__ = __truediv__ = __rtruediv__ = __and__ = __pow__ = __rpow__ = _refuse
+
+
 class TakenForTuple(TypeError):
     pass
 
@@ -172,7 +187,7 @@ class Dataflow(Recorder):
 
     def ref(self, value: Any) -> Ref:
         """Where a call finds this argument."""
-        if type(value) is Opaque:
+        if type(value) in (Opaque, AnyIndex):
             return value.liger_ref
         if id(value) in self.members:
             return self.members[id(value)]

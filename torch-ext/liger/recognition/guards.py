@@ -36,6 +36,8 @@ _MODEL_CODE = re.compile(
     r"|transformers\.(models\.|activations|modeling_layers|configuration_utils|pytorch_utils|loss\.|integrations\.moe)"
 )
 _MOST_ITEMS = 64
+#: The one setting in which the layers of a model differ. Most only pass it on, to the cache.
+LAYER_INDEX = "layer_idx"
 
 
 @functools.cache
@@ -118,6 +120,12 @@ class Guard:
                         scan(name)
         #: Equal for code and settings that are alike. It holds no module and no tensor.
         self.key = tuple(self._key)
+        #: The same, but for the layer's index.
+        self.key_of_any_layer = tuple(
+            part
+            for before, part in zip((None, *self.key), self.key)
+            if not (before == LAYER_INDEX and type(part) is tuple and part[0] is int)
+        )
         del self._strings, self._seen, self._scans, self._key
 
     def holds(self) -> bool:

@@ -21,13 +21,13 @@ from ..blocks.stages import Add, Normalize, Project
 from ..core import activity
 from ..core.torch_private import children_of, parameters_of
 from . import glu, norm
-from .dataflow import TakenForTuple
+from .dataflow import TakenForTuple, UsesLayerIndex
 from .guards import Guard
 from .recorder import Unaccounted
 from .signature import Signature
 from .specimen import globals_of, isolated
 from .tracing import REGISTRY, Form, GatedMLP, Inlined, NeedsForm, Part, Path, Trace, Tracer
-from .verdict import own_verdict
+from .verdict import own_verdict, remembered
 
 Parts = tuple[tuple[Path, Part], ...]
 
@@ -81,12 +81,21 @@ class Plans:
         if found is None:
             if len(self._found) >= _MOST_PLANS:
                 self._found.clear()
-            found = isolated(functools.partial(_plan, layer, self.guard, Signature(*signature), dict(parts)))
-            if not self.guard.holds():
-                self.guard.restore()
-                found = "it writes to something outside itself"
-            self._found[key] = found
+            plan = functools.partial(self._plan, layer, Signature(*signature), parts)
+            found = remembered((self.guard.key_of_any_layer, key), functools.partial(plan, True))
+            found = self._found[key] = plan(False) if found is None else found
         return found
+
+    def _plan(self, layer: nn.Module, signature: Signature, parts: Parts, any_index: bool) -> Any:
+        """None if it was to serve a layer of any index, and cannot."""
+        try:
+            found = isolated(functools.partial(_plan, layer, self.guard, signature, dict(parts), any_index))
+        except UsesLayerIndex:
+            found = None
+        if self.guard.holds():
+            return found
+        self.guard.restore()
+        return "it writes to something outside itself"
 
 
 def _guard(layer: nn.Module) -> Guard:
@@ -143,14 +152,16 @@ def _search(
     return found
 
 
-def _plan(layer: nn.Module, guard: Guard, signature: Signature, parts: dict[Path, Part]) -> Planned | str:
+def _plan(
+    layer: nn.Module, guard: Guard, signature: Signature, parts: dict[Path, Part], any_index: bool
+) -> Planned | str:
     rank = signature.arguments[0][1]
     if rank not in (2, 3):
         return f"its input has {rank} dimensions"
     failed_in: list[Path] = [()]
 
     def trace(tokens: tuple[int, ...], forms: tuple[Form, ...]) -> Trace:
-        tracer = Tracer(parts, guard.names, signature, tokens[3 - rank :], forms)
+        tracer = Tracer(parts, guard.names, signature, tokens[3 - rank :], forms, any_index)
         try:
             return tracer.trace(layer)
         finally:

@@ -9,7 +9,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -123,15 +123,20 @@ def globals_of(forward: Any) -> dict[str, Any]:
     }
 
 
+@functools.lru_cache(256)
+def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
+    return tuple(dis.get_instructions(code))
+
+
 def writes_globals(function: FunctionType) -> bool:
     """Such a function cannot be given globals of its own."""
-    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in dis.get_instructions(function))
+    return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in _instructions(function.__code__))
 
 
 def updates_in_place(forward: Any) -> bool:
     """Whether it may have a statement such as `residual += branch`. Extending a tuple or counting is none."""
     inner = inspect.unwrap(forward)
-    steps = list(dis.get_instructions(inner)) if isinstance(inner, FunctionType) else []
+    steps = _instructions(inner.__code__) if isinstance(inner, FunctionType) else ()
     return any(
         step.argval in ("add_", "sub_", "mul_", "div_", "addcmul_")
         or (

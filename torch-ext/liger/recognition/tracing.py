@@ -16,7 +16,8 @@ from ..blocks.projection import Projection
 from ..blocks.stages import Columns, Features, Gate, Normalize, Project, Rotate, Scale, Split
 from ..core.torch_private import buffers_of, call_instead, parameters_of
 from . import attention, glu
-from .dataflow import Dataflow, Opaque, Value
+from .dataflow import AnyIndex, Dataflow, Opaque, Value
+from .guards import LAYER_INDEX
 from .recorder import Unaccounted
 from .signature import Signature
 from .specimen import Snapshot, autocast, globals_of, specimen, with_globals
@@ -70,7 +71,9 @@ class Tracer:
         signature: Signature,
         tokens: tuple[int, ...],
         forms: tuple[Form, ...],
+        any_index: bool,
     ) -> None:
+        self.any_index = any_index
         self.parts, self.named, self.signature, self.tokens = parts, named, signature, tokens
         self.forms = iter(forms)
         self.inside: Path = ()  # the inlined child that is running, or in which the trace has failed
@@ -136,6 +139,8 @@ class Tracer:
         for name, tensor in {**parameters_of(twin), **buffers_of(twin)}.items():
             if tensor is not None:
                 self.flow.members[id(tensor)] = Member((*path, name))
+        if self.any_index and type(vars(twin).get(LAYER_INDEX)) is int:
+            vars(twin)[LAYER_INDEX] = AnyIndex(Member((*path, LAYER_INDEX)), int)
         vars(twin)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, path)
         if path and type(module).__call__ is not nn.Module.__call__:
             raise Unaccounted(f"its {'.'.join(path)} has a __call__ of its own")

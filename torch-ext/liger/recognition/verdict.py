@@ -48,14 +48,18 @@ def _recognised(root: Any, guard: Guard, recognise: Recognise) -> Any:
     return "it writes to something outside itself"
 
 
-def shared(root: Any, guard: Guard, recognise: Recognise) -> Any:
-    """`recognise(root, guard)`, or its result for the same code and settings, which is all constants."""
-    key = (recognise, guard.key)
+def remembered(key: Hashable, find: Callable[[], Any]) -> Any:
+    """`find()`, or what that gave for an equal key, which has to hold all that the result is made from."""
     if key not in _shared:
         if len(_shared) >= _MOST_SHARED:
             _shared.clear()
-        _shared[key] = _recognised(root, guard, recognise)
+        _shared[key] = find()
     return _shared[key]
+
+
+def shared(root: Any, guard: Guard, recognise: Recognise) -> Any:
+    """`recognise(root, guard)`, or its result for the same code and settings, which is all constants."""
+    return remembered((recognise, guard.key), lambda: _recognised(root, guard, recognise))
 
 
 def forget_shared() -> None:

@@ -29,16 +29,21 @@ class Watch:
         self, modules: Iterable[nn.Module], guards: Iterable[Guard], scopes: Iterable[dict[str, Any]]
     ) -> None:
         tables, attributes, lists, tensors = list(scopes), [], [], []
+        hooks: list[dict[int, Any]] = []
         for guard in guards:
             tables += guard.tables()
             attributes += guard.attributes()
             lists += guard.sequences()
         for module in modules:
+            if type(module) in (nn.ModuleDict, nn.ParameterDict):  # never called, and empty unless in use
+                tables += [children_of(module)] if children_of(module) else []
+                continue
             cls, state = type(module), vars(module)
             fields = [value for name, value in state.items() if name not in _MACHINERY]
             own = [tensor for tensor in parameters_of(module).values() if tensor is not None]
-            tables += [state, children_of(module), parameters_of(module), *hooks_of(module)]
-            tables += [*(v for v in fields if isinstance(v, dict)), *filter(None, map(vars, own))]
+            states = state, children_of(module), parameters_of(module), *(vars(tensor) for tensor in own)
+            tables += filter(None, states)
+            tables += [value for value in fields if isinstance(value, dict) and value]
             attributes += [
                 (module, "__class__"),
                 (cls, "forward"),
@@ -47,6 +52,10 @@ class Watch:
             ]
             lists += [value for value in fields if isinstance(value, list)]
             tensors += own
+            hooks += hooks_of(module)
+        # Each object that a check touches is a cache miss, and asking for a version touches three.
+        self._empty = [table for table in hooks if not table]
+        tables += filter(None, hooks)
         self._tables = list({id(table): table for table in tables}.values())
         unique = {(id(owner), name): owner for owner, name in attributes}
         self._owners, self._names = list(unique.values()), [name for _, name in unique]
@@ -64,7 +73,8 @@ class Watch:
 
     def holds(self) -> bool:
         return (
-            list(map(dictionary_version, self._tables)) == self._versions
+            not any(self._empty)
+            and list(map(dictionary_version, self._tables)) == self._versions
             and list(map(len, self._lists)) == self._lengths
             and all(map(operator.is_, self._objects_now(), self._objects))
             and list(map(_METADATA, self._tensors)) == self._metadata
