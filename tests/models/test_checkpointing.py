@@ -1,61 +1,17 @@
 """Planned layers under checkpointing of every kind, and under offloading."""
 
 import copy
-import functools
 import gc
 import weakref
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
-from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import liger
+from support.checkpoints import KINDS, gradients
 from support.compare import assert_identical
-from support.models import assert_planned, assert_same_step, batch, pair, small, step
-
-
-def transformers_own(**options):
-    return lambda model: model.activation_checkpointing_enable(**options)
-
-
-def wrapped(model):
-    layers = model.get_decoder().layers
-    for i, layer in enumerate(layers):
-        layers[i] = checkpoint_wrapper(layer)
-
-
-def keep_gemms(context, op, *args, **kwargs):
-    return (
-        CheckpointPolicy.MUST_SAVE
-        if "mm" in str(op) or "project" in str(op)
-        else CheckpointPolicy.PREFER_RECOMPUTE
-    )
-
-
-def with_options(**options):
-    return transformers_own(activation_checkpointing_kwargs=options)
-
-
-KINDS = {
-    "stock": transformers_own(),
-    "every other layer": transformers_own(every_n_layers=2),
-    "reentrant": with_options(use_reentrant=True),
-    "selective": with_options(
-        use_reentrant=False, context_fn=functools.partial(create_selective_checkpoint_contexts, keep_gemms)
-    ),
-    "PyTorch's wrapper": wrapped,
-}
-
-
-def with_lora(model, **options):
-    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, **options))
-
-
-def gradients(results):
-    return dict(enumerate(results.values()))
+from support.models import assert_planned, assert_same_step, batch, pair, small, step, with_lora
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -30,6 +30,7 @@ def reason_noted(model):
 def _stock_afterwards():
     stock = utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction
     yield
+    liger.integrations.trl._Served.everyone = False
     utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction = stock
 
 

@@ -134,3 +134,30 @@ def quantized(model, kind="nf4"):
                 setattr(parent, name, packed.to(weight.device))
     model.is_loaded_in_4bit = True
     return model
+
+
+def padded_batch(device, lengths=(9, 4, 7), side="right", seed=2):
+    """With a prompt of two tokens, so that no label is predicted from the padding on either side."""
+    ids = torch.randint(
+        3, SIZES["vocab_size"], (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed)
+    )
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = mask if side == "right" else mask.flip(1)
+    labels = ids.masked_fill(~mask | (mask.cumsum(1) <= 2), -100)
+    inputs = {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}
+    return {name: t.to(device) for name, t in inputs.items()}
+
+
+def with_lora(model, **options):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(target_modules="all-linear", init_lora_weights=False, **options))
+
+
+def reason_left(model, op):
+    """Why that switch did not run in the last step; None if it did."""
+    import liger
+
+    report = liger.report(model)
+    (reason,) = {entry.reason for entry in report.swapped + report.left if entry.op == op}
+    return reason

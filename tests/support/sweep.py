@@ -37,6 +37,7 @@ class Finding(NamedTuple):
     mismatches: list
     planned: str  # in the step that was run
     adapted: bool  # whether it also ran with LoRA and checkpointing
+    unpadded: str  # the sides on which it dropped a batch's padding
 
 
 def step(model, inputs):
@@ -100,6 +101,38 @@ def compare_tuned(liger, model, inputs):
         return [f"LoRA: {name}" for name in mismatches(step(model, inputs), expected)]
 
 
+def padded(inputs, side):
+    """Three more positions in each row. The last row also loses two tokens, and with them their labels."""
+    rows, result = inputs["input_ids"].shape, dict(inputs)
+    for name, t in inputs.items():
+        if torch.is_tensor(t) and t.shape == rows:
+            fill = {"labels": -100, "input_ids": 50}.get(name, 0)
+            t = t.clone()
+            if name == "labels":
+                t[:, :3] = -100
+            if len(t) > 1 and name != "input_ids":
+                t[-1, slice(-2, None) if side == "right" else slice(2)] = fill
+            result[name] = torch.nn.functional.pad(t, (0, 3) if side == "right" else (3, 0), value=fill)
+    return result
+
+
+def compare_padded(liger, model, inputs):
+    """The mismatches, and the sides on which the padding was dropped."""
+    wrong, sides = [], []
+    for side in ("right", "left"):
+        batch, ours = padded(inputs, side), copy.deepcopy(model)
+        try:
+            expected = step(copy.deepcopy(model), batch)
+        except Exception:
+            continue
+        if all(t.isfinite().all() for t in expected.values()):
+            liger.apply(ours, unpad=True)
+            wrong += [f"padded on the {side}: {name}" for name in mismatches(step(ours, batch), expected)]
+            sides += [side] * any(entry.op == "unpad" for entry in liger.report(ours).swapped)
+            print(*(f"  {side}: {e.reason}\n" for e in liger.report(ours).left if e.op == "unpad"), end="")
+    return wrong, "yes" if len(sides) == 2 else "".join(sides) or "no"
+
+
 def how_planned(report):
     """ "some" if a layer ran its own code, or its plan had to call an attention module or an MLP."""
     if not any(entry.op == "fusions" for entry in report.swapped):
@@ -129,9 +162,14 @@ def compare(liger, model, inputs, expected):
             warnings.simplefilter("ignore")
             wrong += [f"kernelize: {n}" for n in mismatches(step(liger.kernelize(named), inputs), expected)]
     adapted = compare_tuned(liger, model, inputs)
-    wrong += adapted or []
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with_padding, unpadded = compare_padded(liger, model, inputs)
+    wrong += [*(adapted or []), *with_padding]
     planned = how_planned(liger.report(applied))
-    return Finding(report, fused, "pixel_values" in inputs, kernelized, wrong, planned, adapted is not None)
+    return Finding(
+        report, fused, "pixel_values" in inputs, kernelized, wrong, planned, adapted is not None, unpadded
+    )
 
 
 def _layers(module):
@@ -147,7 +185,7 @@ def row(model_type, finding, task):
         ours, others = (sum(counts[op] for op in ops) for counts in (swapped, left))
         cells.append("some" if ours and others else "yes" if ours else "no" if others else "")
     name = f"`{model_type}`" + (" (text only)" if task == "image" and not finding.image else "")
-    cells = [name, "yes" if finding.fused else "no", *cells, finding.planned]
+    cells = [name, "yes" if finding.fused else "no", *cells, finding.planned, finding.unpadded]
     return f"| {' | '.join([*cells, 'yes' * finding.adapted, 'yes' * finding.kernelized])} |"
 
 
@@ -155,13 +193,14 @@ def table(title, task, findings, skipped):
     fused, total = sum(finding.fused for finding in findings.values()), len(findings) + len(skipped)
     planned = sum(finding.planned != "no" for finding in findings.values())
     adapted = sum(finding.adapted for finding in findings.values())
+    unpadded = sum(finding.unpadded != "no" for finding in findings.values())
     lines = [
         f"## {title}\n",
         f"Of the {total} types in transformers {transformers.__version__}, {len(findings)} ran and matched, "
         f"{adapted} of those with LoRA and checkpointing too. "
-        f"{fused} fused the head, and {planned} ran planned layers.\n",
-        f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | Run with LoRA | `kernelize` |",
-        "|---" * (len(COLUMNS) + 5) + "|",
+        f"{fused} fused the head, {planned} ran planned layers, and {unpadded} dropped their padding.\n",
+        f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | `unpad` | Run with LoRA | `kernelize` |",
+        "|---" * (len(COLUMNS) + 6) + "|",
         *(row(name, finding, task) for name, finding in findings.items()),
         "\nNot run, because the sweep cannot make a tiny stock model of them that trains:",
         ", ".join(f"`{name}`" for name in skipped) + ".\n",

@@ -2,7 +2,7 @@
 
 import trl
 from datasets import Dataset
-from transformers import set_seed
+from transformers import AutoModelForSequenceClassification, set_seed
 
 from support.models import TRAINING, small, tokenizer
 
@@ -12,6 +12,7 @@ DATA = {
     "SFT": [{**row, "completion": WORDS[i - 1]} for i, row in enumerate(PROMPTS)],
     "DPO": [{**row, "chosen": WORDS[i - 1], "rejected": WORDS[i - 2]} for i, row in enumerate(PROMPTS)],
     "KTO": [{**row, "completion": WORDS[i - 1], "label": i % 3 > 0} for i, row in enumerate(PROMPTS)],
+    "Reward": [{**row, "chosen": WORDS[i - 1], "rejected": WORDS[i - 2]} for i, row in enumerate(PROMPTS)],
     "GRPO": PROMPTS,
     "Distillation": PROMPTS,
 }
@@ -26,6 +27,8 @@ def trainer(kind, folder, device, model_type="llama", prepare=None, parts=None, 
     set_seed(0)
     small(model_type).save_pretrained(folder / "policy")
     model = type(small(model_type)).from_pretrained(folder / "policy").to(device)
+    if kind == "Reward":
+        model = AutoModelForSequenceClassification.from_pretrained(folder / "policy", num_labels=1).to(device)
     other = small(model_type, device, **{"hidden_size": 48} if kind == "Distillation" else {})
     if prepare is not None:
         prepare(model)

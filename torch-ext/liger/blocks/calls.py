@@ -127,6 +127,13 @@ class Call:
             values[slot] = result if isinstance(result, Tensor) else result[index]
 
 
+@dataclass(frozen=True)
+class AttentionCall(Call):
+    """Of the function of transformers' chosen back end. The step after it makes rows of its result."""
+
+    head_size: int | None = None  # if the queries, the keys and the values have the same
+
+
 def as_tokens_of(x: Tensor, hidden: Tensor) -> Tensor:
     return x.reshape(*hidden.shape[:-1], -1)
 

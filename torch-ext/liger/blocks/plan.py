@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Union
 
 import torch
@@ -44,6 +44,14 @@ class Plan:
     sources: tuple[Source, ...]
     seed: int | None  # the slot of the adapters' seed, if one has dropout
     result: Ref
+    steps: tuple[Step, ...]  # as they were traced
+    variants: dict[Any, Any] = field(default_factory=dict, compare=False)  # what others have made of those
+
+    @property
+    def only_segment(self) -> Segment | None:
+        """If the layer calls no one else's code, it is a pure function of tensors."""
+        work = self.items[0].work
+        return work if len(self.items) == 1 and isinstance(work, Segment) else None
 
     def run(
         self,
@@ -143,4 +151,4 @@ def plan_of(steps: Sequence[Step], sources: Sequence[Source], seed: int | None, 
             )
         items.append(_Item(work, tuple(sorted({*work.inputs, *work.outputs} - later)), rotation))
         later.update(work.inputs)
-    return Plan(tuple(reversed(items)), tuple(sources), seed, result)
+    return Plan(tuple(reversed(items)), tuple(sources), seed, result, tuple(steps))

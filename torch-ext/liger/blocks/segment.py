@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +13,12 @@ from torch import Tensor
 from ..core.autograd import distinct, first_derivative_only
 from ..core.bound import bound
 from ..core.tensors import Maybe
-from .checkpoint import Checkpoint
-from .stages import Pass, Project, Regenerating, Rotate, Stage, Values
+from .budget import Keep, Lease, bytes_of
+from .checkpoint import Checkpoint, claim_of, ticket
+from .stages import Attend, Pass, Project, Regenerating, Rotate, Stage, Values
+
+#: `bound`, or a model's CUDA graphs.
+Launcher = Callable[[Any, Any, Sequence[Maybe]], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,7 @@ class _Settings(NamedTuple):
     segment: Segment
     needs: tuple[bool, ...]  # for each input, whether it needs a gradient
     autocast: torch.dtype | None
+    keep: Keep = Keep.ALL  # backward computes the rest again
     gives_outputs: bool = True
     gives_saved: bool = True
 
@@ -48,66 +53,121 @@ class _Settings(NamedTuple):
 class _Schedule(NamedTuple):
     tracked: frozenset[int]
     outputs: tuple[int, ...]
-    saved: tuple[int, ...]
+    read: tuple[int, ...]  # the slots that backward reads
     regenerated: frozenset[int]
+    saved: tuple[int, ...]  # the slots that forward hands to backward
+    rerun: tuple[int, ...]  # the positions of the stages that backward runs first, to get `read`
+    keeping: tuple[int, ...]  # and of those whose own tensors forward hands over
+
+
+def _keeps_own(stage: Stage, keep: Keep) -> bool:
+    return keep == Keep.ALL or (keep == Keep.ATTENTION and isinstance(stage, Attend))
+
+
+def _keeps_outputs(stage: Stage, keep: Keep) -> bool:
+    """A rotation that norms has saved its inputs, and is one cheap kernel."""
+    return _keeps_own(stage, keep) and not (isinstance(stage, Rotate) and stage.norms)
 
 
 def _schedule(s: _Settings) -> _Schedule:
+    stages = s.segment.stages
     tracked = {slot for slot, needed in zip(s.segment.inputs, s.needs) if needed}
     outputs = (*s.segment.outputs, *(slot for slot in s.segment.passed_on if slot in tracked))
-    saved: list[int] = []
+    read: list[int] = []
     regenerated, producers = set(), {}
-    for stage in s.segment.stages:
+    for stage in stages:
         if isinstance(stage, Regenerating):
             producers[stage.y] = stage
         if any(slot in tracked for slot in stage.inputs):
             tracked.update(stage.outputs)
-            saved += stage.saves()
+            read += stage.saves()
             if isinstance(stage, Project) and stage.reads_input(Pass(s.autocast, tracked, ())):
-                saved += producers[stage.x].saves() if stage.x in producers else [stage.x]
+                read += producers[stage.x].saves() if stage.x in producers else [stage.x]
                 regenerated.add(stage.x)
-    unique = tuple(dict.fromkeys(saved))
+
+    available = {*s.segment.inputs}
+    for stage in stages:
+        available.update([y for y in stage.outputs if y in read and _keeps_outputs(stage, s.keep)])
+    needed, rerun, keeping = list(read), [], []
+    for i, stage in reversed(list(enumerate(stages))):
+        has_backward = stage.outputs[0] in tracked
+        lacks_output = any(y in needed and y not in available for y in stage.outputs)
+        if lacks_output or (has_backward and not _keeps_own(stage, s.keep)):
+            rerun.append(i)
+            needed += stage.inputs
+        elif has_backward:
+            keeping.append(i)
     return _Schedule(
-        frozenset(tracked), outputs, unique, frozenset(s for s in regenerated if s not in unique)
+        frozenset(tracked),
+        outputs,
+        tuple(dict.fromkeys(read)),
+        frozenset(slot for slot in regenerated if slot not in read),
+        tuple(slot for slot in dict.fromkeys(needed) if slot in available),
+        tuple(rerun[::-1]),
+        tuple(keeping),
     )
+
+
+def _run_stages(
+    s: _Settings, tracked: frozenset[int], positions: Sequence[int], values: Values, returned: Sequence[int],
+    keeping: Sequence[int],
+) -> dict[int, list[Tensor]]:  # fmt: skip
+    """Leaves the `returned` slots in `values`, and gives the own tensors of the stages in `keeping`."""
+    stages, kept = s.segment.stages, {}
+    for done, i in enumerate(positions, 1):
+        wanted = {*returned, *(slot for later in positions[done:] for slot in stages[later].inputs)}
+        own = stages[i].forward(values, Pass(s.autocast, tracked, wanted))
+        if i in keeping:
+            kept[i] = own
+        for slot in [slot for slot in values if slot not in wanted]:
+            del values[slot]
+    return kept
 
 
 def _forward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
     """The outputs; then the saved slots, and what each stage keeps, with a None after each stage's."""
-    schedule, stages = _schedule(s), s.segment.stages
-    returned = (*(schedule.outputs if s.gives_outputs else ()), *(schedule.saved if s.gives_saved else ()))
+    schedule, positions = _schedule(s), tuple(range(len(s.segment.stages)))
+    outputs = schedule.outputs if s.gives_outputs else ()
+    saved, keeping = (schedule.saved, schedule.keeping) if s.gives_saved else ((), ())
     values: Values = dict(zip(s.segment.inputs, tensors))
-    kept: list[Maybe] = []
-    for i, stage in enumerate(stages):
-        wanted = {*returned, *(slot for later in stages[i + 1 :] for slot in later.inputs)}
-        own = stage.forward(values, Pass(s.autocast, schedule.tracked, wanted))
-        if s.gives_saved:
-            kept += [*own, None] if stage.outputs[0] in schedule.tracked else [None]
-        values = {slot: value for slot, value in values.items() if slot in wanted}
+    kept = _run_stages(s, schedule.tracked, positions, values, (*outputs, *saved), keeping)
     # A view, or an input, could not be changed in place once it has left an autograd function.
-    outputs = [values[slot].detach() for slot in schedule.outputs] if s.gives_outputs else []
-    return [*outputs, *([values[slot] for slot in schedule.saved] if s.gives_saved else []), *kept]
+    results = [values[slot].detach() for slot in outputs] + [values[slot] for slot in saved]
+    for i in positions if s.gives_saved else ():
+        results += [*kept.get(i, []), None]
+    return results
 
 
-def _backward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
-    """Takes the outputs' gradients and then what forward has saved. Gives the inputs' gradients."""
-    schedule = _schedule(s)
-    count, saved = len(schedule.outputs), len(schedule.saved)
-    grads = {
-        slot: g for slot, g in zip(schedule.outputs, tensors) if g is not None and slot in schedule.tracked
-    }
-    values: Values = dict(zip(schedule.saved, tensors[count:]))
+def _restored(
+    s: _Settings, schedule: _Schedule, tensors: Sequence[Maybe]
+) -> tuple[Values, list[list[Tensor]]]:
+    """From what forward has saved, the slots that backward reads and each stage's own tensors."""
+    values: Values = dict(zip(schedule.saved, tensors))
     kept: list[list[Tensor]] = [[]]
-    for tensor in tensors[count + saved :]:
+    for tensor in tensors[len(schedule.saved) :]:
         if tensor is None:
             kept.append([])
         else:
             kept[-1].append(tensor)
+    if schedule.rerun:
+        kind = next(t for t in tensors if t is not None).device.type
+        with torch.autocast(kind, s.autocast, s.autocast is not None):
+            again = _run_stages(s, schedule.tracked, schedule.rerun, values, schedule.read, schedule.rerun)
+        kept = [again.get(i, own) for i, own in enumerate(kept)]
+    return values, kept
 
+
+def _backward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
+    """Takes the outputs' gradients and then what forward has saved. Gives the inputs' gradients."""
+    schedule, stages = _schedule(s), s.segment.stages
+    grads = {
+        slot: g for slot, g in zip(schedule.outputs, tensors) if g is not None and slot in schedule.tracked
+    }
+    values, kept = _restored(s, schedule, tensors[len(schedule.outputs) :])
     waiting: dict[int, Any] = {}
-    for stage, own in reversed(list(zip(s.segment.stages, kept))):
+    for i, stage in reversed(list(enumerate(stages))):
         if any(slot in grads for slot in stage.outputs):
-            rest = stage.backward(values, grads, own, Pass(s.autocast, schedule.tracked, tuple(waiting)))
+            rest = stage.backward(values, grads, kept[i], Pass(s.autocast, schedule.tracked, tuple(waiting)))
             if rest is not None and isinstance(stage, Project) and stage.x in schedule.regenerated:
                 waiting[stage.x] = [*waiting.get(stage.x, []), rest]
             elif rest is not None:
@@ -118,7 +178,11 @@ def _backward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
                 values[stage.y] = stage.again(values)
             for rest in waiting.pop(stage.y):
                 rest()
-            rest = values[stage.y] = None
+            rest = None
+        live = [slot for earlier in stages[:i] for slot in (*earlier.inputs, *earlier.saves())]
+        for slot in [slot for slot in values if slot not in live]:
+            del values[slot]
+        kept[i] = []
     return [grads.get(slot) for slot in s.segment.inputs]
 
 
@@ -128,18 +192,25 @@ def _output_count(s: _Settings) -> int:
 
 
 class _Function(torch.autograd.Function):
+    """`keeper` is the checkpoint around the segment, or the lease of one that recomputes itself."""
+
     @staticmethod
-    def forward(ctx: Any, s: _Settings, checkpoint: Checkpoint | None, *tensors: Maybe) -> Any:
-        saves = checkpoint is None or checkpoint.recomputing
-        results, count = (
-            bound(_forward, s if saves else s._replace(gives_saved=False), tensors),
-            _output_count(s),
-        )
-        if checkpoint is None:
-            ctx.save_for_backward(*results[count:])
-        else:
-            ctx.save_for_backward(checkpoint.ticket_for(results[count:]))
-        ctx.settings, ctx.checkpointed = s, checkpoint is not None
+    def forward(
+        ctx: Any, s: _Settings, keeper: Checkpoint | Lease | None, launch: Launcher | None, *tensors: Maybe
+    ) -> Any:
+        saves = not isinstance(keeper, Checkpoint) or keeper.wants_tensors
+        results = (launch or bound)(_forward, s if saves else s._replace(gives_saved=False), tensors)
+        count = _output_count(s)
+        saved = results[count:]
+        if isinstance(keeper, Checkpoint):
+            saved = [keeper.ticket_for(saved)]
+        elif keeper is not None:
+            x = tensors[s.segment.inputs.index(0)] if keeper.offloaded else None
+            ctx.offloaded = [i for i, t in enumerate(saved) if t is x and t is not None]
+            saved = [*(None if t is x else t for t in saved), ticket(keeper)]
+        ctx.save_for_backward(*saved)
+        ctx.settings, ctx.launch = s, launch
+        ctx.checkpointed, ctx.leased = isinstance(keeper, Checkpoint), isinstance(keeper, Lease)
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
         return tuple(results[:count])
@@ -147,31 +218,62 @@ class _Function(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *incoming: Maybe) -> Any:
         first_derivative_only("a fused layer or MLP")
-        saved = Checkpoint.redeem(ctx.saved_tensors[0]) if ctx.checkpointed else ctx.saved_tensors
-        return None, None, *bound(_backward, ctx.settings, (*incoming, *saved))
+        saved = ctx.saved_tensors
+        if ctx.checkpointed:
+            saved = Checkpoint.redeem(saved[0])
+        elif ctx.leased:
+            *saved, last = saved
+            for i in ctx.offloaded:
+                saved[i] = claim_of(last).offloaded.fetch()
+        return None, None, None, *(ctx.launch or bound)(_backward, ctx.settings, (*incoming, *saved))
+
+
+def _settings(segment: Segment, tensors: Sequence[Maybe], autocast: torch.dtype | None) -> _Settings:
+    tracks = torch.is_grad_enabled()
+    return _Settings(
+        segment, tuple([tracks and t is not None and t.requires_grad for t in tensors]), autocast
+    )
 
 
 def run(
-    segment: Segment, values: Values, autocast: torch.dtype | None, checkpoint: Checkpoint | None = None
-) -> None:
-    """Put the segment's outputs into `values`."""
+    segment: Segment, values: Values, autocast: torch.dtype | None,
+    keeper: Checkpoint | Lease | Keep | None = None, launch: Launcher | None = None,
+) -> None:  # fmt: skip
+    """Put the segment's outputs into `values`. With a `Keep` or a `Lease` it checkpoints itself."""
     tensors = [values[slot] for slot in segment.inputs]
-    checkpoint = checkpoint if segment.saves else None  # so that a recomputation can end before a last add
-    tracks = torch.is_grad_enabled()
-    s = _Settings(segment, tuple([tracks and t is not None and t.requires_grad for t in tensors]), autocast)
+    keeper = keeper if segment.saves else None  # so that a recomputation can end before a last add
+    s = _settings(segment, tensors, autocast)
+    if isinstance(keeper, Keep):
+        s, keeper = s._replace(keep=keeper), None
+    elif isinstance(keeper, Lease):
+        s = s._replace(keep=max(keeper.keep, Keep.INPUT))
     if not any(s.needs):
         with torch.no_grad():
-            values.update(zip(segment.outputs, bound(_forward, s._replace(gives_saved=False), tensors)))
-    elif (
-        checkpoint is not None and checkpoint.is_last()
-    ):  # nothing reads the outputs, so their GEMM is skipped
-        with torch.no_grad():
-            checkpoint.ticket_for(bound(_forward, s._replace(gives_outputs=False), tensors))
+            results = (launch or bound)(_forward, s._replace(gives_saved=False), tensors)
+        values.update(zip(segment.outputs, results))
+    elif isinstance(keeper, Checkpoint) and keeper.is_last():
+        with torch.no_grad():  # nothing reads the outputs, so their GEMM is skipped
+            keeper.ticket_for(bound(_forward, s._replace(gives_outputs=False), tensors))
     else:
         passed_on = [slot for slot in segment.passed_on if values[slot].requires_grad]
-        values.update(
-            zip((*segment.outputs, *passed_on), _Function.apply(s, checkpoint, *distinct(*tensors)))
-        )
+        results = _Function.apply(s, keeper, launch, *distinct(*tensors))
+        values.update(zip((*segment.outputs, *passed_on), results))
+
+
+_kept_bytes: dict[Any, int] = {}
+
+
+def kept_bytes(segment: Segment, values: Values, autocast: torch.dtype | None, keep: Keep) -> int:
+    """What forward would save beyond its inputs. The first layer to ask for a shape runs it to see."""
+    tensors = [values[slot] for slot in segment.inputs]
+    s = _settings(segment, tensors, autocast)._replace(keep=keep, gives_outputs=False)
+    key = s, values[0].shape, values[0].dtype
+    if key not in _kept_bytes:
+        if len(_kept_bytes) >= 1024:
+            _kept_bytes.clear()
+        with torch.no_grad():
+            _kept_bytes[key] = bytes_of(_forward(s, tensors), besides=tensors)
+    return _kept_bytes[key]
 
 
 def rotated_again(node: Any, stage: Rotate) -> list[Tensor]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from ..ops.attention import op as attention
 from ..ops.glu import op as glu
 from ..ops.norm import op as norm
 from ..ops.norm_rope import op as norm_rope
@@ -470,4 +471,49 @@ class Rotate(Stage):
                 _give(grads, slot, dx.transpose(1, 2), p)
         for n in self.norms:
             n.backward(values, grads, (), p)
+        return None
+
+
+@dataclass(frozen=True)
+class Attend(Stage):
+    """Causal attention over one row of packed sequences. It takes the heads first, and gives rows."""
+
+    q: int
+    k: int
+    v: int
+    bounds: int
+    longest: int  # an empty tensor, whose last size is that length
+    y: int
+    scale: float | None
+    window: int | None
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return (self.q, self.k, self.v, self.bounds, self.longest)
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return (self.y,)
+
+    def saves(self) -> tuple[int, ...]:
+        return (*self.inputs, self.y)
+
+    def _operands(self, values: Values, p: Pass) -> tuple[list[Tensor], attention.Attention]:
+        xs = [values[slot][0].transpose(0, 1) for slot in (self.q, self.k, self.v)]
+        settings = attention.Attention(self.scale, self.window, values[self.longest].shape[1])
+        return [x if p.autocast is None else x.to(p.autocast) for x in xs], settings
+
+    def forward(self, values: Values, p: Pass) -> list[Tensor]:
+        (q, k, v), settings = self._operands(values, p)
+        y, *kept = attention.forward(q, k, v, values[self.bounds], settings)
+        values[self.y] = y.reshape(1, len(y), -1)
+        return kept
+
+    def backward(self, values: Values, grads: Values, kept: Sequence[Tensor], p: Pass) -> Rest:
+        (q, k, v), settings = self._operands(values, p)
+        dy, results = grads.pop(self.y).reshape(q.shape).to(q.dtype), [values[self.y].view(q.shape), *kept]
+        for slot, dx in zip(
+            self.inputs, attention.backward(dy, q, k, v, results, values[self.bounds], settings)
+        ):
+            _give(grads, slot, dx.transpose(0, 1)[None], p)
         return None

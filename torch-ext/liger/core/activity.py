@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -55,6 +57,16 @@ def note(module: nn.Module, op: str, reason: str | None = None) -> None:
 def end_step() -> None:
     if not torch.compiler.is_compiling():
         _Steps.ended = True
+
+
+@contextlib.contextmanager
+def unnoted() -> Iterator[None]:
+    """For a probe, whose backward pass ends no step."""
+    before = _Steps.count, _Steps.ended
+    try:
+        yield
+    finally:
+        _Steps.count, _Steps.ended = before
 
 
 def outcomes_of(module: nn.Module) -> dict[str, Outcome]:

@@ -58,6 +58,11 @@ _shapes: OrderedDict[Any, _Shape] = OrderedDict()
 _signatures: OrderedDict[Any, _Signature] = OrderedDict()
 
 
+def is_observed() -> bool:
+    """Whether a mode, a tracer or Dynamo has to see each op, which it would not in a replay."""
+    return bool(count_dispatch_modes() or count_function_modes() or is_jit_tracing() or dynamo_callback())
+
+
 def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: Sequence[Maybe]) -> Any:
     """`function(settings, tensors)`, bit for bit, with less CPU overhead once like calls recur.
 
@@ -66,9 +71,7 @@ def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: S
     Python, so it has no other side effect. `settings` are kept, and should hold no tensor or module. The
     first tensor should be one whose shape follows the number of tokens.
     """
-    if is_compiling() or is_grad_enabled():
-        return function(settings, tensors)
-    if count_dispatch_modes() or count_function_modes() or is_jit_tracing() or dynamo_callback():
+    if is_compiling() or is_grad_enabled() or is_observed():
         return function(settings, tensors)
     latest = _latest.get((function, settings))
     if latest is not None and latest.replay is not None and (results := latest.replay(tensors)) is not None:

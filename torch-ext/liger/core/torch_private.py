@@ -350,3 +350,53 @@ def global_settings(device_type: str) -> tuple[Any, ...]:
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
     )
+
+
+# Variable-length attention. The public `varlen_attn` of torch 2.11 hides its backward behind autograd.
+
+
+def _flash_options(scale: float | None, window: int | None) -> dict[str, Any]:
+    return {
+        "scale": scale,
+        **({} if window is None else {"window_size_left": window, "window_size_right": 0}),
+    }
+
+
+def flash_attention_forward(
+    q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, scale: float | None, window: int | None, longest: int
+) -> list[Tensor]:
+    """Causal, without dropout. Gives the result and the scores' log-sum-exp."""
+    results = torch.ops.aten._flash_attention_forward.default(
+        q, k, v, bounds, bounds, longest, longest, 0.0, True, False, **_flash_options(scale, window)
+    )
+    return list(results[:2])
+
+
+def flash_attention_backward(
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, y: Tensor, lse: Tensor, bounds: Tensor,
+    scale: float | None, window: int | None, longest: int,
+) -> list[Tensor]:  # fmt: skip
+    unread = q.new_empty(2, dtype=torch.uint64)  # dropout's generator state
+    gradients = torch.ops.aten._flash_attention_backward.default(
+        dy, q, k, v, y, lse, bounds, bounds, longest, longest, 0.0, True, unread, unread,
+        **_flash_options(scale, window),
+    )  # fmt: skip
+    return list(gradients)
+
+
+# CUDA graphs
+
+#: `(targets, sources)`. Dense tensors of one dtype are copied in a single launch.
+copy_each = torch._foreach_copy_
+
+
+def borrowed(tensor: Tensor) -> Tensor:
+    """A tensor on the same memory that does not keep it allocated."""
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+
+
+def is_watched_by_autograd(tensor: Tensor) -> bool:
+    """Whether someone has asked to see its gradient."""
+    return tensor.retains_grad or bool(tensor._backward_hooks)

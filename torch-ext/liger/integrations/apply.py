@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator
-from typing import Any
+from numbers import Real
+from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
+from ..blocks.budget import Budget
 from ..core import checks
 from ..recognition import attention, formulas, gated_norm, glu, layer, norm
 from ..recognition import experts as known_experts
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
-from . import experts, head, planned, planning, swaps
-from .report import DECIDED, Entry, Report, check_model, report_of
+from . import experts, head, planned, planning, swaps, trainers, trl
+from . import unpad as packing
+from .checkpointing import ACTIVATION_BYTES, SHARE, Share
+from .report import DECIDED, Entry, Report, report_of
 
 _OFF = "switched off"
 
@@ -107,8 +113,92 @@ def _protect_inputs(model: nn.Module) -> None:
                 vars(child)[norm.COPIES_INPUT] = True
 
 
+class _Switches(NamedTuple):
+    on: dict[str, bool]  # those that are True or False
+    for_head: dict[str, Any]
+    unpad: bool | None
+    activation_bytes: float | str | None
+    cuda_graphs: bool | None
+
+
+def _pack_batches(model: nn.Module, switches: _Switches, trainer: Any) -> None:
+    """For a model alone, what a trainer gets where it is right is off."""
+    chosen = {"unpad": switches.unpad, "cuda_graphs": switches.cuda_graphs}
+    chosen = {op: bool(value) if trainer is None else value for op, value in chosen.items()}
+    wanted = [op for op, value in chosen.items() if value is not False]
+    decoders = [module for module in model.modules() if packing.is_candidate(module)] if wanted else []
+    for decoder in decoders:
+        reason = packing.swap(decoder, planned.forward, *chosen.values(), trainer)  # type: ignore[call-arg]
+        vars(decoder).setdefault(DECIDED, {}).update(dict.fromkeys(wanted, reason))
+    if wanted and not decoders:
+        reason = "it has no decoder of transformers' with a list of layers"
+        vars(model).setdefault(DECIDED, {}).update(dict.fromkeys(wanted, reason))
+
+
+def _share_budget(model: nn.Module, activation_bytes: Any) -> None:
+    """Among the planned layers of the largest list, which is the decoder's."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    largest = max(lists, key=lambda items: sum(p.numel() for p in items.parameters()), default=())
+    layers = [m for m in largest if getattr(swaps.own_forward(m), "swap", None) is planned.forward]
+    budget = Budget(None if activation_bytes == "auto" else activation_bytes)
+    for position, module in enumerate(layers):
+        vars(module)[SHARE] = Share(budget, len(layers) - position)
+        vars(module)[DECIDED][ACTIVATION_BYTES] = None
+    if not layers:
+        vars(model).setdefault(DECIDED, {})[ACTIVATION_BYTES] = "it has no planned layers"
+
+
+def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = True) -> Report:
+    _revert(model)
+    for module in model.modules():
+        if trainer is not None and switches.on["fused_linear_cross_entropy"] and head.is_candidate(module):
+            vars(module)[trl.UNDER_TRAINER] = True
+        if decided := dict(_visit(module, switches.on, switches.for_head)):
+            vars(module)[DECIDED] = decided
+    _protect_inputs(model)
+    _plan_layers(model, switches.on["fusions"])
+    _pack_batches(model, switches, trainer)
+    if trained and switches.activation_bytes is not None:
+        _share_budget(model, switches.activation_bytes)
+    swaps.hold(model)
+    return report_of(
+        model,
+        (
+            Entry(op, name, type(module).__name__, reason)
+            for name, module in model.named_modules()
+            for op, reason in vars(module).get(DECIDED, {}).items()
+        ),
+    )
+
+
+def _check_target(model: Any) -> None:
+    if not isinstance(model, nn.Module) and not trainers.is_trainer(model):
+        raise TypeError(
+            f"model is a {type(model).__name__}, expected a torch.nn.Module or a transformers Trainer"
+        )
+
+
+def _checked(given: dict[str, Any]) -> _Switches:
+    for_head = {name: given.pop(name) for name in ("scratch_bytes", "skip_ignored")}
+    switches = _Switches(given, for_head, *map(given.pop, ("unpad", "activation_bytes", "cuda_graphs")))
+    for name, value in switches.on.items():
+        checks.one_of(name, value, (True, False))
+    if for_head["scratch_bytes"] is not None:
+        checks.number("scratch_bytes", for_head["scratch_bytes"], 1)
+    checks.one_of("skip_ignored", for_head["skip_ignored"], (None, True, False))
+    checks.one_of("unpad", switches.unpad, (None, True, False))
+    checks.one_of("cuda_graphs", switches.cuda_graphs, (None, True, False))
+    budget = switches.activation_bytes
+    is_size = isinstance(budget, Real) and not isinstance(budget, bool) and 0 <= float(budget) <= math.inf
+    if not (is_size or budget is None or (isinstance(budget, str) and budget == "auto")):
+        raise ValueError(f'activation_bytes is {budget!r}, expected a number of bytes, "auto" or None')
+    return switches._replace(
+        **{n: bool(v) for n in ("unpad", "cuda_graphs") if (v := getattr(switches, n)) is not None}
+    )
+
+
 def apply(
-    model: nn.Module,
+    model: Any,
     *,
     rms_norm: bool = True,
     layer_norm: bool = True,
@@ -126,44 +216,47 @@ def apply(
     tiled_mlp: bool = False,
     scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
+    unpad: bool | None = None,
+    activation_bytes: float | Literal["auto"] | None = None,
+    cuda_graphs: bool | None = None,
 ) -> Report:
-    """Put our ops into `model`, wherever they compute what the model computes.
+    """Put our ops into a model, or into all models of a trainer, wherever they compute what the model does.
 
-    Only this model changes, and its `state_dict` does not. A second call replaces the first.
+    No other model changes, and no `state_dict` does. A second call replaces the first.
     `cross_entropy` serves the loss whenever real logits exist, as in evaluation.
     `fusions` plans each layer: its swapped ops, projections, adapters and checkpointing then run as one.
     `tiled_mlp` makes the swapped MLPs keep only their input, at the price of recomputing.
     `scratch_bytes` and `skip_ignored` are those of `linear_cross_entropy`, for the fused head.
+    `unpad` skips padded tokens, and `cuda_graphs` replays each layer. By default both are off for a model,
+    and on for a trainer wherever they are right and pay.
+    `activation_bytes` is how much the checkpointed layers may keep, so as not to recompute it.
     """
-    on = dict(locals())
-    for_head = {name: on.pop(name) for name in ("scratch_bytes", "skip_ignored")}
-    check_model(on.pop("model"))
-    for switch, value in on.items():
-        checks.one_of(switch, value, (True, False))
-    if scratch_bytes is not None:
-        checks.number("scratch_bytes", scratch_bytes, 1)
-    checks.one_of("skip_ignored", skip_ignored, (None, True, False))
-
-    revert(model)
+    given = dict(locals())
+    _check_target(given.pop("model"))
+    switches = _checked(given)
     forget_shared()
-    for module in model.modules():
-        if decided := dict(_visit(module, on, for_head)):
-            vars(module)[DECIDED] = decided
-    _protect_inputs(model)
-    _plan_layers(model, on["fusions"])
-    swaps.hold(model)
-    return report_of(
-        model,
-        (
-            Entry(op, name, type(module).__name__, reason)
-            for name, module in model.named_modules()
-            for op, reason in vars(module).get(DECIDED, {}).items()
-        ),
-    )
+    if isinstance(model, nn.Module):
+        return _apply(model, switches, None)
+    trainers.release(model)
+    to_trained = functools.partial(_apply, switches=switches, trainer=model)
+    trainers.serve(model, fused_linear_cross_entropy, to_trained)
+    trained, *others = trainers.models_of(model)
+    for other in others:
+        _apply(other, switches, model, trained=False)
+    return to_trained(trained)
 
 
-def revert(model: nn.Module) -> None:
-    """Undo `apply`. A model that it has not seen stays as it is."""
-    check_model(model)
+def _revert(model: nn.Module) -> None:
+    packing.release_graphs(model)
     for module in model.modules():
         swaps.strip(module)
+
+
+def revert(model: Any) -> None:
+    """Undo `apply`, for a model or a trainer. One that it has not seen stays as it is."""
+    _check_target(model)
+    if isinstance(model, nn.Module):
+        return _revert(model)
+    trainers.release(model)
+    for held in trainers.models_of(model):
+        _revert(held)

@@ -1,28 +1,22 @@
-"""Runs a layer by its plan: fetches its children's tensors, sees to its checkpointing, and launches."""
+"""Runs a layer by its plan: fetches its children's tensors, drops the padding if it may, and launches."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..blocks.checkpoint import Checkpoint, generators_of
 from ..blocks.plan import Plan
-from ..blocks.projection import new_seed
 from ..core import activity
 from ..core.modules import is_plain
-from ..core.torch_private import (
-    children_of,
-    saving_is_hooked,
-    untraced,
-)
+from ..core.torch_private import children_of, untraced
 from ..recognition import norm
 from ..recognition.layer import Planned
 from ..recognition.signature import flattened
 from ..recognition.tracing import CHECKPOINT_FUNCTION
-from . import projections
+from . import projections, unpad
+from .checkpointing import Work, note_no_budget, run_checkpointed
 from .planning import decide
 
 
@@ -39,59 +33,44 @@ def _tensors(layer: nn.Module, plan: Plan, x: Tensor) -> dict[int, Any] | None:
     return values if all(t is None or (is_plain(t) and t.device == device) for t in values.values()) else None
 
 
-def _generators_to_restore(function: Any, x: Tensor) -> list[torch.Generator] | None:
-    """None unless this is transformers' stock checkpointing, which a plan can do by itself."""
-    if torch.compiler.is_compiling() or type(function) is not functools.partial or saving_is_hooked():
-        return None
-    options = {"preserve_rng_state": True, **function.keywords}
-    if (
-        function.func is not torch.utils.checkpoint.checkpoint
-        or function.args
-        or options.pop("use_reentrant", True)
-    ):
-        return None
-    return None if len(options) > 1 else generators_of(x.device) if options["preserve_rng_state"] else []
-
-
-def _with_seed(plan: Plan, values: dict[int, Any]) -> dict[int, Any]:
-    return values if plan.seed is None else {**values, plan.seed: new_seed(values[0].device)}
-
-
 def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a layer's own `forward`."""
+    batch = kwargs.pop(unpad.KEYWORD, None)
     if not args and "hidden_states" in kwargs:
         kwargs = {"hidden_states": kwargs["hidden_states"], **kwargs}
     x: Any = args[0] if args else next(iter(kwargs.values()), None)
+    found: Planned | str
     if not is_plain(x) or x.dim() == 0 or not x.is_floating_point():
-        reason = "its input is not a plain tensor of floating-point numbers"
+        activity.note(layer, "fusions", found := "its input is not a plain tensor of floating-point numbers")
     elif not torch.is_grad_enabled() and x.dim() == 3 and x.shape[1] == 1:
-        reason = "it decodes a single token, where a plan saves nothing"
+        activity.note(layer, "fusions", found := "it decodes a single token, where a plan saves nothing")
     else:
         signature, leaves = flattened(args, kwargs)
         found = untraced(decide, layer, signature, torch.compiler.is_compiling())
-        if isinstance(found, str):
-            return type(layer).forward(layer, *args, **kwargs)
-        values = _tensors(layer, found.plan, x)
-        if values is not None:
-            return _run(layer, found, values, leaves, signature[4], args, kwargs)
-        reason = "its parameters are not plain tensors on its input's device"
-    activity.note(layer, "fusions", reason)
+        if not isinstance(found, str):
+            values = _tensors(layer, found.plan, x)
+            if values is not None:
+                values.update(enumerate(leaves))
+                return _run(Work(layer, found.plan, values, signature[4]), found, batch, leaves, args)
+            activity.note(
+                layer, "fusions", found := "its parameters are not plain tensors on its input's device"
+            )
+    if batch is not None:
+        unpad.packed_call(batch, layer, found, {}, [], None)
+    note_no_budget(layer, "it does not run by a plan")
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _run(
-    layer: nn.Module, found: Planned, values: dict[int, Any], leaves: list[Any], autocast: torch.dtype | None,
-    args: tuple[Any, ...], kwargs: dict[str, Any],
-) -> Any:  # fmt: skip
-    plan, function = found.plan, getattr(layer, CHECKPOINT_FUNCTION) if found.checkpointed else None
-    generators = None if function is None else _generators_to_restore(function, leaves[0])
-    if function is not None and generators is None:
-
-        def run(*given: Any) -> Any:
-            inputs = dict(enumerate(flattened(given, kwargs)[1]))
-            return plan.run(layer, _with_seed(plan, {**values, **inputs}), autocast)
-
-        return function(run, *args)
-    values.update(enumerate(leaves))
-    run_plan = functools.partial(plan.run, layer, _with_seed(plan, values), autocast)
-    return run_plan() if generators is None else run_plan(Checkpoint(run_plan, leaves[0], generators))
+def _run(work: Work, found: Planned, batch: Any, leaves: list[Any], args: tuple[Any, ...]) -> Any:
+    layer, packed = work.layer, None
+    if batch is not None:
+        packed = unpad.packed_call(batch, layer, found.plan, work.values, leaves, work.autocast)
+    if packed is not None:
+        work = Work(layer, packed.plan, packed.values, work.autocast, packed.graphs)
+    if found.checkpointed:
+        positional = len(flattened(args, {})[1]) if args else 0
+        result = run_checkpointed(work, getattr(layer, CHECKPOINT_FUNCTION), positional, leaves[0].shape[:-1])
+    else:
+        note_no_budget(layer, "gradient checkpointing is off")
+        result = work.seeded().run()
+    return result if packed is None else packed.finish(result)

@@ -5,8 +5,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch.nn.functional as F
@@ -66,14 +68,46 @@ def collected_outputs() -> tuple[str, ...]:
     return tuple(capturing._active_collector.get() or ()) if capturing else ()
 
 
+def collected_lists() -> list[list[Any]]:
+    """The lists that those hooks append to."""
+    capturing = sys.modules.get(_CAPTURING)
+    collected = (capturing and capturing._active_collector.get()) or {}
+    return [found for found in collected.values() if isinstance(found, list)]
+
+
+@contextlib.contextmanager
+def collecting_nothing() -> Iterator[None]:
+    capturing = sys.modules.get(_CAPTURING)
+    token = capturing and capturing._active_collector.set(None)
+    try:
+        yield
+    finally:
+        if capturing:
+            capturing._active_collector.reset(token)
+
+
+def only_output_hooks(module: Any) -> bool:
+    """Whether its hooks are all those that collect outputs."""
+    forward_hooks, *others = hooks_of(module)
+    return not any(others) and all(
+        is_defined_in(hook, _CAPTURING, "output_capturing_hook") for hook in forward_hooks.values()
+    )
+
+
 def only_idle_output_hooks(module: Any) -> bool:
-    """Whether its hooks are all those that collect outputs, and this pass wants none of theirs.
+    """And whether this pass wants none of theirs.
 
     They stay for good once any output has been asked for, as a router's loss does in every step.
     """
-    forward_hooks, *others = hooks_of(module)
-    return not any(others) and all(
-        is_defined_in(hook, _CAPTURING, "output_capturing_hook")
-        and hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs()
-        for hook in forward_hooks.values()
+    return only_output_hooks(module) and all(
+        hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs()
+        for hook in hooks_of(module)[0].values()
+    )
+
+
+def is_stock_sdpa(function: Any) -> bool:
+    """Whether this attention function is transformers' own call of PyTorch's own SDPA."""
+    return (
+        is_defined_in(function, "transformers.integrations.sdpa_attention", "sdpa_attention_forward")
+        and type(F.scaled_dot_product_attention) is BuiltinFunctionType
     )

@@ -13,7 +13,7 @@ import warnings
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -115,6 +115,17 @@ def _note(reason: str | None) -> None:
         activity.note(awaiting_call.pop(), "fused_linear_cross_entropy", reason)
 
 
+class _Served:
+    """Whose calls go to our head."""
+
+    everyone = False  # since `apply_to_trl`
+    trainers: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+
+
+#: Marks the models of a trainer that `apply` was given.
+UNDER_TRAINER = "_liger_under_trainer"
+
+
 class _StandIn:
     """Takes the place of one of TRL's `Function`s."""
 
@@ -122,6 +133,8 @@ class _StandIn:
         self.ours, self.stock = ours, stock
 
     def apply(self, *args: Any) -> Any:
+        if not (_Served.everyone or torch.compiler.is_compiling() or awaiting_call):
+            return self.stock.apply(*args)
         try:
             result = self.ours(*args)
         except _NotOurs as reason:
@@ -136,9 +149,10 @@ class _StandIn:
 _SEAMS: dict[Seam, Callable[..., Any]] = {LOG_PROBS: _log_probs, DIVERGENCE: _divergence}
 
 
-def is_ours(seam: Seam) -> bool:
-    """Whether `apply_to_trl` is in effect."""
-    return isinstance(getattr(sys.modules.get(seam.module), seam.name, None), _StandIn)
+def is_ours(seam: Seam, model: nn.Module) -> bool:
+    """Whether TRL's call for this model will reach our head."""
+    installed = isinstance(getattr(sys.modules.get(seam.module), seam.name, None), _StandIn)
+    return installed and (_Served.everyone or UNDER_TRAINER in vars(model))
 
 
 def _stock(seam: Seam) -> Any:
@@ -162,19 +176,40 @@ def _stock(seam: Seam) -> Any:
     return found
 
 
+def _install() -> None:
+    stand_ins = {seam: _StandIn(ours, _stock(seam)) for seam, ours in _SEAMS.items()}
+    for seam, stand_in in stand_ins.items():
+        setattr(importlib.import_module(seam.module), seam.name, stand_in)
+
+
+def _remove_if_unused() -> None:
+    for seam in () if _Served.everyone or _Served.trainers else _SEAMS:
+        setattr(importlib.import_module(seam.module), seam.name, _stock(seam))
+
+
+def serve(trainer: Any) -> None:
+    """As `apply_to_trl`, for the models that are marked `UNDER_TRAINER` alone."""
+    _install()
+    _Served.trainers.add(trainer)
+
+
+def release(trainer: Any) -> None:
+    if trainer in _Served.trainers:
+        _Served.trainers.remove(trainer)
+        _remove_if_unused()
+
+
 def apply_to_trl() -> None:
     """Make the trainers on TRL's fused head use ours, in this process, whether they exist yet or not.
 
     The rest of a model is reached by `apply`. A call that our head does not serve goes to TRL's, with
     a warning. A TRL without these seams raises a `RuntimeError`, and is left unchanged.
     """
-    stand_ins = {seam: _StandIn(ours, _stock(seam)) for seam, ours in _SEAMS.items()}
-    for seam, stand_in in stand_ins.items():
-        setattr(importlib.import_module(seam.module), seam.name, stand_in)
+    _install()
+    _Served.everyone = True
 
 
 def revert_trl() -> None:
-    """Undo `apply_to_trl`."""
-    for seam in _SEAMS:
-        stock = _stock(seam)
-        setattr(importlib.import_module(seam.module), seam.name, stock)
+    """Undo `apply_to_trl`. A trainer that `apply` was given keeps our head."""
+    _Served.everyone = False
+    _remove_if_unused()

@@ -38,6 +38,13 @@ def seam_of(frame: FrameType) -> Seam | None:
     return None
 
 
+def is_distilling(frame: FrameType) -> bool:
+    """Whether this frame calls a decoder for the hidden states that predict a completion."""
+    return (
+        frame.f_code.co_name == "_get_last_hidden_state" and frame.f_globals["__name__"] == DIVERGENCE.module
+    )
+
+
 def running_trainer() -> str | None:
     """The class of the TRL trainer that is computing its loss in this thread, if one is."""
     frame = sys._getframe() if "trl" in sys.modules else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Union
 import torch
 from torch import Tensor, nn
 
-from ..blocks.calls import Constant, Item, Lookup, Member, Method, Named, Ref, Slot
+from ..blocks.calls import AttentionCall, Constant, Item, Lookup, Member, Method, Named, Ref, Slot
 from ..blocks.norms import NormRecipe
 from ..blocks.plan import Plan, Source, plan_of
 from ..blocks.projection import Projection
@@ -285,10 +285,12 @@ class Tracer:
 
     def _attend(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any:
         """Every back end takes (batch, heads, tokens, head size), and gives the tokens before the heads."""
-        flow, (_, q, _, v, *_) = self.flow, args
+        flow, (_, q, k, v, *_) = self.flow, args
         if q.dim() != 4 or (q.shape[0], q.shape[2]) != self.tokens:
             raise Unaccounted("its queries are not those of the layer's tokens")
         made = flow.call(function, args, kwargs)
+        sizes = {x.shape[-1] for x in (q, k, v)}
+        flow.steps[-1] = AttentionCall(**vars(made), head_size=sizes.pop() if len(sizes) == 1 else None)
         rows = flow.tensor(Value(flow.as_tokens(made.tensors[0]), Features((q.shape[1] * v.shape[-1],))))
         heads = flow.track(rows.unflatten(-1, (q.shape[1], -1)), flow.value(rows))
         return self._result(_ATTENTION_FORMS, made.result, heads)

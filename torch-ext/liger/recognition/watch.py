@@ -29,7 +29,7 @@ class Watch:
         self, modules: Iterable[nn.Module], guards: Iterable[Guard], scopes: Iterable[dict[str, Any]]
     ) -> None:
         tables, attributes, lists, tensors = list(scopes), [], [], []
-        hooks: list[dict[int, Any]] = []
+        hooks: list[dict[Any, Any]] = []
         for guard in guards:
             tables += guard.tables()
             attributes += guard.attributes()

@@ -177,7 +177,7 @@ def swap(
         unfused = way if isinstance(way, str) else _swap_forward(model)
         state.fused = not isinstance(way, str)
     if under_trl.has_trls_forward(model):
-        return under_trl.why_not_reached(), under_trl.NO_LOSS
+        return under_trl.why_not_reached(model), under_trl.NO_LOSS
     return unfused, left
 
 

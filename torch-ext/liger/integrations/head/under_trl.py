@@ -28,16 +28,16 @@ def has_trls_forward(model: nn.Module) -> bool:
     return is_trls(inspect.unwrap(swaps.own_forward(model), stop=is_trls))
 
 
-def why_not_reached(seam: trl_private.Seam = trl_private.LOG_PROBS) -> str | None:
+def why_not_reached(model: nn.Module, seam: trl_private.Seam = trl_private.LOG_PROBS) -> str | None:
+    if trl.is_ours(seam, model):
+        return None
     return (
-        None
-        if trl.is_ours(seam)
-        else "TRL's trainers use a head of their own until liger.apply_to_trl() is called"
+        "TRL's trainers use a head of their own until liger.apply(trainer) or liger.apply_to_trl() is called"
     )
 
 
 def _note(model: nn.Module, seam: trl_private.Seam) -> None:
-    reason, state = why_not_reached(seam), state_of(model)
+    reason, state = why_not_reached(model, seam), state_of(model)
     activity.record(model, FUSED, reason)
     activity.record(model, CROSS_ENTROPY, NO_LOSS)
     if reason is None:

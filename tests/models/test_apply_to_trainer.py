@@ -1,0 +1,174 @@
+"""`liger.apply(trainer)`: the stock run's losses, metrics and weights."""
+
+import copy
+import logging
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig
+from trl.trainer import utils
+
+import liger
+from support.models import TRAINING, reason_left, small, tokenizer
+from support.trl_runs import DATA, WORDS, train, trainer
+
+FUSED = "fused_linear_cross_entropy"
+LORA = {"peft_config": LoraConfig(init_lora_weights=False)}
+
+
+@pytest.fixture
+def applied():
+    """`liger.apply`, undone after the test."""
+    trainers = []
+    yield lambda trainer, **switches: trainers.append(trainer) or liger.apply(trainer, **switches)
+    for each in trainers:
+        liger.revert(each)
+
+
+def assert_same_run(ours, stock):
+    transformers.set_seed(0)
+    expected = train(stock)
+    transformers.set_seed(0)
+    assert train(ours) == [pytest.approx(entry, rel=2e-4, abs=2e-5, nan_ok=True) for entry in expected]
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=2e-5)
+
+
+RUNS = {
+    "sft": ("SFT", {"gradient_accumulation_steps": 2, "pad_to_multiple_of": 16}),
+    "sft, lora": ("SFT", {"parts": LORA}),
+    "sft, packed": ("SFT", {"packing": True, "max_length": 16, "max_steps": 1}),
+    "sft, a router's loss": ("SFT", {"model_type": "mixtral", "router_aux_loss_coef": 0.1}),
+    "dpo": ("DPO", {}),
+    "dpo, lora": ("DPO", {"parts": {**LORA, "ref_model": None}}),
+    "kto": ("KTO", {}),
+    "grpo": ("GRPO", {"beta": 0.1, "per_device_train_batch_size": 6}),
+    "reward": ("Reward", {}),
+    "distillation": ("Distillation", {}),
+}
+
+
+@pytest.fixture
+def run_device(monkeypatch):
+    """The GPU if there is one, and otherwise the PyTorch path: trainers are slow to interpret."""
+    monkeypatch.setattr("liger.core.dispatch._INTERPRET", False)
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.mark.parametrize(("kind", "options"), RUNS.values(), ids=RUNS)
+def test_trls_trainers(kind, options, tmp_path, run_device, applied):
+    if "packing" in options and run_device.type == "cuda":
+        pytest.skip("in fp32 a GPU has no variable-length attention")
+    stock, ours = (trainer(kind, tmp_path, run_device, **copy.deepcopy(options)) for _ in range(2))
+    applied(ours, activation_bytes=1e5)
+    assert_same_run(ours, stock)
+    assert not liger.report(stock).swapped
+    models = [ours.model, getattr(ours, "ref_model", None), *getattr(ours, "teacher_models", {}).values()]
+    for model in filter(None, models):
+        ran = {entry.op for entry in liger.report(model).swapped}
+        assert ran >= {"fusions", "unpad", *([] if kind == "Reward" else [FUSED])}, liger.report(model)
+
+
+def plain(folder, device, cls=transformers.Trainer, **parts):
+    transformers.set_seed(0)
+    encode = tokenizer()
+    data = [encode(" ".join(WORDS[: 1 + i % 5]), return_token_type_ids=False) for i in range(8)]
+    args = transformers.TrainingArguments(folder, **TRAINING, max_steps=2, use_cpu=device.type == "cpu")
+    collator = transformers.DataCollatorForLanguageModeling(encode, mlm=False)
+    model = {} if "model_init" in parts else {"model": small("qwen3", device)}
+    return cls(args=args, data_collator=collator, train_dataset=data, eval_dataset=data, **model, **parts)
+
+
+@pytest.mark.parametrize("parts", [{}, {"model_init": lambda: small("llama")}], ids=["model", "model_init"])
+def test_transformers_trainer(parts, tmp_path, run_device, applied):
+    stock, ours = (plain(tmp_path, run_device, **parts) for _ in range(2))
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert (reason_left(ours, "unpad"), reason_left(ours, FUSED)) == (None, None)
+    assert ours.evaluate()["eval_loss"] == pytest.approx(stock.evaluate()["eval_loss"], rel=1e-4)
+
+
+class Penalising(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        out = model(**inputs)
+        return out.loss + out.logits.square().mean()
+
+
+@pytest.mark.filterwarnings("ignore:liger. a gradient passes")
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ({"cls": Penalising}, "the trainer has a compute_loss of its own"),
+        ({"compute_loss_func": lambda out, *_, **__: out.logits.square().mean()}, "without labels"),
+    ],
+    ids=["a subclass", "compute_loss_func"],
+)
+def test_an_unknown_loss_keeps_the_padding(parts, reason, tmp_path, run_device, applied):
+    stock, ours = (plain(tmp_path, run_device, **parts) for _ in range(2))
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert reason in reason_left(ours, "unpad")
+
+
+def test_metrics_of_the_users_see_the_stock_logits(tmp_path, run_device, applied):
+    def metrics(prediction):
+        return {"mean": prediction.predictions.mean()}
+
+    stock, ours = (plain(tmp_path, run_device, compute_metrics=metrics) for _ in range(2))
+    applied(ours)
+    assert ours.evaluate()["eval_mean"] == pytest.approx(stock.evaluate()["eval_mean"], rel=1e-5)
+
+
+def test_it_logs_once_what_runs_and_what_would_be_faster(tmp_path, reference_device, applied, caplog):
+    applied(ours := trainer("SFT", tmp_path, reference_device))
+    applied(ours)
+    with caplog.at_level(logging.WARNING, "liger"):
+        ours.train()
+    (message,) = [record.message for record in caplog.records if record.name == "liger"]
+    assert message.splitlines() == [
+        "liger on plain PyTorch (cpu): 2 planned layers, the fused head, no padding",
+        "  liger.report(trainer) has the details",
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"packing": True, "max_length": 16}], ids=["padded", "packed"])
+def test_the_default_run_in_bf16_replays_graphs(options, tmp_path, applied, caplog):
+    device, options = torch.device("cuda"), {"bf16": True, "max_steps": 6, "parts": LORA, **options}
+    stock, ours = (trainer("SFT", tmp_path, device, **copy.deepcopy(options)) for _ in range(2))
+    applied(ours)
+    for logged, expected in zip(train(ours), train(stock), strict=True):
+        assert (logged["loss"], logged["grad_norm"]) == pytest.approx(
+            (expected["loss"], expected["grad_norm"]), rel=5e-2
+        )
+    assert reason_left(ours, "cuda_graphs") is None
+    assert 'activation_bytes="auto"' in caplog.text
+
+
+def test_revert_leaves_nothing(tmp_path, reference_device):
+    ours, head = trainer("DPO", tmp_path, reference_device), utils._ChunkedLogProbFunction
+
+    def state():
+        modules = [*ours.model.modules(), *ours.ref_model.modules()]
+        return [sorted(vars(each)) for each in (ours, *modules)], list(ours.callback_handler.callbacks)
+
+    before = state()
+    liger.apply(ours, activation_bytes="auto")
+    assert utils._ChunkedLogProbFunction is not head
+    liger.revert(ours)
+    assert (state(), utils._ChunkedLogProbFunction) == (before, head)
+
+
+@pytest.mark.parametrize("value", [None, "gpt2", transformers.Trainer, DATA], ids=lambda v: type(v).__name__)
+@pytest.mark.parametrize("function", [liger.apply, liger.revert])
+def test_what_is_no_trainer_and_no_model_is_refused(function, value):
+    with pytest.raises(TypeError, match=r"expected a torch.nn.Module or a transformers Trainer"):
+        function(value)
+
+
+def test_a_bad_switch_leaves_the_trainer_alone(tmp_path, reference_device):
+    ours = trainer("SFT", tmp_path, reference_device)
+    callbacks = list(ours.callback_handler.callbacks)
+    with pytest.raises(ValueError, match="unpad is 'yes'"):
+        liger.apply(ours, unpad="yes")
+    assert (ours.callback_handler.callbacks, liger.report(ours).left) == (callbacks, ())

@@ -1,0 +1,112 @@
+"""What `apply` does for a trainer besides applying itself to the models."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import trl, unpad
+from .report import Report, report
+
+#: Where transformers' and TRL's trainers keep models, alone or in a list or a dictionary.
+_MODELS = ("model", "ref_model", "teacher_model", "teacher_models", "reward_funcs")
+_SUMMARY = {
+    "fusions": "planned layers",
+    "fused_linear_cross_entropy": "the fused head",
+    "experts": "experts",
+    "unpad": "no padding",
+    "cuda_graphs": "CUDA graphs",
+}
+#: Reasons that leave nothing to gain.
+_HARMLESS = (
+    "switched off",
+    "no padding",
+    "gain nothing",
+    "need a CUDA device",
+    "not called in the last step",
+)
+
+
+def is_trainer(value: Any) -> bool:
+    loaded = sys.modules.get("transformers.trainer")
+    return loaded is not None and isinstance(value, loaded.Trainer)
+
+
+def models_of(trainer: Any) -> list[nn.Module]:
+    """The one that is trained comes first."""
+    found: list[Any] = []
+    for held in (vars(trainer).get(name) for name in _MODELS):
+        found += held.values() if isinstance(held, Mapping) else held if isinstance(held, list) else [held]
+    return list(dict.fromkeys(model for model in found if isinstance(model, nn.Module)))
+
+
+def summary(model: nn.Module, ran: Report) -> str:
+    """A few lines: what runs, and what would make it faster."""
+    counts = Counter(entry.op for entry in ran.swapped)
+    running = [
+        f"{counts[op]} {text}" if op == "fusions" else text for op, text in _SUMMARY.items() if counts[op]
+    ]
+    lines = [f"liger on {ran.backend}: {', '.join(running) or 'single ops'}"]
+    for op, reason in dict.fromkeys((e.op, e.reason or "") for e in ran.left if e.op in _SUMMARY):
+        if not any(words in reason for words in _HARMLESS):
+            lines.append(f"  left ({op}): {reason}")
+    checkpoints = any(getattr(module, "gradient_checkpointing", False) for module in model.modules())
+    on_gpu = any(p.is_cuda for p in model.parameters())
+    if on_gpu and checkpoints and not any(entry.op == "activation_bytes" for entry in ran.swapped + ran.left):
+        lines.append(
+            '  faster: liger.apply(trainer, activation_bytes="auto") recomputes only what does not fit'
+        )
+    if on_gpu and any(
+        p.dtype == torch.float32 and p.dim() == 2 and not p.requires_grad for p in model.parameters()
+    ):
+        lines.append("  faster: load the frozen weights in bfloat16")
+    return "\n".join([*lines[:8], "  liger.report(trainer) has the details"])
+
+
+@functools.cache
+def _callback_class() -> Any:
+    from transformers import TrainerCallback
+
+    class LigerCallback(TrainerCallback):
+        has_logged = False
+
+        def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+            if not self.has_logged and state.is_world_process_zero:
+                logging.getLogger("liger").warning(summary(model, report(model)))  # shown by default
+            self.has_logged = True
+
+        def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+            unpad.release_graphs(model)
+
+    return LigerCallback
+
+
+def serve(trainer: Any, head: bool, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+    """Call before the models are applied to."""
+    trainer.add_callback(_callback_class())
+    if head and any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        try:
+            trl.serve(trainer)
+        except RuntimeError as error:
+            warnings.warn(f"liger leaves the head to TRL: {error}", stacklevel=3)
+    if trainer.model_init is not None:  # `train` builds the model anew
+
+        def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
+            apply_to_new_model(model := type(trainer).call_model_init(trainer, *args, **kwargs))
+            return model
+
+        trainer.call_model_init = call_model_init
+
+
+def release(trainer: Any) -> None:
+    if trainer.pop_callback(_callback_class()) is not None:
+        trl.release(trainer)
+        vars(trainer).pop("call_model_init", None)

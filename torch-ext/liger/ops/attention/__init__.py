@@ -1,0 +1,1 @@
+"""Causal attention over sequences that lie end to end. The kernels are PyTorch's."""

@@ -1,0 +1,43 @@
+"""Each sequence by itself, through SDPA. It reads the bounds on the host, so it is for the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Attention(NamedTuple):
+    scale: float | None
+    window: int | None  # how many tokens before itself a query sees, if not all
+    longest: int  # no sequence is longer
+
+
+def _sequences(bounds: Tensor) -> Iterator[slice]:
+    edges = [int(edge.item()) for edge in bounds]
+    return (slice(start, stop) for start, stop in zip(edges, edges[1:]) if stop > start)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, s: Attention) -> Tensor:
+    mask = None
+    if s.window is not None:
+        mask = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(-s.window)
+    q, k, v = (t.transpose(0, 1)[None] for t in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=s.scale, enable_gqa=True)
+    return y[0].transpose(0, 1)
+
+
+def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, s: Attention) -> list[Tensor]:
+    return [torch.cat([_attend(q[rows], k[rows], v[rows], s) for rows in _sequences(bounds)])]
+
+
+def backward(dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, s: Attention) -> list[Tensor]:
+    parts = []
+    for rows in _sequences(bounds):
+        with torch.enable_grad():
+            leaves = [t[rows].detach().requires_grad_() for t in (q, k, v)]
+            parts.append(torch.autograd.grad(_attend(leaves[0], leaves[1], leaves[2], s), leaves, dy[rows]))
+    return [torch.cat(gradients) for gradients in zip(*parts)]
