@@ -24,7 +24,7 @@ if (ROOT / "packaging").is_dir():
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
 
-    from liger.core import dispatch
+    from liger.core import bound, dispatch
     from support import interpreter, sampling
     from support import launches as counted
 
@@ -59,6 +59,7 @@ def pytest_runtest_setup(item):
 def _fresh_state(monkeypatch):
     torch.manual_seed(0)
     if (ROOT / "packaging").is_dir():
+        bound.forget()  # another test may have recorded on the other back end
         # Spares each `apply` its probes, and shows that a shared verdict's key has all that it depends on.
         monkeypatch.setattr(sys.modules["liger.integrations.apply"], "forget_shared", lambda: None)
     if GPU and (ROOT / "packaging").is_dir():

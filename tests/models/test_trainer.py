@@ -203,7 +203,7 @@ def test_a_quantised_layer_is_never_bypassed(how, reference_device):
         linear.weight = weight
     call = torch.compile(model, backend="eager") if how == "compiled" else None
     assert_same_step(step(model, call=call), step(stock))
-    assert [entry.reason for entry in liger.apply(model).left] == [
+    assert [entry.reason for entry in liger.apply(model).left if entry.op != "fusions"] == [
         "its head's weight is a Quantised, not a plain tensor"
     ]
 
@@ -228,7 +228,7 @@ def test_a_saved_head_is_fused_under_device_map(reference_device, built_logits):
         return get_peft_model(model, LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"]))
 
     stock, model = map(adapted, pair("llama"))
-    assert liger.apply(model).left == ()
+    assert {entry.op for entry in liger.apply(model).left} == {"fusions"}  # each child has a hook
     assert_same_step(step(model), step(stock))
     assert not built_logits
 
@@ -253,7 +253,7 @@ def test_a_model_spread_by_device_map(order, head, tmp_path, triton_device, laun
     for name, m in (("stock", stock), ("ours", model)):
         dispatch_model(m, places, offload_dir=tmp_path / name, force_hooks=True)
     if order == "after":
-        assert liger.apply(model).left == ()
+        assert {entry.op for entry in liger.apply(model).left} <= {"fusions"}  # each child has a hook
     assert_same_step(step(model, batch("cpu")), step(stock, batch("cpu")))
     assert (launches["cross_entropy._statistics"], launches["norm._backward"], built_logits) == (1, 9, [])
     torch.testing.assert_close(model(**batch("cpu")).logits[...], stock(**batch("cpu")).logits)

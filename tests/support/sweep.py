@@ -198,7 +198,8 @@ def table(title, task, findings, skipped):
         f"## {title}\n",
         f"Of the {total} types in transformers {transformers.__version__}, {len(findings)} ran and matched, "
         f"{adapted} of those with LoRA and checkpointing too. "
-        f"{fused} fused the head, {planned} ran planned layers, and {unpadded} dropped their padding.\n",
+        f"{fused} fused the head, {planned} ran planned layers, "
+        f"and {unpadded} dropped their padding.\n",
         f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | `unpad` | Run with LoRA | `kernelize` |",
         "|---" * (len(COLUMNS) + 6) + "|",
         *(row(name, finding, task) for name, finding in findings.items()),

@@ -221,6 +221,14 @@ def is_fsdp1_unit(module: nn.Module) -> bool:
     return hasattr(module, "_fsdp_wrapped_module")
 
 
+def without_wrappers(module: nn.Module) -> nn.Module:
+    """The module inside those of FSDP1 and of `checkpoint_wrapper`, which hand on all arguments."""
+    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
+        if name in module._modules:
+            return without_wrappers(children_of(module)[name])
+    return module
+
+
 def is_under_fsdp(module: nn.Module) -> bool:
     return hasattr(module, "_is_fsdp_managed_module")
 

@@ -61,7 +61,17 @@ def recognise(module: nn.Module, _: Guard | None = None) -> NormRecipe | str:
         return f"it norms over the shape {shape}, not over the last dimension"
     if probe.inputs(module) != 1:
         return "its forward takes more than one input"
-    return probe.confirmed(lambda trial: _probe(module, trial), OPERATIONS)
+    casts = False
+
+    def in_trial(trial: probe.Trial) -> NormRecipe | str:
+        """A cast for the GPU does nothing to a trial's tensors, so the one seen for the CPU stands for it."""
+        nonlocal casts
+        if isinstance(found := _probe(module, trial), str):
+            return found
+        casts |= found.casts_under_autocast
+        return found._replace(casts_under_autocast=True, follows_autocast=False) if casts else found
+
+    return probe.confirmed(in_trial, OPERATIONS)
 
 
 def _reference(recipe: NormRecipe, twin: nn.Module, x: Tensor) -> Tensor:

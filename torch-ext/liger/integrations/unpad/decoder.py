@@ -20,6 +20,7 @@ from ...core.torch_private import (
     has_no_values,
     is_compiled,
     is_data_parallel_replica,
+    without_wrappers,
 )
 from .. import swaps
 from . import readers
@@ -34,7 +35,8 @@ _READS_PADDING = "its loss has read the hidden states at padded positions"
 def _layers_of(decoder: nn.Module) -> list[nn.Module]:
     """Its list of layers is the one whose first item has the most children."""
     lists = [c for c in children_of(decoder).values() if isinstance(c, nn.ModuleList) and len(c)]
-    return list(max(lists, key=lambda items: len(children_of(items[0])))) if lists else []
+    layers = [[without_wrappers(item) for item in items] for items in lists]
+    return max(layers, key=lambda items: len(children_of(items[0])), default=[])
 
 
 @functools.lru_cache(256)
@@ -47,7 +49,9 @@ def _parameters(forward: Callable[..., Any]) -> tuple[str, ...]:
 def is_candidate(module: nn.Module) -> bool:
     """A transformers model that embeds tokens and runs a list of layers."""
     takes = inspect.signature(type(module).forward).parameters
-    is_model = hasattr(module, "config") and {"attention_mask", "inputs_embeds"} <= takes.keys()
+    is_model = (
+        hasattr(module, "config") and {"attention_mask", "inputs_embeds", "position_ids"} <= takes.keys()
+    )
     return is_model and "labels" not in takes and bool(_layers_of(module))
 
 

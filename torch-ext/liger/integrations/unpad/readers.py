@@ -82,7 +82,8 @@ def reader_of_call() -> Reader:
         if trl_private.is_distilling(frame):
             mask, count = frame.f_locals["attention_mask"], frame.f_locals["logits_to_keep"]
             return Reader(_before(F.pad(mask[:, -count:] != 0, (mask.shape[1] - count, 0))), mask)
-        if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        takes_labels = "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        if takes_labels and ("loss" in code.co_varnames or "loss_function" in code.co_names):
             given = frame.f_locals
             if isinstance(model := given.get("self"), nn.Module):
                 return _of_model(frame, model, given)
