@@ -1,5 +1,6 @@
 """A swap holds only while what was checked is unchanged, whoever patches what, before or after `apply`."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -10,7 +11,9 @@ import types
 import pytest
 import torch
 import torch.nn.functional as F
+from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 import liger
@@ -197,14 +200,33 @@ def test_a_pickle_is_the_stock_model_and_needs_no_liger(library, reference_devic
     assert_same_step(step(pickle.loads(data)), step(stock))
 
 
-@pytest.mark.filterwarnings("ignore:liger's swaps are not pickled")
+WRAPPERS = {
+    "PEFT": lambda m: get_peft_model(m, LoraConfig(modules_to_save=["lm_head", "input_layernorm"])),
+    "compile": functools.partial(torch.compile, backend="eager"),
+    "a checkpoint": checkpoint_wrapper,
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_deep_copy_keeps_a_wrapper_that_passes_attributes_on(wrapper, reference_device):
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    stock, model = (copy.deepcopy(WRAPPERS[wrapper](m)) for m in (stock, model))
+    assert [type(module) for module in model.modules()] == [type(module) for module in stock.modules()]
+    model.load_state_dict(stock.state_dict())
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_step(step(model), step(stock))
+    assert any(entry.op == "fusions" for entry in liger.report(model).swapped)
+
+
 @pytest.mark.parametrize("path", ["self_attn", "input_layernorm", "mlp"])
 def test_a_shallow_copy_runs_on_its_own_attributes(path, reference_device):
     stock, model = pair("qwen3")
     liger.apply(model)
     step(model)
     for m in (stock, model):
-        twin = copy.copy(m.model.layers[0].get_submodule(path))
+        with pytest.warns(UserWarning, match="copy.copy") if m is model else contextlib.nullcontext():
+            twin = copy.copy(m.model.layers[0].get_submodule(path))
         vars(twin).update(scaling=3.0, variance_epsilon=0.5, act_fn=torch.tanh)
         setattr(m.model.layers[1], path, twin)
     assert_same_step(step(model), step(stock))

@@ -10,7 +10,7 @@ import copy
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -42,11 +42,7 @@ def put(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     record = state.setdefault(_RECORD, {})
     record[name] = _Swap(state.get(slot), MethodType(function, module))
     state[slot] = record[name].ours
-    for copying, ours in (
-        (REPLICATE, _replicate),
-        ("__getstate__", _stock_state),
-        ("__deepcopy__", _deepcopy),
-    ):
+    for copying, ours in ((REPLICATE, _replicate), ("__getstate__", _state)):
         if copying not in record:
             put(module, copying, ours)
 
@@ -111,20 +107,36 @@ def strip(module: nn.Module) -> None:
     activity.forget(module)
 
 
-def _stock_state(module: nn.Module) -> dict[str, Any]:
-    warnings.warn(
-        "liger's swaps are not pickled, nor kept by copy.copy: call liger.apply on the result", stacklevel=1
-    )
-    return _strip(module, dict(type(module).__getstate__(module)))
+class _State(dict[str, Any]):
+    """The stock module's state, for a pickle or a shallow copy. Its deep copy is the swapped module's.
+
+    The module gets no `__deepcopy__`: a wrapper such as `PeftModel` would take that for its own.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._swapped = dict(type(module).__getstate__(module))
+        super().__init__(_strip(module, dict(self._swapped)))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        return copy.deepcopy(self._swapped, memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (), None, None, ((name, self[name]) for name in self)
+
+    def __iter__(self) -> Iterator[str]:
+        warnings.warn(
+            "liger's swaps are not pickled, nor kept by copy.copy: call liger.apply on the result",
+            stacklevel=1,
+        )
+        return super().__iter__()
+
+    def keys(self) -> Any:
+        """What `__setstate__` reads in a shallow copy."""
+        return list(self)
 
 
-def _deepcopy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    cls: Any = type(module)
-    if hasattr(cls, "__deepcopy__"):
-        return cls.__deepcopy__(module, memo)
-    twin = memo[id(module)] = cls.__new__(cls)
-    twin.__setstate__(copy.deepcopy(cls.__getstate__(module), memo))
-    return twin
+def _state(module: nn.Module) -> _State:
+    return _State(module)
 
 
 def _replicate(module: nn.Module) -> nn.Module:
