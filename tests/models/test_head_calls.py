@@ -1,6 +1,7 @@
 """Other people's ways to call a model with labels, and what the head's swaps note of each."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import pytest
@@ -183,3 +184,21 @@ def test_the_head_and_its_loss_never_synchronise_with_the_host(triton_device):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert noted(model)[0] is None
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_another_thread_calls_the_model_during_a_step(labels, reference_device):
+    stock, model = pair("llama")
+    liger.apply(model, **ONLY_THE_HEAD)
+    inputs, found = {name: t for name, t in batch("cpu").items() if labels or name != "labels"}, []
+
+    def meanwhile(*_):
+        hook.remove()
+        with ThreadPoolExecutor(1) as thread:
+            found.append(thread.submit(model, **inputs).result().logits)
+
+    hook = model.model.norm.register_forward_hook(meanwhile)
+    assert_same_step(step(model), step(stock))
+    assert noted(model)[0] is None
+    assert type(found[0]) is torch.Tensor
+    torch.testing.assert_close(found[0], stock(**inputs).logits)

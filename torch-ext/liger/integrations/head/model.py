@@ -101,7 +101,7 @@ def _with_labels(model: nn.Module, run: Callable[[], Any]) -> Any:
     if isinstance(way, str):
         untraced(_note_unfused, model, way, training)
         return run()
-    if armed.is_under_way(head):  # in a model around this one
+    if armed.is_under_way(head):  # in a model around this one, or in another thread
         return run()
     # Metrics read an evaluation's logits after the pass, when only a weight at rest is still there.
     if not training and (compiling or way not in (HeadCall, WatchedHeadCall) or is_under_fsdp(head)):
