@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LNTuningConfig, LoraConfig, get_peft_model
 
 import liger
 from support.compare import assert_close
@@ -166,3 +166,9 @@ def test_an_unchanged_layer_is_not_read_again(monkeypatch, reference_device):
     monkeypatch.setattr("liger.integrations.projections.describe", None)
     step(model.train())
     assert_planned(model)
+
+
+@pytest.mark.filterwarnings("ignore:Unsupported layer type")
+def test_tuned_norms_whose_wrappers_have_no_widths(reference_device):
+    stock, ours = both(small("llama"), LNTuningConfig())
+    assert_same_step(step(ours), step(stock))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -61,7 +62,7 @@ def _orders(module: nn.Module) -> list[tuple[str, ...]]:
     sizes = {
         n: (c.in_features, c.out_features)
         for n, c in children.items()
-        if hasattr(c, "out_features") and hasattr(c, "in_features")
+        if all(isinstance(getattr(c, size, None), Integral) for size in ("in_features", "out_features"))
     }
     if named or len(sizes) not in (2, 3):
         return named[:1]
