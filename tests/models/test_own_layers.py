@@ -1,7 +1,13 @@
 """Layers that users write: planned if every operation is accounted for, or else left, with the reason."""
 
+import contextvars
 import copy
+import dataclasses
+import enum
+import threading
+import types
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,12 +32,23 @@ class Mixer(nn.Module):
         return self.finish((x @ self.weight).cumsum(-2).tanh())
 
 
+class Flat(nn.Module):
+    """It needs a dense input, and leaves a statistic for its layer."""
+
+    statistic = None
+
+    def forward(self, x):
+        self.statistic = x.square().mean()
+        return x.view(-1).tanh().view(x.shape)
+
+
 class Layer(nn.Module):
     def __init__(self, code, finish=lambda y: y):
         super().__init__()
         self.norm, self.second_norm = LlamaRMSNorm(WIDTH), nn.LayerNorm(WIDTH)
         self.mixer, self.wide, self.out = Mixer(finish), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.gain, self.code = nn.Parameter(torch.randn(WIDTH)), code
+        self.rectify, self.flat = nn.ReLU(inplace=True), Flat()
 
     def forward(self, x, extra=None):
         return self.code(self, x, extra)
@@ -70,6 +87,11 @@ def takes_either(m, x, _):
     return x + (y[0] if isinstance(y, tuple) else y)
 
 
+def scales_a_copy(m, x, _):
+    stream = x + m.out(m.norm(x))
+    return m.rectify(stream * 1.0) + stream
+
+
 PLANNED = {
     "norm before": Layer(lambda m, x, _: x + m.out(m.norm(x))),
     "norm after": Layer(lambda m, x, _: m.second_norm(x + m.out(m.norm(m.mixer(x) + x)))),
@@ -89,6 +111,16 @@ PLANNED = {
     "in place on the stream": Layer(in_place_on_the_stream),
     "unused columns": Layer(unused_columns),
     "overlapping columns": Layer(overlapping_columns),
+    "a copy that a child changes": Layer(scales_a_copy),
+    "dense columns for a child": Layer(
+        lambda m, x, _: x + m.flat(m.wide(m.norm(x))[..., :WIDTH].contiguous())
+    ),
+    "a dense result for a child": Layer(
+        lambda m, x, _: m.out(m.flat(m.mixer(m.norm(x)).contiguous())), lambda y: y.mT.contiguous().mT
+    ),
+    "a result in the shape of another": Layer(
+        lambda m, x, _: m.out(m.norm(x)) + m.flat(x).view(m.mixer(x).shape)
+    ),
 }
 
 
@@ -130,6 +162,19 @@ def keeps_a_further_result(m, x, _):
     return x + y
 
 
+def drops_what_is_none(m, x, _):
+    y, first, second = m.mixer(m.norm(x))
+    return x + m.out(y), *(item for item in (first, second) if item is not None)
+
+
+def compares_shapes(m, x, _):
+    y, z = m.mixer(m.norm(x)), m.flat(x)
+    return m.out(y) + z if y.shape == z.shape else m.out(y) - z
+
+
+FACTOR, LOCAL = contextvars.ContextVar("factor", default=1.0), threading.local()
+FACTORS = np.ones(2)
+
 LEFT = {
     "a value that it keeps": (Layer(keeps), "it writes to something outside itself"),
     "an attribute that it writes": (Layer(writes), "it writes its attribute last"),
@@ -152,6 +197,25 @@ LEFT = {
     "a limit on the length": (Layer(lambda m, x, _: m.out(m.norm(x))[..., :64, :]), "part of the tokens"),
     "a shift along the tokens": (Layer(lambda m, x, _: x + m.out(m.norm(x)).roll(1, -2)), "(roll)"),
     "a further result that counts": (Layer(keeps_a_further_result, lambda y: (y, y.mean())), "it "),
+    "further results that may be None": (
+        Layer(drops_what_is_none, lambda y: (y, None, y.mean())),
+        "what a child returns",
+    ),
+    "a branch on two shapes": (Layer(compares_shapes, lambda y: y[:, :1]), "number of tokens"),
+    "a child that pools tokens": (
+        Layer(lambda m, x, _: m.mixer(m.out(m.norm(x))).reshape(x.shape[0], -1, WIDTH), lambda y: y[:, ::2]),
+        "only the run knows",
+    ),
+    "what a child leaves behind": (
+        Layer(lambda m, x, _: (m.flat(m.out(m.norm(x))), m.flat.statistic)),
+        "it reads statistic, which a child writes",
+    ),
+    "a context variable": (Layer(lambda m, x, _: FACTOR.get() * m.out(m.norm(x))), "context variable"),
+    "a thread's variable": (
+        Layer(lambda m, x, _: getattr(LOCAL, "on", 2) * m.out(m.norm(x))),
+        "thread-local",
+    ),
+    "an array": (Layer(lambda m, x, _: float(FACTORS[0]) * m.out(m.norm(x))), "NumPy array"),
 }
 
 
@@ -217,3 +281,59 @@ def test_layers_that_depend_on_their_index_get_a_plan_each(code, reference_devic
     liger.apply(ours := copy.deepcopy(stock))
     torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
     assert [entry.name for entry in liger.report(ours).swapped if entry.op == "fusions"] == ["0", "1", "2"]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    factor: float
+
+
+class Schedule:
+    factor = 1.0
+
+    def __init__(self, **settings):
+        vars(self).update(settings)
+
+    def __call__(self):
+        return self.factor
+
+
+def sets_the_factor(setting):
+    setting.factor = 3.0
+
+
+def exchanges_a_member(setting):
+    setting.clear()
+    setting.add(3)
+
+
+#: How a layer's setting is made from a number, how its code reads that, and how it changes in place.
+SETTINGS = {
+    "a NumPy number": (np.float32, float, None),
+    "an enum": (enum.Enum("Depth", "FIRST SECOND"), lambda setting: setting.value, None),
+    "a range": (range, len, None),
+    "a set": (lambda n: {n}, max, exchanges_a_member),
+    "slots": (Slotted, lambda setting: setting.factor, sets_the_factor),
+    "a callable": (lambda n: Schedule(factor=n), lambda setting: setting(), sets_the_factor),
+    "a class's default": (lambda n: Schedule(number=n), lambda setting: setting.factor, sets_the_factor),
+    "an absent field": (
+        lambda n: types.SimpleNamespace(number=n),
+        lambda setting: getattr(setting, "factor", 1.0),
+        sets_the_factor,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_a_setting_that_differs_between_layers_or_changes(name, reference_device):
+    make, read, change = SETTINGS[name]
+    layers = [Layer(lambda m, x, _: x + m.out(m.norm(x)) * read(m.setting)) for _ in range(2)]
+    for number, layer in enumerate(layers, 1):
+        layer.setting = make(number)
+    stock, x = nn.Sequential(*layers), torch.randn(2, 3, WIDTH)
+    liger.apply(ours := copy.deepcopy(stock))
+    torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
+    for model in (stock, ours) if change else ():
+        change(model[0].setting)
+    torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
+    assert [entry.name for entry in liger.report(ours).swapped if entry.op == "fusions"] == ["0", "1"]

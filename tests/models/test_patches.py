@@ -132,6 +132,19 @@ def test_compiled_code_heeds_a_patch_too(patch, monkeypatch, reference_device):
     assert_same_step(step(model), step(stock))
 
 
+def test_attention_functions_that_differ_only_in_a_tensor(monkeypatch, reference_device):
+    def without(head, attend=qwen3.eager_attention_forward):
+        kept = 1 - torch.eye(4)[head, :, None]
+        return lambda *args, **kwargs: (kept * attend(*args, **kwargs)[0], None)
+
+    stock, model = pair("qwen3", attn_implementation="eager")
+    liger.apply(model)
+    for head in range(2):
+        monkeypatch.setattr(qwen3, "eager_attention_forward", without(head))
+        assert_same_step(step(model), step(stock))
+        assert_planned(model)
+
+
 def test_a_setting_that_changes_with_every_call_ends_in_the_models_own_code(reference_device):
     norm, x = qwen3.Qwen3RMSNorm(8), torch.randn(2, 8)
     liger.apply(norm)

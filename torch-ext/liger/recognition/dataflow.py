@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import itertools
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..blocks import calls
 from ..blocks.calls import Call, Constant, Ref, Several, Slot
 from ..blocks.plan import Step
-from ..blocks.stages import Add, Columns, Features, Rearrange, Scale, Split
+from ..blocks.stages import Add, Columns, Features, Rearrange, Scale, Split, Values
 from ..core.torch_private import saving_is_hooked
 from .recorder import MOVES, Operation, Recorder, TokenCount, Unaccounted, is_idle_dropout, leaves
 
@@ -31,6 +32,15 @@ class Value(NamedTuple):
     features: Features | None  # None if only the run knows its shape, as for the result of a child's call
     argument: tuple[Any, ...] | None = None  # its entry in the signature, if the layer was given it
     may_alias: int | None = None  # the slot that a child was given, and may have returned
+    copied_by: str | None = None  # "contiguous" or "clone", if the code has made a copy that no stage needs
+
+
+@dataclass(frozen=True)
+class _Dense(Slot):
+    """A stage takes any strides, but someone else's code may not."""
+
+    def get(self, layer: nn.Module, values: Values) -> Any:
+        return values[self.slot].contiguous()
 
 
 class Opaque:
@@ -110,7 +120,7 @@ class Dataflow(Recorder):
         self.members: dict[int, Ref] = {}  # the layer's children, parameters and buffers, by `id`
         self._slots = itertools.count()
         self._overwritten: set[int | None] = set()
-        self._shapes_asked: set[int] = set()  # the slots of unknown shape whose shape it has read
+        self._made_up_shapes: dict[int, tuple[int, ...]] = {}  # for the slots of unknown shape that it asks
         self._modes = _modes()
 
     def check_modes(self) -> None:
@@ -193,7 +203,7 @@ class Dataflow(Recorder):
             return self.members[id(value)]
         if isinstance(value, Tensor):
             found = self.value_of(value)
-            return found if isinstance(found, Ref) else Slot(self.place(value).slot)
+            return found if isinstance(found, Ref) else self._handed_out(value)
         if type(value) is tuple:
             return Several(tuple(map(self.ref, value)))
         if value is None or type(value) in (bool, int, float, str, torch.dtype):
@@ -201,6 +211,15 @@ class Dataflow(Recorder):
         if isinstance(value, TokenCount):
             raise Unaccounted("it depends on the number of tokens")
         raise Unaccounted(f"it passes on a {type(value).__name__}")
+
+    def _handed_out(self, tensor: Tensor) -> Slot:
+        """For someone else's code, which gets the copies that the layer has made."""
+        value = self.value(tensor)
+        if value.copied_by == "clone":  # it may be changed in place
+            (slot,) = self.call(Constant(torch.clone), (Opaque(Slot(value.slot)),), {}).tensors
+            self.track(tensor, value._replace(slot=slot, copied_by=None))
+        dense = value.copied_by is not None and tensor.is_contiguous()
+        return (_Dense if dense else Slot)(self.place(tensor).slot)
 
     def call(self, function: Ref, args: Any, kwargs: dict[str, Any], tensors: int = 1) -> Call:
         refs = tuple(map(self.ref, args)), tuple((name, self.ref(value)) for name, value in kwargs.items())
@@ -221,9 +240,10 @@ class Dataflow(Recorder):
                 return known[question.name]
         if value.features is not None and question.name in ("shape", "size", "dim", "ndim", "numel"):
             return super().answer(question)
-        if question.name == "shape":  # good for nothing but `view`, since no tensor here has such sizes
-            self._shapes_asked.add(value.slot)
-            return torch.Size([TokenCount(_UNKNOWN_SIZE)] * question.args[0].dim())
+        if question.name == "shape":  # good for nothing but `view`, since no other size is equal to these
+            first = _UNKNOWN_SIZE + sum(map(len, self._made_up_shapes.values()))
+            sizes = tuple(range(first, first + question.args[0].dim()))
+            return torch.Size(map(TokenCount, self._made_up_shapes.setdefault(value.slot, sizes)))
         raise Unaccounted(f"it asks for the {question.name} of a tensor, which only the run knows")
 
     def step(self, operation: Operation) -> Any:
@@ -251,7 +271,8 @@ class Dataflow(Recorder):
         if len(operands) == 2 and name == "mul" and numbers:
             x = self.place(tensors[0], any_order=True)
             if numbers[0] == 1 and x.argument is None:  # as Granite's default multiplier
-                return self.like(x.slot, tensors[0], x)
+                same = self.like(x.slot, tensors[0], x)
+                return self.track(same, self.value(same)._replace(copied_by="clone"))
             self.steps.append(Scale(x.slot, slot := self.new_slot(), numbers[0]))
             return self.like(slot, tensors[0], x)
         (slot,) = self.call(Constant(operation.function), operation.args, operation.kwargs).tensors
@@ -283,7 +304,7 @@ class Dataflow(Recorder):
         arguments = (operation.name, *operation.args)
         (slot,) = self.call(Constant(calls.as_if_in_place), arguments, operation.kwargs).tensors
         self._overwritten |= {value.slot, value.may_alias}
-        return self.track(target, value._replace(slot=slot, may_alias=None))
+        return self.track(target, value._replace(slot=slot, may_alias=None, copied_by=None))
 
     def _cast(self, operation: Operation) -> Tensor:
         x, *rest = operation.operands()
@@ -304,29 +325,30 @@ class Dataflow(Recorder):
     def _move(self, operation: Operation) -> Any:
         x, name = operation.args[0], operation.name
         value = self.value(x)
+        dense = value._replace(copied_by=value.copied_by or "contiguous")
         if value.features is None:
-            if name == "contiguous":
-                return x
-            if (
-                operation.args[1:] == ((_UNKNOWN_SIZE,) * x.dim(),)
-                and name in ("view", "reshape")
-                and len(self._shapes_asked) == 1
-            ):
-                other = Opaque(Slot(*self._shapes_asked))
-                return self.unknown(
-                    self.call(Constant(calls.shaped_as), (x, other), {}).tensors[0], x, value.slot
-                )
-            if name not in ("view", "reshape") or (result := operation.run()).shape[:-1] != self.tokens:
-                raise Unaccounted("it rearranges a tensor whose shape only the run knows")
-            return self.unknown(self.as_tokens(value.slot), result, value.slot)
+            return self.track(x, dense) if name == "contiguous" else self._reshape(operation, value)
         if _dimensions_cut(operation) - {-1, x.dim() - 1} or any(
             isinstance(t, torch.dtype) for t in operation.args
         ):
             raise Unaccounted("it takes a part of the tokens or of the heads")
         result = operation.run()
         for view in leaves(result):
-            self.track(view, value)
+            copies = name == "contiguous" or (view.is_contiguous() and not x.is_contiguous())
+            self.track(view, dense if copies else value)
         return result
+
+    def _reshape(self, operation: Operation, value: Value) -> Tensor:
+        """Of a tensor whose shape only the run knows."""
+        x, *sizes = operation.operands()
+        if operation.name in ("view", "reshape"):
+            for slot, shape in self._made_up_shapes.items():
+                if tuple(sizes) == shape:
+                    made = self.call(Constant(calls.shaped_as), (x, Opaque(Slot(slot))), {})
+                    return self.unknown(made.tensors[0], torch.empty((1,) * len(shape)), value.slot)
+            if tuple(sizes[:-1]) == self.tokens:  # a -1 among these may stand for another number of tokens
+                return self.unknown(self.as_tokens(value.slot), operation.run(), value.slot)
+        raise Unaccounted("it rearranges a tensor whose shape only the run knows")
 
     def as_tokens(self, slot: int) -> int:
         """A slot with the same elements, as one row for each token of the hidden states."""

@@ -7,14 +7,19 @@ and settings. That finds more than one call reads, which costs only a needless s
 from __future__ import annotations
 
 import collections
+import contextvars
+import enum
 import functools
 import operator
 import random
 import re
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterable
 from itertools import repeat
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from numbers import Number
+from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -36,6 +41,9 @@ _MODEL_CODE = re.compile(
     r"|transformers\.(models\.|activations|modeling_layers|configuration_utils|pytorch_utils|loss\.|integrations\.moe)"
 )
 _MOST_ITEMS = 64
+#: Methods of an object that code runs without naming them.
+_UNNAMED = "__call__ __getitem__ __contains__ __bool__ __float__ __int__ __mul__ __rmul__".split()
+_DRAWS = "it can draw Python's or NumPy's random numbers"
 #: The one setting in which the layers of a model differ. Most only pass it on, to the cache.
 LAYER_INDEX = "layer_idx"
 
@@ -56,6 +64,20 @@ def names_in(code: CodeType) -> frozenset[str]:
 def shape_of(parameter: Tensor) -> tuple[int, ...]:
     """ZeRO-3 leaves a parameter empty, and keeps its shape beside it."""
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+class Identity:
+    """An object as a part of a key, which does not keep it alive if it can help it."""
+
+    def __init__(self, value: Any) -> None:
+        self._id = id(value)
+        self._get: Callable[[], Any] = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and self._id == other._id and self._get() is other._get()
 
 
 class _Lookups:
@@ -93,10 +115,11 @@ class Guard:
     ) -> None:
         self.names = set(methods)
         self.followed: list[nn.Module] = []  # the children whose `forward` was followed
-        self.draws = False  # whether the code can reach Python's or NumPy's random numbers
+        self.unseen: str | None = None  # what the code can reach that no check or probe would see
         self._attributes = _Lookups(getattr, ABSENT)
         self._entries = _Lookups(dict.get, ABSENT)
         self._items = _Lookups(operator.getitem)
+        self._members = _Lookups(operator.contains)
         self._containers: list[Any] = []
         self._lengths: list[int] = []
         self._key: list[Any] = []
@@ -135,6 +158,7 @@ class Guard:
             and all(map(operator.is_, entries.now(), entries.values))
             and list(map(len, self._containers)) == self._lengths
             and all(map(operator.is_, items.now(), items.values))
+            and all(self._members.now())
         )
 
     def tables(self) -> list[dict[Any, Any]]:
@@ -167,12 +191,13 @@ class Guard:
 
     def _value(self, value: Any, names: Iterable[str] = ()) -> None:
         """`names` are those that may be looked up in it, if it is a Python module."""
-        if value is ABSENT or type(value) in _PLAIN_VALUES:
+        if value is ABSENT or type(value) in _PLAIN_VALUES or isinstance(value, (Number, str, range)):
             self._key.append((type(value), value))
         elif isinstance(value, ModuleType):
             self._python_module(value, names)
         elif isinstance(value, (Tensor, BuiltinFunctionType)):
-            self.draws |= isinstance(getattr(value, "__self__", None), random.Random)
+            if isinstance(getattr(value, "__self__", None), random.Random):
+                self.unseen = _DRAWS
             self._key.append(getattr(value, "__qualname__", Tensor))
         elif id(value) in self._seen:
             self._key.append(self._seen[id(value)][0])
@@ -182,6 +207,7 @@ class Guard:
             self._look_into(value)
 
     def _look_into(self, value: Any) -> None:
+        home = type(value).__module__
         if isinstance(value, FunctionType):
             self._function(value)
         elif isinstance(value, (MethodType, functools.partial, property)):
@@ -196,17 +222,41 @@ class Guard:
             self._container(value)
         elif isinstance(value, type):
             self._class(value)
-        elif isinstance(value, random.Random) or type(value).__module__.startswith("numpy.random"):
-            self.draws = True
-        elif hasattr(value, "__dict__") and (
-            type(value).__module__ in ("types", "argparse", "enum") or not _is_library(type(value).__module__)
+        elif isinstance(value, random.Random) or home.startswith("numpy.random"):
+            self.unseen = _DRAWS
+        elif isinstance(value, (threading.local, contextvars.ContextVar)):
+            self.unseen = "it can read a thread-local or a context variable"
+        elif isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+            self.unseen = "it can read a NumPy array"
+        elif home in ("types", "argparse", "enum") or not _is_library(home):
+            self._object(value)
+        else:
+            self._key.append(Identity(value))
+
+    def _object(self, value: Any) -> None:
+        cls, state = self._attributes.add(value, "__class__"), getattr(value, "__dict__", None)
+        self._value(cls)
+        if (
+            isinstance(value, enum.Enum)
+            or hasattr(cls, "__getattr__")
+            or not (state or hasattr(cls, "__slots__"))
         ):
-            self._value(self._attributes.add(value, "__class__"))
-            self._scan(
-                lambda name: (
-                    self._named(name, self._entries.add(vars(value), name)) if name in vars(value) else None
-                )
-            )
+            self._key.append(Identity(value))  # no name leads to what it holds
+        for name in _UNNAMED:
+            if isinstance(getattr(cls, name, None), FunctionType):
+                self._value(self._attributes.add(cls, name))
+
+        def scan(name: str) -> None:
+            if isinstance(getattr(cls, name, None), MemberDescriptorType):
+                self._named(name, self._attributes.add(value, name))
+            elif isinstance(state, dict) and (name in state or self._may_come(cls, name)):
+                self._named(name, self._entries.add(state, name))
+
+        self._scan(scan)
+
+    def _may_come(self, cls: type, name: str) -> bool:
+        """Whether it counts that an instance lacks it: `getattr` finds it later, or it hides the class's."""
+        return name in self._strings or hasattr(cls, name)
 
     def _scan(self, scan: Callable[[str], None]) -> None:
         self._scans.append((scan, set()))
@@ -225,12 +275,17 @@ class Guard:
         if isinstance(container, dict):
             for key in list(container)[:_MOST_ITEMS]:
                 self._named(repr(key), self._entries.add(container, key))
-        elif not isinstance(container, set):
+        elif isinstance(container, set):
+            for member in list(container)[:_MOST_ITEMS]:
+                self._members.add(container, member)
+                self._value(member)
+        else:
             for index in range(min(len(container), _MOST_ITEMS)):
                 self._value(self._items.add(container, index))
 
     def _python_module(self, module: ModuleType, names: Iterable[str]) -> None:
-        self.draws |= module.__name__ in ("random", "numpy.random")
+        if module.__name__ in ("random", "numpy.random"):
+            self.unseen = _DRAWS
         self._key.append(module.__name__)
         names = frozenset(names)
         for name in sorted(names & vars(module).keys()):
@@ -309,11 +364,8 @@ class Guard:
                 if not followed:
                     child(name)
             elif name != "forward" and not isinstance(state.get(name), Tensor):
-                # A name that is absent counts too: `hasattr` finds it later, and it would hide a method.
                 if name in state or (
-                    followed
-                    and name not in parameters_of(module)
-                    and (name in self._strings or hasattr(cls, name))
+                    followed and name not in parameters_of(module) and self._may_come(cls, name)
                 ):
                     self._named(name, self._entries.add(state, name))
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -22,10 +22,10 @@ from ..core import activity
 from ..core.torch_private import children_of, parameters_of
 from . import glu, norm
 from .dataflow import TakenForTuple, UsesLayerIndex
-from .guards import Guard
+from .guards import Guard, Identity
 from .recorder import Unaccounted
 from .signature import Signature
-from .specimen import globals_of, isolated
+from .specimen import attributes_written, globals_of, isolated
 from .tracing import REGISTRY, Form, GatedMLP, Inlined, NeedsForm, Part, Path, Trace, Tracer
 from .verdict import own_verdict, remembered
 
@@ -73,6 +73,9 @@ class Plans:
         self.inlinable = frozenset(
             name for name, child in children_of(layer).items() if child in guard.followed
         )
+        # A plan holds the attention function itself, and closures that look alike may still differ.
+        named = [value for child in guard.followed for value in globals_of(type(child).forward).values()]
+        self._key = guard.key_of_any_layer, tuple(map(Identity, named))
         self._found: dict[Any, Planned | str] = {}
 
     def get(self, layer: nn.Module, signature: tuple[Any, ...], parts: Parts) -> Planned | str:
@@ -82,7 +85,7 @@ class Plans:
             if len(self._found) >= _MOST_PLANS:
                 self._found.clear()
             plan = functools.partial(self._plan, layer, Signature(*signature), parts)
-            found = remembered((self.guard.key_of_any_layer, key), functools.partial(plan, True))
+            found = remembered((self._key, key), functools.partial(plan, True))
             found = self._found[key] = plan(False) if found is None else found
         return found
 
@@ -107,8 +110,25 @@ def _guard(layer: nn.Module) -> Guard:
     return Guard(layer, follows=inlinable.__contains__)
 
 
+def _read_back(layer: nn.Module, guard: Guard) -> set[str]:
+    """What a child's call writes to the child, such as an auxiliary loss, and the traced code names."""
+
+    def written(modules: Iterable[nn.Module]) -> set[str]:
+        return set().union(*map(attributes_written, set(map(type, modules))))
+
+    found = written(set(layer.modules()) - {layer, *guard.followed}) & guard.names
+    if own := written(guard.followed):  # such a child is called after all, and its own names do not count
+        found |= own & Guard(layer, follows=lambda path: False).names
+    return found
+
+
+def _plans(layer: nn.Module, guard: Guard) -> Plans | str:
+    names = _read_back(layer, guard)
+    return f"it reads {min(names)}, which a child writes in its call" if names else Plans(layer, guard)
+
+
 def plans_of(layer: nn.Module) -> Plans | str:
-    return own_verdict(layer, Plans, _guard)
+    return own_verdict(layer, _plans, _guard)
 
 
 def _without_items(value: Any) -> Any:
@@ -134,11 +154,13 @@ def _search(
         return trace(forms), forms
     except NeedsForm as need:
         options = need.options
-    found, error = None, None
-    for form in options:
+    found, error, waiting = None, None, list(options)
+    for form in waiting:
         try:
             if found is None:
                 found = _search(trace, (*forms, form))
+                if form and (absent := (False,) * len(form)) not in waiting:
+                    waiting.append(absent)
             elif _without_items(trace((*forms, form, *found[1][len(forms) + 1 :]))) != _without_items(
                 found[0]
             ):

@@ -17,7 +17,7 @@ from torch import nn
 
 from ..core.torch_private import buffers_of, call_instead, children_of, parameters_of
 from .guards import names_in
-from .recorder import Unaccounted
+from .recorder import Unaccounted, leaves
 
 T = TypeVar("T")
 
@@ -131,6 +131,32 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 def writes_globals(function: FunctionType) -> bool:
     """Such a function cannot be given globals of its own."""
     return any(step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL") for step in _instructions(function.__code__))
+
+
+def attributes_written(cls: type) -> set[str]:
+    """Those that its `forward`, or a method that this names, assigns to on the instance."""
+    written: set[str] = set()
+    names, waiting = {"forward"}, ["forward"]
+    while waiting:
+        name = waiting.pop()
+        for method in (vars(base).get(name) for base in cls.__mro__ if base not in nn.Module.__mro__):
+            if isinstance(method, FunctionType) and isinstance(inner := inspect.unwrap(method), FunctionType):
+                written |= _written_on_self(inner.__code__)
+                waiting += names_in(inner.__code__) - names
+                names |= names_in(inner.__code__)
+    return written
+
+
+@functools.lru_cache(4096)
+def _written_on_self(code: CodeType) -> frozenset[str]:
+    """Python 3.13 loads two locals in one instruction, and `self.total += x` loads `self` long before."""
+    steps, own = _instructions(code), code.co_varnames[:1]
+    return frozenset(
+        step.argval
+        for before, step in zip(steps, steps[1:])
+        if step.opname == "STORE_ATTR"
+        and (before.opname in ("SWAP", "ROT_TWO") or leaves(before.argval)[-1:] == list(own))
+    )
 
 
 def updates_in_place(forward: Any) -> bool:

@@ -39,8 +39,8 @@ _shared: dict[Hashable, Any] = {}
 
 
 def _recognised(root: Any, guard: Guard, recognise: Recognise) -> Any:
-    if guard.draws:
-        return "it can draw Python's or NumPy's random numbers"
+    if guard.unseen is not None:
+        return guard.unseen
     found = recognise(root, guard)
     if guard.holds():
         return found
