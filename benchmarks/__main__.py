@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
+# Otherwise asking whether there is a device initialises CUDA, and the trainers' processes cannot be forked.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 import argparse
 import importlib.metadata
 import json
@@ -13,7 +18,17 @@ from kernels import get_kernel
 
 from . import a100, adapters, experts, head, limits, models, plots, post_training, rows
 from .measure import Later
+from .trainer import cold, curve, longest, speed
+from .trainer.processes import find_machine
+from .trainer.runs import CONTENDERS, ROWS, Options
 
+#: These go first: they fork, which a process cannot once it has used CUDA.
+TRAINER_SUITES = {
+    "trainer": speed.run,
+    "trainer-cold": cold.run,
+    "trainer-curve": curve.run,
+    "trainer-longest": longest.run,
+}
 SUITES = {
     "models": models.run,
     "adapters": adapters.run,
@@ -28,19 +43,63 @@ SUITES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
-    parser.add_argument("--out", type=Path, default=Path("out/bench.json"))
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        parser.exit(1, "The benchmarks need a CUDA device with 80 GB, and this machine has none.\n")
+def _row(text: str) -> tuple[str, tuple[str, ...]]:
+    key, *names = text.replace(":", ",", 1).split(",")
+    for name, known in ((key, ROWS), *((name, CONTENDERS) for name in names)):
+        if name not in known:
+            raise argparse.ArgumentTypeError(f"got {name!r}, expected one of {', '.join(known)}")
+    return key, tuple(names)
 
-    liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-    packages = ("torch", "triton", "transformers", "liger-kernel", "trl")
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="benchmarks", description=__doc__)
+    suites = [*TRAINER_SUITES, *SUITES]
+    parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
+    parser.add_argument("--out", type=Path, default=Path("out/bench.json"))
+    group = parser.add_argument_group("the trainer suites")
+    group.add_argument(
+        "--rows",
+        nargs="+",
+        type=_row,
+        default=[],
+        help=f"of {', '.join(ROWS)}; a row may name its own contenders, as in lora:stock,ours",
+    )
+    group.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=[], help="for the other rows")
+    group.add_argument(
+        "--profile", nargs="*", choices=CONTENDERS, help="profile further steps of these, by default of ours"
+    )
+    group.add_argument("--steps", type=int, help="in an epoch (8), from a cold start (100), in a curve (300)")
+    group.add_argument(
+        "--limit", type=float, default=600, help="seconds for a contender's warm-up, and for its timed part"
+    )
+    group.add_argument("--tiny", action="store_true", help="check the harness on tiny models, even on a CPU")
+    return parser
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:  # a CPU may lack Triton and the peers
+        return None
+
+
+def main() -> None:
+    parser = _parser()
+    args = parser.parse_args()
+    if args.limit <= 0 or (args.steps is not None and args.steps < 1):
+        parser.error("--steps and --limit must be positive")
+    machine = find_machine()
+    if machine.card is None and not (args.tiny and set(args.suites) <= TRAINER_SUITES.keys()):
+        parser.exit(1, "The benchmarks need a CUDA device with 80 GB, and this machine has none.\n")
+    profiled = () if args.profile is None else tuple(args.profile or ["ours"])
+    options = Options(
+        machine, dict(args.rows), tuple(args.contenders), profiled, args.steps, args.limit, args.tiny
+    )
+
+    packages = ("torch", "triton", "transformers", "liger-kernel", "trl", "peft", "bitsandbytes")
     figures: dict[str, Any] = {
-        "card": torch.cuda.get_device_name(),
-        "versions": {name: importlib.metadata.version(name) for name in packages},
+        "card": machine.card or "CPU",
+        "versions": {name: _version(name) for name in packages},
     }
     print(figures, flush=True)
     args.out.parent.mkdir(parents=True, exist_ok=True)
@@ -50,9 +109,13 @@ def main() -> None:
         args.out.write_text(json.dumps(figures, indent=1) + "\n", encoding="utf-8")
 
     try:
+        for name in (name for name in TRAINER_SUITES if name in args.suites):
+            for table in TRAINER_SUITES[name](options):
+                figures[name] = table
+                write()
         for name in (name for name in SUITES if name in args.suites):  # the rows go last: they profile
             torch.manual_seed(0)
-            figures[name] = SUITES[name](liger, later)
+            figures[name] = SUITES[name](get_kernel("org/liger", version=1, trust_remote_code=True), later)
             write()
         for profile in later:
             profile()

@@ -22,13 +22,15 @@ class Tuning(NamedTuple):
 
 CONTENDERS = ("eager", "torch.compile", "liger-kernel", "ours")
 LORA, CHECKPOINTED = Tuning("LoRA"), Tuning("LoRA, checkpointing", checkpointing=True)
+QWEN = Case("Qwen3-1.7B", (8, 384), "qwen3", 151936, 2048, 6144, 28, 16, 8, 128, True)
+LLAMA = Case("Llama-3-8B", (8, 384), "llama", 128256, 4096, 14336, 32, 32, 8, 128, False)
 CASES = {
-    Case("Qwen3-1.7B", (8, 384), "qwen3", 151936, 2048, 6144, 28, 16, 8, 128, True): (
+    QWEN: (
         LORA,
         CHECKPOINTED,
         Tuning("LoRA, dropout 0.05", dropout=0.05),
     ),
-    Case("Llama-3-8B", (8, 384), "llama", 128256, 4096, 14336, 32, 32, 8, 128, False): (
+    LLAMA: (
         LORA,
         CHECKPOINTED,
         Tuning("QLoRA, checkpointing", checkpointing=True, nf4=True),
@@ -36,7 +38,7 @@ CASES = {
 }
 
 
-def _quantize(model: Any) -> None:
+def quantize(model: Any) -> None:
     """NF4 with double quantisation, as `BitsAndBytesConfig` would load it."""
     from bitsandbytes.nn import Linear4bit, Params4bit
 
@@ -46,7 +48,7 @@ def _quantize(model: Any) -> None:
                 sizes = linear.in_features, linear.out_features
                 small = Linear4bit(*sizes, False, torch.bfloat16, quant_type="nf4", device="meta")
                 small.weight = Params4bit(linear.weight.data, False, quant_type="nf4", module=small)
-                setattr(parent, name, small.cuda())
+                setattr(parent, name, small.to(linear.weight.device))
     model.is_loaded_in_4bit = True
 
 
@@ -55,7 +57,7 @@ def adapted(tuning: Tuning, model: Any) -> Any:
     from peft import LoraConfig, get_peft_model
 
     if tuning.nf4:
-        _quantize(model)
+        quantize(model)
     if tuning.checkpointing:
         model.activation_checkpointing_enable()
     with torch.device("cuda"):

@@ -41,10 +41,10 @@ CASES = (
 )
 
 
-def build(case: Case) -> Any:
+def build(case: Case, device: str = "cuda") -> Any:
     config = transformers.AutoConfig.for_model(**dict(list(case._asdict().items())[2:]))
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
         )
