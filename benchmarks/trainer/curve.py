@@ -72,5 +72,7 @@ def run(options: Options) -> Iterator[Table]:
             if name != "stock" and "losses" in figures and "losses" in found["stock"]:
                 gaps = [abs(a - b) for a, b in zip(figures["losses"], found["stock"]["losses"])]
                 figures.update(mean_gap=statistics.fmean(gaps), largest_gap=max(gaps))
-                print(f"{title:31} {name:14} gap to stock: mean {figures['mean_gap']:.5f}, most {max(gaps):.5f}")
+                print(
+                    f"{title:31} {name:14} gap to stock: mean {figures['mean_gap']:.5f}, most {max(gaps):.5f}"
+                )
     yield table

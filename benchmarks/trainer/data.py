@@ -25,7 +25,7 @@ class Lengths(NamedTuple):
     longest: int = 1024
     sigma: float = 0.8
 
-    def draw(self, seed: int = SEED_) -> Iterator[int]:
+    def draw(self, seed: int = 10) -> Iterator[int]:
         """With the default seed the first 64 have the distribution's mean, within 2%."""
         generator = random.Random(seed)
         while True:

@@ -97,7 +97,9 @@ class Options(NamedTuple):
         selected = {}
         for key in (key for key in self.rows or rows if key in rows):
             allowed = {*IN_EVERY_ROW, *rows[key].variants}
-            names = self.rows.get(key) or (allowed & {*self.contenders} if self.contenders else usual(rows[key]))
+            names = self.rows.get(key) or (
+                allowed & {*self.contenders} if self.contenders else usual(rows[key])
+            )
             selected[key] = [name for name in CONTENDERS if name in names]
         return selected
 

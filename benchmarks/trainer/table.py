@@ -65,6 +65,10 @@ def fill(
                 if "unchecked" in other and "reference" not in other:
                     other["reference"] = reference
                     check(row, other, found[reference])
-        print(f"[{time.monotonic() - start:4.0f} s]", line(row.title, job.contender, figures, describe), flush=True)
+        print(
+            f"[{time.monotonic() - start:4.0f} s]",
+            line(row.title, job.contender, figures, describe),
+            flush=True,
+        )
         yield table
     summarise(table)

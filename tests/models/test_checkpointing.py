@@ -9,6 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger
+from liger.blocks.checkpoint import Checkpoint
+from liger.recognition.tracing import CHECKPOINT_FUNCTION
 from support.checkpoints import KINDS, gradients
 from support.compare import assert_identical
 from support.models import assert_planned, assert_same_step, batch, pair, small, step, with_lora
@@ -27,7 +29,10 @@ def test_every_kind_gives_the_stock_gradients(kind, lora, device):
 
 
 @pytest.mark.parametrize("kind", ["stock", "reentrant", "PyTorch's wrapper"])
-def test_a_recomputation_repeats_every_draw(kind, device):
+@pytest.mark.parametrize("length", [1, 6])
+def test_a_recomputation_repeats_every_draw(kind, length, device):
+    ids = torch.randint(20, (4, length), device=device)
+    inputs = {"input_ids": ids, "labels": ids, "shift_labels": ids}
     model = with_lora(small("llama", device, attention_dropout=0.3), lora_dropout=0.3)
     liger.apply(model)
     found = []
@@ -35,7 +40,7 @@ def test_a_recomputation_repeats_every_draw(kind, device):
         if checkpointed:
             KINDS[kind](model)
         torch.manual_seed(3)
-        found.append((gradients(step(model)), torch.rand(1, device=device)))
+        found.append((gradients(step(model, inputs)), torch.rand(1, device=device)))
     assert_identical(*found)
     assert_planned(model)
 
@@ -111,6 +116,26 @@ def test_a_layers_input_is_freed_by_backward_although_the_loss_lives_on(referenc
         assert inputs[0]() is None
     finally:
         gc.enable()
+
+
+def test_a_checkpoint_function_finds_the_layer_in_its_partial(reference_device):
+    model, seen = small("llama"), []
+    liger.apply(model)
+    model.activation_checkpointing_enable()
+    for layer in model.model.layers:
+        setattr(layer, CHECKPOINT_FUNCTION, lambda run, *args: seen.append(run.args[0]) or run(*args))
+    step(model)
+    assert seen == list(model.model.layers)
+    assert_planned(model)
+
+
+def test_a_partial_backward_leaves_nothing_behind(reference_device):
+    model = small("llama")
+    liger.apply(model)
+    model.activation_checkpointing_enable()
+    torch.autograd.grad(model(**batch("cpu")).loss, model.model.layers[1].mlp.down_proj.weight)
+    gc.collect()
+    assert not [found for found in gc.get_objects() if type(found) is Checkpoint]
 
 
 def test_an_input_that_changes_before_backward_is_noticed(reference_device):

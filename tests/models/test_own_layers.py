@@ -97,6 +97,9 @@ PLANNED = {
     "norm after": Layer(lambda m, x, _: m.second_norm(x + m.out(m.norm(m.mixer(x) + x)))),
     "norms around": Layer(lambda m, x, _: x + m.second_norm(m.mixer(m.norm(x)))),
     "parallel branches": Layer(lambda m, x, _: x + m.mixer(y := m.norm(x)) + 0.3 * m.out(y)),
+    "a projection that a child ignores": Layer(
+        lambda m, x, _: x + m.out(y := m.norm(x)) + m.mixer(m.wide(y)[..., :WIDTH]), torch.detach
+    ),
     "one projection twice": Layer(lambda m, x, _: m.out(y := m.norm(x)) + m.out(m.norm(y))),
     "a stream of its own": Layer(lambda m, x, extra: m.out(m.norm(x + extra)) + extra),
     "a layer scale": Layer(lambda m, x, _: x + m.gain * m.out(m.norm(x))),
@@ -337,3 +340,9 @@ def test_a_setting_that_differs_between_layers_or_changes(name, reference_device
         change(model[0].setting)
     torch.testing.assert_close(results(ours, x), results(stock, x), rtol=1e-4, atol=1e-4)
     assert [entry.name for entry in liger.report(ours).swapped if entry.op == "fusions"] == ["0", "1"]
+
+
+def test_a_child_that_returns_no_tensor_is_named(reference_device):
+    liger.apply(layer := Layer(lambda m, x, _: m.out(m.norm(x)) + m.mixer(x), lambda y: 1.0))
+    with pytest.raises(TypeError, match=r"got a float from its Mixer, .* fusions=False"):
+        layer(torch.randn(2, WIDTH))

@@ -82,6 +82,14 @@ def parametrised(monkeypatch, models):
             )
 
 
+def every_modules_call(monkeypatch, models):
+    def call(module, *args, stock=nn.Module.__call__, **kwargs):
+        result = stock(module, *args, **kwargs)
+        return changed(result) if isinstance(module, nn.Linear) else result
+
+    monkeypatch.setattr(nn.Module, "__call__", call)
+
+
 PATCHES = {
     "the layer's class": wrapping(qwen3.Qwen3DecoderLayer, "forward"),
     "attention's class": wrapping(qwen3.Qwen3Attention, "forward"),
@@ -91,6 +99,7 @@ PATCHES = {
     "a function that the rotary calls": wrapping(qwen3, "rotate_half"),
     "a function of PyTorch's": wrapping(F, "silu"),
     "a class's __call__": wrapping(qwen3.Qwen3MLP, "__call__"),
+    "every module's __call__": every_modules_call,
     "autoreload": reloaded,
     "fake quantisation": fake_quantisation,
     "a function for the activation": setting("mlp", "act_fn", F.relu),
@@ -130,6 +139,22 @@ def test_compiled_code_heeds_a_patch_too(patch, monkeypatch, reference_device):
     step(model)
     PATCHES[patch](monkeypatch, (stock, model))
     assert_same_step(step(model), step(stock))
+
+
+@pytest.mark.filterwarnings("ignore:liger cannot fuse")
+def test_a_function_mode_sees_every_linear(reference_device):
+    class Changing(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return changed(result) if function is F.linear else result
+
+    stock, model = pair("qwen3")
+    liger.apply(model)
+    with Changing():
+        assert_same_step(step(model), step(stock))
+    with torch.device("cpu"):
+        assert_same_step(step(model), step(stock))
+    assert_planned(model)
 
 
 def test_attention_functions_that_differ_only_in_a_tensor(monkeypatch, reference_device):

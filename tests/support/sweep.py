@@ -200,7 +200,8 @@ def table(title, task, findings, skipped):
         f"{adapted} of those with LoRA and checkpointing too. "
         f"{fused} fused the head, {planned} ran planned layers, "
         f"and {unpadded} dropped their padding.\n",
-        f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | `unpad` | Run with LoRA | `kernelize` |",
+        f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | `unpad` "
+        "| Run with LoRA | `kernelize` |",
         "|---" * (len(COLUMNS) + 6) + "|",
         *(row(name, finding, task) for name, finding in findings.items()),
         "\nNot run, because the sweep cannot make a tiny stock model of them that trains:",

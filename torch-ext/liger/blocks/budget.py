@@ -63,10 +63,12 @@ class Budget:
         self.optimizer_has_state = limit is not None
         if limit is None:
             this = weakref.ref(self)
-            hook = register_optimizer_step_post_hook(
-                lambda *_: (budget := this()) and setattr(budget, "optimizer_has_state", True)
-            )
-            weakref.finalize(self, hook.remove)
+
+            def after_step(*_: Any) -> None:
+                if (budget := this()) is not None:
+                    budget.optimizer_has_state = True
+
+            weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Budget:
         return Budget(self.limit)

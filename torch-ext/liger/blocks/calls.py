@@ -122,7 +122,13 @@ class Call:
     def run(self, layer: nn.Module, values: Values) -> None:
         args = [ref.get(layer, values) for ref in self.args]
         kwargs = {name: ref.get(layer, values) for name, ref in self.kwargs}
-        result = values[self.result] = self.function.get(layer, values)(*args, **kwargs)
+        function = self.function.get(layer, values)
+        result = values[self.result] = function(*args, **kwargs)
+        if self.tensors and not isinstance(result, (Tensor, tuple, list)) and not hasattr(result, "to_tuple"):
+            raise TypeError(
+                f"liger's plan of {type(layer).__name__} got a {type(result).__name__} from its "
+                f"{type(function).__name__}, expected tensors; apply with fusions=False to run without plans"
+            )
         for index, slot in enumerate(self.tensors):
             values[slot] = result if isinstance(result, Tensor) else result[index]
 

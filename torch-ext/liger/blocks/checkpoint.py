@@ -100,8 +100,8 @@ class Checkpoint:
 
     def ticket_for(self, saved: list[Any]) -> Tensor:
         """To save in their place. `redeem` exchanges it for the recomputed ones."""
-        if not self.recomputing:  # a node's output would keep that node alive, and with it this checkpoint
-            saved = [t if t is None or t.grad_fn is None else t.detach() for t in saved]
+        # A node's output would keep that node alive, and with it this checkpoint.
+        saved = [t if t is None or t.grad_fn is None else t.detach() for t in saved]
         return ticket((self, self._number_for(saved)))
 
     @staticmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from ..core.autograd import autocast_dtype, needs_grad
-from ..core.modules import is_plain
+from ..core.modules import is_plain, why_every_call_counts
 from ..core.torch_private import has_global_hooks, saving_is_hooked, untraced
 from ..ops.glu.op import promoting_glu
 from ..ops.glu.reference import halves
@@ -19,7 +19,7 @@ _GATE, _UP, _PRODUCT, _RESULT, _WEIGHT = range(5)
 
 def _segment(down: nn.Module, activation: str, packed: bool, projects: bool) -> Segment:
     gate, projection = Gate(_GATE, None if packed else _UP, _PRODUCT, activation), describe_linear(down)
-    if not projects or isinstance(projection, str) or has_global_hooks():
+    if not projects or isinstance(projection, str) or has_global_hooks() or why_every_call_counts():
         return segment_of((gate,), (_PRODUCT,))
     tensors = tuple(range(_WEIGHT, _WEIGHT + projection.tensor_count))
     return segment_of((gate, Project(_PRODUCT, (_RESULT,), (projection,), tensors)), (_RESULT,))

@@ -369,6 +369,9 @@ class Project(Stage):
             passing, grads[self.ys[0]] = _through_sum(grads[self.ys[0]], shapes)
             _give(grads, self.residual, passing, p)
         like = next(grads[y] for y in self.ys if y in grads)
+        used = [
+            y in grads for y, member in zip(self.ys, self.projections) for _ in range(member.tensor_count)
+        ]
         dys = [
             _rows(grads.pop(y) if y in grads else like.new_zeros((*like.shape[:-1], member.out_features)))
             for y, member in zip(self.ys, self.projections)
@@ -381,8 +384,8 @@ class Project(Stage):
         def rest() -> None:
             x = _rows(values[self.x]) if self.reads_input(p) else None
             found = projection.parameter_gradients(group, tensors, kept, carried, x, seed, salt, dys, needs)
-            for slot, gradient in zip(self.tensors, found):
-                _give(grads, slot, gradient, p)
+            for slot, gradient, is_used in zip(self.tensors, found, used):
+                _give(grads, slot, gradient if is_used else None, p)
 
         return rest
 

@@ -97,7 +97,8 @@ class Graphs:
     """Those of one model on one device. They share a memory pool, which the largest batch has laid out."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.failure = device, None  # type: torch.device, str | None
+        self.device = device
+        self.failure: str | None = None
         self._lock = threading.Lock()
         self._capture_stream = torch.cuda.Stream(device)
         self._last_stream = torch.cuda.current_stream(device)
@@ -152,9 +153,6 @@ class Graphs:
                 self._graphs[key] = None  # this call compiles and loads its kernels, which a capture may not
                 return function(settings, tensors)
         return bound(function, settings, tensors)
-
-    def is_full(self) -> bool:
-        return len(self._graphs) >= MOST_GRAPHS
 
     def _capture(self, function: Function, settings: Any, tensors: Sequence[Maybe]) -> _Graph | None:
         collects = gc.isenabled()

@@ -7,7 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from .torch_private import PLAIN_TENSORS, has_global_hooks, hooks_of, untraced
+from .torch_private import (
+    PLAIN_TENSORS,
+    has_function_mode,
+    has_global_hooks,
+    hooks_of,
+    is_module_call_patched,
+    untraced,
+)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -18,6 +25,13 @@ def has_hooks(module: nn.Module) -> bool:
 def can_skip(module: nn.Module) -> bool:
     """Whether no hook would miss a call, be it one of the module's or one for all modules."""
     return not (has_hooks(module) or has_global_hooks())
+
+
+def why_every_call_counts() -> str | None:
+    """What may change the result of any module, a plain `Linear` included."""
+    if is_module_call_patched():
+        return "nn.Module.__call__ has been replaced"
+    return "a TorchFunctionMode is active" if has_function_mode() else None
 
 
 def is_plain(value: Any) -> bool:

@@ -53,6 +53,16 @@ def has_global_hooks() -> bool:
     )
 
 
+def is_module_call_patched() -> bool:
+    return nn.Module.__call__ is not nn.Module._wrapped_call_impl
+
+
+def has_function_mode() -> bool:
+    """Other than the one that a default device brings."""
+    modes = map(torch._C._get_function_stack_at, range(count_function_modes()))
+    return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
+
+
 def children_of(module: nn.Module) -> dict[str, Any]:
     """The module's own dictionary of children. Reading it spares the CPU overhead of `__getattr__`."""
     return module._modules
@@ -402,7 +412,7 @@ def borrowed(tensor: Tensor) -> Tensor:
     """A tensor on the same memory that does not keep it allocated."""
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
-    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())  # type: ignore[call-overload]
+    return tensor.new_empty(0).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def is_watched_by_autograd(tensor: Tensor) -> bool:

@@ -192,9 +192,8 @@ def _checked(given: dict[str, Any]) -> _Switches:
     is_size = isinstance(budget, Real) and not isinstance(budget, bool) and 0 <= float(budget) <= math.inf
     if not (is_size or budget is None or (isinstance(budget, str) and budget == "auto")):
         raise ValueError(f'activation_bytes is {budget!r}, expected a number of bytes, "auto" or None')
-    return switches._replace(
-        **{n: bool(v) for n in ("unpad", "cuda_graphs") if (v := getattr(switches, n)) is not None}
-    )
+    unpad, graphs = (None if v is None else bool(v) for v in (switches.unpad, switches.cuda_graphs))
+    return switches._replace(unpad=unpad, cuda_graphs=graphs)
 
 
 def apply(

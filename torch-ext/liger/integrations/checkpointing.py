@@ -129,7 +129,8 @@ def run_checkpointed(work: Work, function: Any, positional: int, padded: torch.S
         values={slot: value for slot, value in work.values.items() if slot >= positional or slot < 0}
     )
 
-    def run(*given: Any) -> Any:
+    def run(layer: nn.Module, *given: Any) -> Any:
         return others._replace(values={**others.values, **dict(enumerate(given))}).seeded().run()
 
-    return function(run, *(work.values[slot] for slot in range(positional)))
+    # Some functions look for the layer where transformers has it: in the `partial` that they are given.
+    return function(functools.partial(run, work.layer), *(work.values[slot] for slot in range(positional)))

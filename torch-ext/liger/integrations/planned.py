@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..blocks.plan import Plan
 from ..core import activity
 from ..core.modules import is_plain
-from ..core.torch_private import children_of, untraced
+from ..core.torch_private import children_of, in_autograd_function, untraced
 from ..recognition import norm
 from ..recognition.layer import Planned
 from ..recognition.signature import flattened
@@ -33,6 +33,11 @@ def _tensors(layer: nn.Module, plan: Plan, x: Tensor) -> dict[int, Any] | None:
     return values if all(t is None or (is_plain(t) and t.device == device) for t in values.values()) else None
 
 
+def _decodes(x: Tensor) -> bool:
+    """A reentrant checkpoint's first pass has no gradients either, but must draw as its second will."""
+    return not torch.is_grad_enabled() and x.dim() == 3 and x.shape[1] == 1 and not in_autograd_function()
+
+
 def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Stands in for a layer's own `forward`."""
     batch = kwargs.pop(unpad.KEYWORD, None)
@@ -42,7 +47,7 @@ def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     found: Planned | str
     if not is_plain(x) or x.dim() == 0 or not x.is_floating_point():
         activity.note(layer, "fusions", found := "its input is not a plain tensor of floating-point numbers")
-    elif not torch.is_grad_enabled() and x.dim() == 3 and x.shape[1] == 1:
+    elif _decodes(x):
         activity.note(layer, "fusions", found := "it decodes a single token, where a plan saves nothing")
     else:
         signature, leaves = flattened(args, kwargs)

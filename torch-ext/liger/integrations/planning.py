@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ..core import activity
-from ..core.modules import has_hooks, own_forward
+from ..core.modules import has_hooks, own_forward, why_every_call_counts
 from ..core.torch_private import children_of, has_global_hooks, in_backward, is_compiled, saving_is_hooked
 from ..recognition import attention, glu, norm
 from ..recognition.layer import Parts, Planned, Plans, is_projection, plans_of
@@ -110,6 +110,8 @@ def _watch(layer: nn.Module) -> Watch:
 def _current(layer: nn.Module, memory: _Memory, signature: tuple[Any, ...], compiling: bool) -> Planned | str:
     if has_global_hooks():
         return "a hook is registered for all modules"
+    if reason := why_every_call_counts():
+        return reason
     key = signature, compiling, collected_outputs()
     if memory.watch is not None and memory.watch.holds():
         memory.misses = 0

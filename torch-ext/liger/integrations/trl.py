@@ -110,9 +110,15 @@ def _divergence(
 awaiting_call: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
+def record(model: nn.Module, op: str, reason: str | None) -> None:
+    """A teacher's head is fetched with gradients enabled, which does not make its pass a training step."""
+    with torch.set_grad_enabled(model.training):
+        activity.record(model, op, reason)
+
+
 def _note(reason: str | None) -> None:
     while not torch.compiler.is_compiling() and awaiting_call:
-        activity.note(awaiting_call.pop(), "fused_linear_cross_entropy", reason)
+        record(awaiting_call.pop(), "fused_linear_cross_entropy", reason)
 
 
 class _Served:

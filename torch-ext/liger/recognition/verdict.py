@@ -10,7 +10,7 @@ from torch import nn
 
 from ..core import activity
 from ..core.modules import foreign_forward, has_hooks
-from ..core.torch_private import has_global_hooks
+from ..core.torch_private import has_global_hooks, is_module_call_patched
 from .guards import Guard
 
 _VERDICTS = "_liger_verdicts"
@@ -90,7 +90,7 @@ def verdict(module: nn.Module, recognise: Recognise, collect: Callable[[Any], Gu
     """The module's recipe, or why it has none. Our op skips the children that `collect` follows."""
     current = _current(module, recognise, collect, True)
     for child in current.guard.followed:
-        if has_hooks(child) or has_global_hooks():
+        if has_hooks(child) or has_global_hooks() or is_module_call_patched():
             return f"its {type(child).__name__} has a hook"
         if "forward" in vars(child) and foreign_forward(child):
             return f"the forward of its {type(child).__name__} has been replaced"

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core import activity
 from ...core.torch_private import untraced
 from .. import swaps, trl, trl_private
 from .state import CROSS_ENTROPY, FUSED, state_of, warn_once
@@ -38,8 +37,8 @@ def why_not_reached(model: nn.Module, seam: trl_private.Seam = trl_private.LOG_P
 
 def _note(model: nn.Module, seam: trl_private.Seam) -> None:
     reason, state = why_not_reached(model, seam), state_of(model)
-    activity.record(model, FUSED, reason)
-    activity.record(model, CROSS_ENTROPY, NO_LOSS)
+    trl.record(model, FUSED, reason)
+    trl.record(model, CROSS_ENTROPY, NO_LOSS)
     if reason is None:
         trl.awaiting_call.add(model)
     elif state is not None and state.head_is_on and torch.is_grad_enabled():

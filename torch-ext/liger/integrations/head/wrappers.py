@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ...core import torch_private
-from ...core.modules import has_hooks, is_defined_in, is_plain
+from ...core.modules import has_hooks, is_defined_in, is_plain, why_every_call_counts
 from ...core.sharding import is_dtensor, splits_vocabulary
 from .. import accelerate_private, swaps, transformers_private
 from .call import GatheredHeadCall, HeadCall, PlacedHeadCall, SplitHeadCall, WatchedHeadCall
@@ -128,7 +128,7 @@ def _why_not_linear(head: Any) -> str | None:
 
 def way_to_call(model: nn.Module, head: Any, around: tuple[str, ...]) -> type[HeadCall] | str:
     """How a call of `head` can be put off, or why it must really be made."""
-    if reason := _why_not_linear(head):
+    if reason := _why_not_linear(head) or why_every_call_counts():
         return reason
     if torch_private.is_data_parallel_replica(head):
         return "nn.DataParallel gathers the logits; DistributedDataParallel does not"

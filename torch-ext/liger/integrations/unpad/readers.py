@@ -6,7 +6,7 @@ their own way, so the one place where they are always to be found is the stack.
 
 from __future__ import annotations
 
-import sys
+import inspect
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -74,7 +74,7 @@ def _of_model(frame: FrameType, model: nn.Module, given: dict[str, Any]) -> Read
 
 
 def reader_of_call() -> Reader:
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     for _ in range(_MOST_FRAMES):
         if frame is None:
             break

@@ -122,7 +122,7 @@ def _causal_attention(plan: Plan) -> CausalAttention | None:
     plain = {"dropout": (0,), "position_bias": (None,), "softcap": (None,), "is_causal": (None, True)}
     if not isinstance(scale, Constant) or any(type(ref) is not Slot for ref in calls[0].args[1:4]):
         return None
-    if any(name in given and given[name] not in map(Constant, allowed) for name, allowed in plain.items()):
+    if any(name in given and given[name] not in [*map(Constant, allowed)] for name, allowed in plain.items()):
         return None
     mask = calls[0].args[4] if len(calls[0].args) == 5 else given.get("attention_mask", Constant(None))
     return CausalAttention(calls[0], mask, scale.value)
@@ -141,7 +141,8 @@ def _around(kind: Any, call: Call, **more: Any) -> Any:
 
 def _packed_plan(plan: Plan, count: int, attends: bool, window: int | None) -> PackedPlan | str:
     attention = causal_attention(plan) if attends else None
-    tokens, packed_results, tables, unused = {0}, set(), {}, []
+    tokens, tables, unused = {0}, {}, []
+    packed_results: set[int] = set()
     steps: list[Step] = []
     remaining = iter(plan.steps)
     for step in remaining:
