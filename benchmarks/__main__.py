@@ -45,7 +45,7 @@ SUITES = {
 
 def _row(text: str) -> tuple[str, tuple[str, ...]]:
     key, *names = text.replace(":", ",", 1).split(",")
-    for name, known in ((key, ROWS), *((name, CONTENDERS) for name in names)):
+    for name, known in ((key, [*ROWS]), *((name, [*CONTENDERS]) for name in names)):
         if name not in known:
             raise argparse.ArgumentTypeError(f"got {name!r}, expected one of {', '.join(known)}")
     return key, tuple(names)

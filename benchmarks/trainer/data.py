@@ -26,7 +26,7 @@ class Lengths(NamedTuple):
     sigma: float = 0.8
 
     def draw(self, seed: int = 10) -> Iterator[int]:
-        """With the default seed the first 64 have the distribution's mean, within 2%."""
+        """With the default seed the first 64 make 3,176 tokens a step; in the long run there are 3,054."""
         generator = random.Random(seed)
         while True:
             length = round(generator.lognormvariate(math.log(self.median), self.sigma))
@@ -60,7 +60,7 @@ def random_samples(lengths: Lengths, rows: int, vocab_size: int, packed: bool = 
 
 
 def random_pairs(lengths: Lengths, rows: int) -> Any:
-    """As text, which is all that `DPOTrainer` takes. A rejected answer has 0.5 to 1 of the chosen's length."""
+    """As text, which is all that `DPOTrainer` takes. A rejected answer is up to half shorter."""
     generator, pairs = random.Random(0), []
     for length in itertools.islice(lengths.draw(), rows):
         prompt = int(PROMPT_SHARE * length)

@@ -1,4 +1,4 @@
-"""Milliseconds a step by the wall clock, and the peak of memory. Two epochs warm up, and the third is timed."""
+"""Milliseconds a step by the wall clock, and the peak of memory, in an epoch after two that warm up."""
 
 from __future__ import annotations
 

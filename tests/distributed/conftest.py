@@ -11,10 +11,12 @@ from torch.distributed.device_mesh import init_device_mesh
 
 @pytest.fixture(scope="session")
 def ranks():
-    gpu = torch.cuda.is_available()
-    if gpu:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if gpu else "gloo", timeout=datetime.timedelta(minutes=2))
+    gpus = torch.cuda.device_count()
+    if gpus:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+    # NCCL refuses two ranks on one GPU.
+    backend = "cpu:gloo,cuda:nccl" if gpus >= int(os.environ["WORLD_SIZE"]) else "gloo"
+    dist.init_process_group(backend, timeout=datetime.timedelta(minutes=2))
     yield dist.get_world_size()
     dist.destroy_process_group()
 

@@ -21,7 +21,18 @@ from torch.nn.parallel import DistributedDataParallel
 import liger
 from liger.blocks import tiled as tiles
 from liger.ops.experts.op import mixture
-from support.models import assert_planned, assert_same_step, batch, pair, small, step
+from support.models import (
+    TRAINING,
+    assert_planned,
+    assert_same_step,
+    batch,
+    padded_batch,
+    pair,
+    reason_left,
+    small,
+    step,
+    with_lora,
+)
 
 before_or_after = pytest.mark.parametrize("order", ["before", "after"])
 
@@ -276,27 +287,50 @@ def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
         assert_fused_and_the_same(stock, model, batch(fast_mesh.device_type), steps=1)
 
 
-def test_trainer_under_accelerate(fast_mesh, tmp_path):
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
+def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path):
     """accelerate shards only on several GPUs. On the CPU it takes DDP, whatever it is asked for."""
-    ids = torch.randint(3, 96, (8, 6))
-    data = [
-        {"input_ids": row, "labels": row.masked_fill(torch.arange(6) < i % 4, -100)}
-        for i, row in enumerate(ids)
-    ]
+    device = fast_mesh.device_type
+    rows = padded_batch("cpu", (9, 4, 7, 5) * 4)
+    data = [{name: t[i] for name, t in rows.items()} for i in range(16)]
+    options = {"fsdp": True, "fsdp_config": {"version": 2}} if engine == "fsdp2" else {}
     arguments = transformers.TrainingArguments(
-        tmp_path, per_device_train_batch_size=1, gradient_accumulation_steps=2, num_train_epochs=1,
-        optim="sgd", learning_rate=0.1, save_strategy="no", report_to=[], disable_tqdm=True,
-        fsdp=True, fsdp_config={"version": 2}, use_cpu=fast_mesh.device_type == "cpu",
+        tmp_path, **TRAINING, **options, gradient_accumulation_steps=2, num_train_epochs=1,
+        use_cpu=device == "cpu", ddp_find_unused_parameters=False,
     )  # fmt: skip
-    stock, model = pair("llama", fast_mesh.device_type)
-    liger.apply(model)
-    losses = [
-        transformers.Trainer(m, arguments, train_dataset=data).train().training_loss for m in (model, stock)
-    ]
+    stock = small("llama", device)
+    stock.activation_checkpointing_enable()
+    stock = with_lora(stock) if lora else stock
+    model = copy.deepcopy(stock)
+    trainers = [transformers.Trainer(m, arguments, train_dataset=data) for m in (model, stock)]
+    liger.apply(trainers[0], activation_bytes=1e5)
+    losses = [trainer.train().training_loss for trainer in trainers]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_step(whole(model.state_dict()), whole(stock.state_dict()))
+    assert reason_left(model, "unpad") is None
     if fast_mesh.size() > 1:
-        assert isinstance(model.lm_head.weight, DTensor) == (fast_mesh.device_type == "cuda")
+        assert isinstance(model.lm_head.weight, DTensor) == (engine == "fsdp2" and device == "cuda")
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_ranks_whose_padding_differs(engine, fast_mesh):
+    """On a GPU the layers are replayed too. The last rank has no padding at all."""
+    device, last = fast_mesh.device_type, fast_mesh.get_rank() == 1
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    base = small("qwen3", device, dtype, hidden_size=64)
+    base.activation_checkpointing_enable()
+    inputs, results = padded_batch(device, (6, 6) if last else (9, 4, 7)), []
+    for on in (False, True):
+        liger.apply(model := copy.deepcopy(base), unpad=on, cuda_graphs=on)
+        for unit in (*model.model.layers, model) if engine == "fsdp2" else ():
+            fully_shard(unit, mesh=fast_mesh, reshard_after_forward=True)
+        wrapped = DistributedDataParallel(model) if engine == "ddp" else model
+        results.append([whole(step(wrapped, inputs)) for _ in range(2)][-1])
+    for name, expected in results[0].items():
+        assert (results[1][name] - expected).norm() <= (3e-2 if device == "cuda" else 1e-4) * expected.norm()
+    assert last or reason_left(model, "unpad") is None
+    assert device == "cpu" or reason_left(model, "cuda_graphs") is None
 
 
 @before_or_after

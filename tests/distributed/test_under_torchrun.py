@@ -35,3 +35,13 @@ def test_the_ops_and_the_engines(ranks, environment, request):
     chosen += ("--long",) if request.config.getoption("long") else ()
     output = torchrun(ranks, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *chosen, *files, **environment)
     assert output.count(" passed") == ranks
+
+
+@pytest.mark.gpu
+@pytest.mark.first
+def test_two_ranks_that_may_share_a_gpu():
+    tests = [
+        f"{HERE / 'engines.py'}::test_{name}"
+        for name in ("ranks_whose_padding_differs", "trainer_under_accelerate")
+    ]
+    assert torchrun(2, "-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests).count(" passed") == 2
