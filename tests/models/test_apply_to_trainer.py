@@ -10,7 +10,7 @@ from peft import LoraConfig
 from trl.trainer import utils
 
 import liger
-from support.models import TRAINING, reason_left, small, tokenizer
+from support.models import TRAINING, padded_batch, reason_left, small, tokenizer
 from support.trl_runs import DATA, WORDS, train, trainer
 
 FUSED = "fused_linear_cross_entropy"
@@ -75,7 +75,7 @@ def plain(folder, device, cls=transformers.Trainer, **parts):
     data = [encode(" ".join(WORDS[: 1 + i % 5]), return_token_type_ids=False) for i in range(8)]
     args = transformers.TrainingArguments(folder, **TRAINING, max_steps=2, use_cpu=device.type == "cpu")
     collator = transformers.DataCollatorForLanguageModeling(encode, mlm=False)
-    model = {} if "model_init" in parts else {"model": small("qwen3", device)}
+    model = {} if parts.keys() & {"model", "model_init"} else {"model": small("qwen3", device)}
     return cls(args=args, data_collator=collator, train_dataset=data, eval_dataset=data, **model, **parts)
 
 
@@ -117,6 +117,36 @@ def test_metrics_of_the_users_see_the_stock_logits(tmp_path, run_device, applied
     stock, ours = (plain(tmp_path, run_device, compute_metrics=metrics) for _ in range(2))
     applied(ours)
     assert ours.evaluate()["eval_mean"] == pytest.approx(stock.evaluate()["eval_mean"], rel=1e-5)
+
+
+class Regularised(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = small("llama")
+
+    def forward(self, input_ids, attention_mask, labels):
+        out = self.inner(input_ids, attention_mask, labels=labels, output_hidden_states=True)
+        return {"loss": out.loss + out.hidden_states[1].square().mean()}
+
+
+def test_a_model_around_the_librarys_keeps_the_padding(tmp_path, run_device, applied):
+    model = Regularised()
+    stock, ours = (plain(tmp_path, run_device, model=copy.deepcopy(model)) for _ in range(2))
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert "forward, which may read any position" in reason_left(ours, "unpad")
+
+
+def test_predictions_and_direct_calls_give_the_stock_logits(tmp_path, run_device, applied):
+    stock, ours = (plain(tmp_path, run_device) for _ in range(2))
+    applied(ours)
+    ours.evaluate()
+    assert reason_left(ours, "unpad") is None
+    predictions = (each.predict(each.eval_dataset).predictions for each in (ours, stock))
+    torch.testing.assert_close(*predictions, rtol=1e-4, atol=1e-4)
+    with torch.no_grad():
+        logits = [each.model(**padded_batch(run_device)).logits for each in (ours, stock)]
+    torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
 def test_it_logs_once_what_runs_and_what_would_be_faster(tmp_path, reference_device, applied, caplog):

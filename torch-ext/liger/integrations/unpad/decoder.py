@@ -138,8 +138,9 @@ def _real_tokens(
     switches.padding_got_gradient = bool(switches.padding_got_gradient)
     if switches.padding_got_gradient:
         return _READS_PADDING
-    trainer = switches.trainer() if switches.trainer is not None and switches.unpad is None else None
-    return (trainer and readers.why_trainer_reads_padding(trainer, decoder.training)) or real
+    if switches.trainer is None or switches.unpad:
+        return real
+    return readers.why_trainer_reads_padding(switches.trainer(), decoder.training) or real
 
 
 def _watch_padding(switches: Switches, output: Any, real: Tensor) -> None:

@@ -7,6 +7,7 @@ their own way, so the one place where they are always to be found is the stack.
 from __future__ import annotations
 
 import inspect
+import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,6 +20,11 @@ from ..head import loss
 
 _MOST_FRAMES = 32
 NO_LABELS = "it was called without labels, so the loss may read any position"
+#: Code that hands a model's outputs on, or reads only what the labels name. The last is ours.
+_LIBRARIES = frozenset((
+    *sys.stdlib_module_names, "torch", "transformers", "transformers_modules", "trl", "peft", "accelerate",
+    "deepspeed", __name__.split(".")[0],
+))  # fmt: skip
 
 
 class Reader(NamedTuple):
@@ -91,8 +97,29 @@ def reader_of_call() -> Reader:
     return Reader(NO_LABELS, None)
 
 
+def why_outputs_leave_trainer() -> str | None:
+    """Whether the outputs of the call under way reach code other than a stock trainer's loss.
+
+    That may be a model around the library's, a callback, or the user after training.
+    """
+    frame, in_trainer = inspect.currentframe(), False
+    while frame is not None:
+        home, name = str(frame.f_globals.get("__name__")), frame.f_code.co_name
+        package = home.partition(".")[0]
+        if package in ("transformers", "trl") and "trainer" in home:
+            in_trainer = True
+            if name == "prediction_step" and not frame.f_locals.get("prediction_loss_only"):
+                return "the trainer hands out its logits, to compute_metrics or from predict"
+        elif not in_trainer and package not in _LIBRARIES:
+            return f"its outputs go to {home}.{name}, which may read any position"
+        frame = frame.f_back
+    return None
+
+
 def why_trainer_reads_padding(trainer: Any, training: bool) -> str | None:
     """Whether the user's own code gets the logits. The libraries' losses and metrics skip the padding."""
+    if trainer is None:  # the model has outlived it
+        return why_outputs_leave_trainer()
     for name in ("compute_loss_func", *(() if training else ("compute_metrics",))):
         if getattr(trainer, name, None) is not None:
             return f"the trainer's {name} may read any position"
@@ -103,7 +130,7 @@ def why_trainer_reads_padding(trainer: Any, training: bool) -> str | None:
         for name, value in vars(owner).items():
             if hasattr(type(trainer), name) and callable(value) and any(word in name for word in _LOSS_WORDS):
                 return f"the trainer has a {name} of its own, which may read any position"
-    return None
+    return why_outputs_leave_trainer()
 
 
 _LOSS_WORDS = ("loss", "training_step", "prediction_step", "logps", "forward", "hidden_state")
