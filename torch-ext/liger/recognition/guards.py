@@ -33,7 +33,7 @@ _PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype,
 _MODES = frozenset(("training", "gradient_checkpointing", "_gradient_checkpointing_func"))
 #: Code that computes nothing of the model's own. It is checked by identity, and not looked into.
 _LIBRARIES = frozenset(
-    (*sys.stdlib_module_names, "torch", "numpy", "kernels", "transformers", __name__.split(".")[0])
+    (*sys.stdlib_module_names, "torch", "triton", "numpy", "kernels", "transformers", __name__.split(".")[0])
 )
 #: The parts of those libraries that models are made of, such as `nn.GELU`, whose forward reads a setting.
 _MODEL_CODE = re.compile(
