@@ -149,6 +149,12 @@ def test_predictions_and_direct_calls_give_the_stock_logits(tmp_path, run_device
     torch.testing.assert_close(*logits, rtol=1e-4, atol=1e-4)
 
 
+def test_a_direct_call_gets_the_cache_that_the_config_asks_for(tmp_path, run_device, applied):
+    applied(ours := plain(tmp_path, run_device))
+    ours.model.config.use_cache = True
+    assert ours.model(torch.tensor([[5, 6, 7]], device=run_device)).past_key_values.get_seq_length() == 3
+
+
 def test_it_logs_once_what_runs_and_what_would_be_faster(tmp_path, reference_device, applied, caplog):
     applied(ours := trainer("SFT", tmp_path, reference_device))
     applied(ours)

@@ -151,6 +151,26 @@ def test_evaluation_drops_the_padding_and_generation_keeps_it(reference_device, 
     assert reason_left(model, "unpad") == "it fills a cache"
 
 
+def test_decoding_with_gradients_enabled_gets_its_cache(reference_device):
+    def second_token(model):
+        cache = model.eval()(torch.tensor([[5, 6, 7]])).past_key_values
+        return model(torch.tensor([[9]]), cache=cache).logits
+
+    torch.testing.assert_close(*map(second_token, unpadded_pair("llama")), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True], ids=["with a cache", "checkpointed"])
+def test_packed_rows_when_the_config_asks_for_a_cache(checkpointed, reference_device):
+    """transformers keeps the sequences apart only without one."""
+    stock, model = unpadded_pair("llama", use_cache=True)
+    for each in (stock, model) if checkpointed else ():
+        each.activation_checkpointing_enable()
+    ids, positions = padded_batch("cpu", (6,))["input_ids"], torch.tensor([[0, 1, 2, 0, 1, 2]])
+    losses = (each(ids, position_ids=positions, labels=ids).loss for each in (model, stock))
+    torch.testing.assert_close(*losses)
+    assert (reason_left(model, "unpad") is None) == checkpointed
+
+
 def label_after_padding(inputs):
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
 

@@ -107,6 +107,33 @@ def _why_not_at_all(decoder: nn.Module, given: dict[str, Any]) -> str | None:
     return "it runs under nn.DataParallel" if is_data_parallel_replica(decoder) else _why_not_swapped(decoder)
 
 
+def _why_cache_stays(
+    decoder: nn.Module, switches: Switches, given: dict[str, Any], reader: readers.Reader
+) -> str | None:
+    """A cache that only the config asks for is left out, if the call is for a loss that stays the same."""
+    trains = decoder.training and torch.is_grad_enabled()
+    if given.get("use_cache") is not None or not getattr(decoder.config, "use_cache", False):
+        return None
+    if trains and getattr(decoder, "gradient_checkpointing", False):  # transformers leaves it out too
+        return None
+    if not trains and not isinstance(reader.positions, Tensor):
+        return "it fills a cache"
+    if (
+        switches.trainer is not None
+        and not switches.unpad
+        and (reason := readers.why_outputs_leave_trainer())
+    ):
+        return reason
+    positions = given.get("position_ids")
+    if (
+        given.get("attention_mask") is None
+        and isinstance(positions, Tensor)
+        and (positions.diff() != 1).any()
+    ):
+        return "it fills a cache, so transformers lets packed sequences see each other: set use_cache=False"
+    return None
+
+
 def _real_tokens(
     decoder: nn.Module, switches: Switches, mask: Any, reader: readers.Reader
 ) -> Tensor | str | None:
@@ -176,11 +203,9 @@ def forward(decoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
     real: Any = _why_not_at_all(decoder, given)
     if real is None:
         reader = readers.reader_of_call()
-        trains = torch.is_grad_enabled() or isinstance(reader.positions, Tensor)
-        if given.get("use_cache") is None and getattr(decoder.config, "use_cache", False) and not trains:
-            real = "it fills a cache"
-        else:
-            real = _real_tokens(decoder, switches, given.get("attention_mask"), reader)
+        real = _why_cache_stays(decoder, switches, given, reader) or _real_tokens(
+            decoder, switches, given.get("attention_mask"), reader
+        )
     if isinstance(real, str):
         _note(decoder, switches, real, real)
         return type(decoder).forward(decoder, *args, **kwargs)
