@@ -46,6 +46,10 @@ def whole(results):
     return {name: t.full_tensor() if isinstance(t, DTensor) else t for name, t in results.items()}
 
 
+def own_shards(results):
+    return {name: t.to_local() if isinstance(t, DTensor) else t for name, t in results.items()}
+
+
 def assert_nothing_left(report):
     """A plan calls the children that an engine has hooked."""
     assert [entry for entry in report.left if not entry.reason.startswith("it is called as it is")] == []
@@ -307,7 +311,7 @@ def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path):
     liger.apply(trainers[0], activation_bytes=1e5)
     losses = [trainer.train().training_loss for trainer in trainers]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
-    assert_same_step(whole(model.state_dict()), whole(stock.state_dict()))
+    assert_same_step(own_shards(model.state_dict()), own_shards(stock.state_dict()))
     assert reason_left(model, "unpad") is None
     if fast_mesh.size() > 1:
         assert isinstance(model.lm_head.weight, DTensor) == (engine == "fsdp2" and device == "cuda")
@@ -326,7 +330,7 @@ def test_ranks_whose_padding_differs(engine, fast_mesh):
         for unit in (*model.model.layers, model) if engine == "fsdp2" else ():
             fully_shard(unit, mesh=fast_mesh, reshard_after_forward=True)
         wrapped = DistributedDataParallel(model) if engine == "ddp" else model
-        results.append([whole(step(wrapped, inputs)) for _ in range(2)][-1])
+        results.append([own_shards(step(wrapped, inputs)) for _ in range(2)][-1])
     for name, expected in results[0].items():
         assert (results[1][name] - expected).norm() <= (3e-2 if device == "cuda" else 1e-4) * expected.norm()
     assert last or reason_left(model, "unpad") is None
