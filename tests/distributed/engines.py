@@ -337,6 +337,33 @@ def test_ranks_whose_padding_differs(engine, fast_mesh):
     assert device == "cpu" or reason_left(model, "cuda_graphs") is None
 
 
+class Centring(torch.nn.Module):
+    def forward(self, x):
+        return x - x.mean(1, keepdim=True)
+
+
+@pytest.mark.parametrize("obstacle", [None, "a hook", "a hook that comes later", "mixes tokens"])
+def test_one_rank_finds_that_a_later_layer_needs_the_padding(obstacle, fast_mesh):
+    """If it alone ran the sharded layers once more, the ranks would wait for each other."""
+    device, padded = fast_mesh.device_type, fast_mesh.get_rank() == 0
+
+    def wrap(model):
+        if obstacle == "mixes tokens":
+            model.model.layers[1].mlp = Centring()
+        return sharder(fast_mesh, "the head in the root")(model)
+
+    changes = {"num_local_experts": 4, "output_router_logits": obstacle != "mixes tokens"}
+    stock, model = wrapped_pair(fast_mesh, "none", wrap, "mixtral", **changes)
+    liger.apply(model, unpad=True)
+    inputs = padded_batch(device, (9, 4, 7) if padded else (6, 6))
+    if obstacle == "a hook that comes later":
+        assert_fused_and_the_same(stock, model, inputs)
+    if "hook" in str(obstacle):
+        model.model.layers[1].mlp.register_forward_hook(lambda *_: None)
+    assert_fused_and_the_same(stock, model, inputs)
+    assert not padded or (reason_left(model, "unpad") is None) == (obstacle is None)
+
+
 @before_or_after
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
 def test_zero3(order, tied, fast_mesh):

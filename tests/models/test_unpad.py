@@ -259,6 +259,35 @@ def test_a_child_to_which_the_padding_matters(child, reason, reference_device):
         assert reason in reason_left(model, "unpad")
 
 
+@pytest.fixture
+def several_ranks(monkeypatch):
+    monkeypatch.setattr("liger.integrations.unpad.decoder._ranks_run_in_step", lambda: True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rehearsal_leaves_no_trace(kind, reference_device, several_ranks):
+    options = {"output_router_logits": True, "router_jitter_noise": 0.1, "num_local_experts": 4}
+    stock, model = unpadded_pair("mixtral", **options)
+    for each in (stock, model):
+        KINDS[kind](each)
+    results = [torch.manual_seed(1) and step(each, padded_batch("cpu")) for each in (model, stock)]
+    assert_same_step(*map(gradients, results))
+    assert "the first padded call only checks" in reason_left(model, "unpad")
+    step(model, padded_batch("cpu"))
+    assert reason_left(model, "unpad") is None
+
+
+def test_a_rehearsal_does_not_run_a_child_that_counts(reference_device, several_ranks):
+    model = small("llama")
+    model.model.layers[1].mlp = Counting()
+    liger.apply(model, unpad=True)
+    model.model.layers[1].mlp.tokens.zero_()
+    for _ in range(2):
+        step(model, padded_batch("cpu"))
+        assert "keeps statistics" in reason_left(model, "unpad")
+    assert model.model.layers[1].mlp.tokens == 2 * 27
+
+
 def test_it_resumes_when_a_hook_is_gone(reference_device):
     stock, model = unpadded_pair("llama")
     inputs, shapes = padded_batch("cpu"), []

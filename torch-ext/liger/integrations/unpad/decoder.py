@@ -10,24 +10,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...blocks.checkpoint import generators_of
+from ...blocks.packing import has_padding_before_tokens
 from ...core import activity
+from ...core.modules import has_hooks
 from ...core.torch_private import (
     children_of,
     dynamo_callback,
     has_no_values,
     is_compiled,
     is_data_parallel_replica,
+    running_ddp,
     without_wrappers,
 )
 from .. import swaps
+from ..transformers_private import only_output_hooks
 from . import readers
 from .batch import KEYWORD, Batch, Switches
+from .rehearsal import Rehearsal
 
 UNPAD, CUDA_GRAPHS = "unpad", "cuda_graphs"
 _SWITCHES, _LAYERS_FORWARD = "_liger_unpad", "_liger_layers_forward"
+#: By kind of call, the obstacle that its rehearsal met, or None.
+_REHEARSED = "_liger_rehearsed"
+_REHEARSING = "on several ranks, the first padded call only checks that no padding is needed"
 _CACHES = ("cache", "past_key_values", "cache_params")
 _READS_PADDING = "its loss has read the hidden states at padded positions"
 
@@ -183,6 +192,22 @@ def _watch_padding(switches: Switches, output: Any, real: Tensor) -> None:
         hidden.register_hook(hook)
 
 
+def _ranks_run_in_step() -> bool:
+    """Whether the layers may talk to other ranks, as under FSDP, so that one rank must not repeat them."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1 and not running_ddp()
+
+
+def _kind_of_call(decoder: nn.Module, given: dict[str, Any], real: Tensor) -> Any:
+    """What an obstacle depends on."""
+    return (
+        decoder.training,
+        torch.is_inference_mode_enabled(),
+        has_padding_before_tokens(real),
+        frozenset(name for name, value in given.items() if name.startswith("output_") and value is True),
+        tuple(has_hooks(module) and not only_output_hooks(module) for module in decoder.modules()),
+    )
+
+
 def _call(decoder: nn.Module, batch: Batch, args: Any, kwargs: dict[str, Any]) -> Any:
     try:
         output = type(decoder).forward(decoder, *args, **kwargs, **{KEYWORD: batch})
@@ -216,11 +241,19 @@ def forward(decoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
         given.get("output_hidden_states", getattr(decoder.config, "output_hidden_states", False))
     )
     batch = Batch(switches, real, real is not None and switches.obstacle is not None, shows_layers)
+    if real is not None and _ranks_run_in_step():
+        rehearsed, kind = vars(decoder).setdefault(_REHEARSED, {}), _kind_of_call(decoder, given, real)
+        if kind not in rehearsed:
+            batch = Rehearsal(switches, real, True, shows_layers)
+        elif rehearsed[kind] is not None:
+            batch.object(rehearsed[kind])
     generators = generators_of(next(t for t in given.values() if isinstance(t, Tensor)).device) or []
     states = [generator.get_state() for generator in generators]
     output = _call(decoder, batch, args, ours)
     if real is not None:
         switches.obstacle = batch.obstacle
+    if isinstance(batch, Rehearsal):
+        rehearsed[kind] = batch.obstacle
     if batch.packed and batch.obstacle is not None:  # it came to light too late, which it does only once
         del output
         for generator, state in zip(generators, states):
@@ -229,8 +262,11 @@ def forward(decoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
     elif batch.packed and real is not None and isinstance(reader.positions, Tensor):
         _watch_padding(switches, output, real)
 
-    if batch.obstacle is not None or batch.dry:
-        padded: str | None = f"a layer needs the padding: {batch.obstacle or 'it did in the call before'}"
+    if isinstance(batch, Rehearsal) and batch.obstacle is None:
+        padded: str | None = _REHEARSING
+        _note(decoder, switches, padded, padded)
+    elif batch.obstacle is not None or batch.dry:
+        padded = f"a layer needs the padding: {batch.obstacle or 'it did in the call before'}"
         _note(decoder, switches, padded, padded)
     else:
         padded = None if real is not None or batch.skipped_mask else "the batch has no padding"

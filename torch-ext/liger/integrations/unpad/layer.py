@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from ...blocks.packing import Packing, has_padding_before_tokens
 from ...blocks.plan import Plan
+from ...blocks.projection import new_seed
 from ...blocks.stages import Values
 from ...core.graphs import Graphs
 from ...core.modules import has_hooks
 from ...core.torch_private import in_backward, saving_is_hooked
 from ...ops.attention import op as attention
 from ..transformers_private import is_stock_sdpa, only_idle_output_hooks, only_output_hooks
-from . import probes, rewrite
+from . import probes, rehearsal, rewrite
 from .batch import Batch
 from .rewrite import PackedChild, PackedPlan
 
@@ -81,6 +82,29 @@ def _finish(batch: Batch, layer: nn.Module, packed: PackedPlan, packing: Packing
     return padded[0] if packed.results is None else tuple(padded)
 
 
+def _packed_values(
+    batch: Batch, packing: Packing, packed: PackedPlan, values: Values, leaves: list[Any]
+) -> Values:
+    given = {**values, rewrite.BATCH: batch, rewrite.PACKING: packing}
+    given.update({~slot: leaf for slot, leaf in enumerate(leaves) if slot})
+    given.update({slot: batch.table(packing, leaves[slot]) for slot in packed.tables})
+    given[0] = batch.hidden_states(packing, leaves[0])
+    return given
+
+
+def _rehearse(
+    batch: Batch, layer: nn.Module, packed: Any, values: Values, leaves: list[Any],
+    autocast: torch.dtype | None,
+) -> None:  # fmt: skip
+    if packed.children and batch.obstacle is None and not in_backward():
+        x, plan = leaves[0], packed.plan
+        with rehearsal.trial(x.device):
+            given = _packed_values(batch, batch.packing(x, plan), packed, values, leaves)
+            if plan.seed is not None:
+                given[plan.seed] = new_seed(x.device)
+            plan.run(layer, given, autocast)
+
+
 def packed_call(
     batch: Batch, layer: nn.Module, plan: Plan | str, values: Values, leaves: list[Any],
     autocast: torch.dtype | None,
@@ -91,6 +115,8 @@ def packed_call(
     base = plan if isinstance(plan, str) else rewrite.packed_plan(plan, len(leaves), False, None)
     if (reason := _obstacle(batch, layer, base, leaves)) is not None and has_padding:
         batch.object(reason)
+    if isinstance(batch, rehearsal.Rehearsal) and reason is None:
+        _rehearse(batch, layer, base, values, leaves, autocast)
     if reason is not None or batch.dry or batch.obstacle is not None or isinstance(plan, str):
         return None
 
@@ -112,10 +138,7 @@ def packed_call(
     if isinstance(packed, str):
         packed, sequences = base, None
 
-    given = {**values, rewrite.BATCH: batch, rewrite.PACKING: packing}
-    given.update({~slot: leaf for slot, leaf in enumerate(leaves) if slot})
-    given.update({slot: batch.table(packing, leaves[slot]) for slot in packed.tables})
-    given[0] = batch.hidden_states(packing, x)
+    given = _packed_values(batch, packing, packed, values, leaves)
     if sequences is not None:
         given.update({rewrite.BOUNDS: sequences.bounds, rewrite.LONGEST: sequences.longest})
         given.update(dict.fromkeys(packed.unused, (None, None)))

@@ -19,6 +19,7 @@ from ...blocks.plan import Plan, Step, plan_of
 from ...blocks.stages import Attend, Values
 from ..transformers_private import collected_lists
 from . import probes
+from .rehearsal import Obstructed, Rehearsal
 
 #: The slots that a packed plan has besides the plan's own. A layer's argument also lies unpacked at `~slot`.
 BATCH, PACKING, BOUNDS, LONGEST = range(-1004, -1000)
@@ -38,6 +39,8 @@ class _AroundCall(Call):
         child, xs = self.function.get(layer, values), [given[slot] for slot in self.tokens]
         if reason := probes.why_padding_matters(child, packed, run, xs, values[PACKING]):
             values[BATCH].object(f"its {name_of(self)} {reason}")
+            if isinstance(values[BATCH], Rehearsal):
+                raise Obstructed
 
 
 @dataclass(frozen=True)
