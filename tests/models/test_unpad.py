@@ -151,6 +151,15 @@ def test_evaluation_drops_the_padding_and_generation_keeps_it(reference_device, 
     assert reason_left(model, "unpad") == "it fills a cache"
 
 
+def test_a_probe_in_an_evaluation_does_not_hide_the_last_step(reference_device):
+    _, model = unpadded_pair("mixtral")
+    step(model, padded_batch("cpu"))
+    before = liger.report(model)
+    with torch.no_grad():
+        model.eval()(**padded_batch("cpu"))
+    assert liger.report(model) == before
+
+
 def test_decoding_with_gradients_enabled_gets_its_cache(reference_device):
     def second_token(model):
         cache = model.eval()(torch.tensor([[5, 6, 7]])).past_key_values

@@ -33,6 +33,7 @@ class _Steps:
 
     count = 0
     ended = False
+    probing = False
 
 
 _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.WeakKeyDictionary()
@@ -40,7 +41,7 @@ _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.We
 
 def record(module: nn.Module, op: str, reason: str | None, parts: tuple[Part, ...] = ()) -> None:
     """`note`, for code that the compiler does not trace."""
-    if in_backward():  # a checkpoint repeats what was noted in forward
+    if _Steps.probing or in_backward():  # a checkpoint repeats what was noted in forward
         return
     if _Steps.ended:
         _Steps.count, _Steps.ended = _Steps.count + 1, False
@@ -61,12 +62,12 @@ def end_step() -> None:
 
 @contextlib.contextmanager
 def unnoted() -> Iterator[None]:
-    """For a probe, whose backward pass ends no step."""
-    before = _Steps.count, _Steps.ended
+    """For a probe, whose calls are part of no step, and whose backward pass ends none."""
+    before, _Steps.probing = (_Steps.count, _Steps.ended, _Steps.probing), True
     try:
         yield
     finally:
-        _Steps.count, _Steps.ended = before
+        _Steps.count, _Steps.ended, _Steps.probing = before
 
 
 def outcomes_of(module: nn.Module) -> dict[str, Outcome]:
