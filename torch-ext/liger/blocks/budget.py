@@ -60,6 +60,8 @@ class Budget:
         self._last_offloaded: Any = lambda: None
         self._layers_left, self._allowed = 0, limit or 0.0
         self._plain, self._has_kept = _Step(1, 1, 0), False
+        self._device: torch.device | None = None
+        self._peak = 0
         self.optimizer_has_state = limit is not None
         if limit is None:
             this = weakref.ref(self)
@@ -67,6 +69,7 @@ class Budget:
             def after_step(*_: Any) -> None:
                 if (budget := this()) is not None:
                     budget.optimizer_has_state = True
+                    budget._read_peak()  # a callback that logs it may reset it before the next batch
 
             weakref.finalize(self, register_optimizer_step_post_hook(after_step).remove)
 
@@ -76,14 +79,19 @@ class Budget:
     def _held(self) -> int:
         return sum(lease.nbytes for lease in self._leases)
 
+    def _read_peak(self) -> int:
+        if self._device is not None and not self._has_kept:
+            self._peak = max(self._peak, torch.cuda.max_memory_allocated(self._device))
+        return self._peak
+
     def _spare_memory(self, x: Tensor, padded_tokens: int) -> float:
         """It is measured for each batch, so a long one gets less, and always has room."""
         tokens, plain, device = x.shape[:-1].numel(), self._plain, x.device
-        spare = 0.0
+        spare, self._device = 0.0, device if x.is_cuda else None
         if x.is_cuda and self.optimizer_has_state:
             resident = torch.cuda.memory_allocated(device) - self._held()
             if not self._has_kept:
-                peak = torch.cuda.max_memory_allocated(device)
+                peak = self._read_peak()
                 plain = plain._replace(transient_bytes=max(plain.transient_bytes, peak - resident))
             free, total = torch.cuda.mem_get_info(device)
             allowed = total * torch.cuda.get_per_process_memory_fraction(device)
