@@ -181,6 +181,13 @@ def test_the_default_run_in_bf16_replays_graphs(options, tmp_path, applied, capl
     assert 'activation_bytes="auto"' in caplog.text
 
 
+def test_the_reference_models_graphs_are_released_too(tmp_path, reference_device, applied, monkeypatch):
+    applied(ours := trainer("DPO", tmp_path, reference_device, max_steps=1))
+    monkeypatch.setattr("liger.integrations.unpad.release_graphs", (released := []).append)
+    ours.train()
+    assert released == [ours.model, ours.ref_model]
+
+
 def test_revert_leaves_nothing(tmp_path, reference_device):
     ours, head = trainer("DPO", tmp_path, reference_device), utils._ChunkedLogProbFunction
 

@@ -78,20 +78,24 @@ def _callback_class() -> Any:
     class LigerCallback(TrainerCallback):
         has_logged = False
 
+        def __init__(self, others: list[nn.Module]) -> None:
+            self.others = others  # such as the reference model, which has graphs of its own
+
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             if not self.has_logged and state.is_world_process_zero:
                 logging.getLogger("liger").warning(summary(model, report(model)))  # shown by default
             self.has_logged = True
 
         def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-            unpad.release_graphs(model)
+            for each in (model, *self.others):
+                unpad.release_graphs(each)
 
     return LigerCallback
 
 
 def serve(trainer: Any, head: bool, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
     """Call before the models are applied to."""
-    trainer.add_callback(_callback_class())
+    trainer.add_callback(_callback_class()(models_of(trainer)[1:]))
     if head and any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
         try:
             trl.serve(trainer)
