@@ -137,6 +137,16 @@ def test_a_model_around_the_librarys_keeps_the_padding(tmp_path, run_device, app
     assert "forward, which may read any position" in reason_left(ours, "unpad")
 
 
+@pytest.mark.parametrize("path", ["model.layers.0", "model.norm", "model.embed_tokens"])
+def test_a_hook_of_the_users_sees_the_stock_hidden_states(path, tmp_path, run_device, applied):
+    stock, ours = (plain(tmp_path, run_device) for _ in range(2))
+    for each in (stock, ours):
+        each.model.get_submodule(path).register_forward_hook(lambda _, args, y: y / y.square().mean())
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert (reason_left(ours, "unpad") is None) == (path == "model.embed_tokens")
+
+
 def test_predictions_and_direct_calls_give_the_stock_logits(tmp_path, run_device, applied):
     stock, ours = (plain(tmp_path, run_device) for _ in range(2))
     applied(ours)

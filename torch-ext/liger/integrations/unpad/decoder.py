@@ -176,7 +176,13 @@ def _real_tokens(
         return _READS_PADDING
     if switches.trainer is None or switches.unpad:
         return real
-    return readers.why_trainer_reads_padding(switches.trainer(), decoder.training) or real
+    trainer = switches.trainer()
+    models = decoder, reader.model, getattr(trainer, "model", None)
+    return (
+        readers.why_trainer_reads_padding(trainer, decoder.training)
+        or readers.why_hooks_read_padding(models, _layers_of(decoder))
+        or real
+    )
 
 
 def _watch_padding(switches: Switches, output: Any, real: Tensor) -> None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...core.torch_private import children_of, hooks_of
 from .. import trl_private
 from ..head import loss
 
@@ -32,6 +34,7 @@ class Reader(NamedTuple):
     positions: Tensor | str
     #: The mask that the whole model was given. A multimodal one hands its decoder finished masks.
     attention_mask: Any
+    model: nn.Module | None = None  # the one with the head
 
 
 def _before(targets: Tensor) -> Tensor:
@@ -76,7 +79,7 @@ def _of_model(frame: FrameType, model: nn.Module, given: dict[str, Any]) -> Read
     else:
         shift_labels = given.get("shift_labels", keywords.get("shift_labels"))
         positions = _labelled(given["labels"], shift_labels, keywords.get("ignore_index", -100))
-    return Reader(positions, mask)
+    return Reader(positions, mask, model)
 
 
 def reader_of_call() -> Reader:
@@ -113,6 +116,18 @@ def why_outputs_leave_trainer() -> str | None:
         elif not in_trainer and package not in _LIBRARIES:
             return f"its outputs go to {home}.{name}, which may read any position"
         frame = frame.f_back
+    return None
+
+
+def why_hooks_read_padding(models: Iterable[nn.Module | None], layers: Iterable[nn.Module]) -> str | None:
+    """Whether a hook of the user's sees hidden states or logits, on these or on a child of the `models`."""
+    around = [m for model in models if model is not None for m in (model, *children_of(model).values())]
+    for module in (*around, *layers):
+        if module is not None and not isinstance(module, nn.Embedding):  # its result is the stock one
+            for hook in (hook for hooks in hooks_of(module)[:2] for hook in hooks.values()):
+                home = str(getattr(getattr(hook, "func", hook), "__module__", None))
+                if home.partition(".")[0] not in _LIBRARIES:
+                    return f"a hook from {home} on its {type(module).__name__} may read any position"
     return None
 
 
