@@ -141,8 +141,8 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         )
         for tuning in tunings:
             expected: list[Tensor] = []
-            # Dynamo cannot trace bitsandbytes' layers into one graph.
-            names = [name for name in CONTENDERS if not (tuning.nf4 and name == "torch.compile")]
+            # Dynamo cannot trace a stock layer into one graph under transformers' checkpointing.
+            names = [name for name in CONTENDERS if not (tuning.checkpointing and name == "torch.compile")]
             found = of_case[tuning.name] = {n: _measure(n, case, tuning, liger, ids, expected) for n in names}
             cells = (
                 f"{n} {f['ms']:.1f} ({f['held_gib']:.2f}, {f['peak_gib']:.2f}) " for n, f in found.items()

@@ -225,3 +225,46 @@ def test_a_bad_switch_leaves_the_trainer_alone(tmp_path, reference_device):
     with pytest.raises(ValueError, match="unpad is 'yes'"):
         liger.apply(ours, unpad="yes")
     assert (ours.callback_handler.callbacks, liger.report(ours).left) == (callbacks, ())
+
+
+def test_a_step_does_not_walk_the_layers_and_counts_the_same(tmp_path, run_device, applied, monkeypatch):
+    class Counting(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            visits.clear()
+
+        def on_step_end(self, *_, **__):
+            steps.append(len(visits))
+
+    def counted(stock):
+        def method(module, *args, **kwargs):
+            visits.extend([module] if module is ours.model.model.layers[0] else [])
+            return stock(module, *args, **kwargs)
+
+        return method
+
+    stock, ours = (plain(tmp_path, run_device) for _ in range(2))
+    visits, steps = [], []
+    for name in ("train", "named_modules"):
+        monkeypatch.setattr(torch.nn.Module, name, counted(getattr(torch.nn.Module, name)))
+    ours.add_callback(Counting())
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert (steps[0] > 0, steps[1]) == (True, 0)
+    assert ours.state.total_flos == stock.state.total_flos > 0
+
+
+def test_a_model_that_changes_between_steps(tmp_path, run_device, applied):
+    class Changing(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, model, optimizer, **_):
+            mlp = model.model.layers[0].mlp
+            if state.global_step == 1:
+                mlp.act_fn = torch.nn.PReLU().to(model.device)
+                optimizer.param_groups[0]["params"].append(mlp.act_fn.weight)
+            seen.append((model.model.layers[1].training, [name for name, _ in model.named_parameters()]))
+            model.model.layers[1].eval()
+
+    stock, ours = (plain(tmp_path, run_device, callbacks=[Changing()]) for _ in range(2))
+    seen = []
+    applied(ours)
+    assert_same_run(ours, stock)
+    assert seen[2:] == seen[:2]

@@ -24,6 +24,8 @@ from .torch_private import borrowed, copy_each, global_settings
 Function = Callable[[Any, Sequence[Maybe]], Sequence[Maybe]]
 
 MOST_GRAPHS = 256
+#: A joint copy reaches less than half the bandwidth, which from this many bytes costs more than a launch.
+_COPIED_ALONE = 6 << 20
 
 #: Calls that were "replayed" or "captured".
 outcomes: Counter[str] = Counter()
@@ -41,10 +43,18 @@ def _grouped(tensors: dict[int, Tensor]) -> list[_Copies]:
     for position, tensor in tensors.items():
         if tensor.numel():
             is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-            group = groups.setdefault((tensor.dtype, is_dense), _Copies([], []))
+            key = position if tensor.nbytes >= _COPIED_ALONE else (tensor.dtype, is_dense)
+            group = groups.setdefault(key, _Copies([], []))
             group.positions.append(position)
             group.tensors.append(tensor)
     return list(groups.values())
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    else:
+        copy_each(targets, sources)
 
 
 class _Graph:
@@ -68,7 +78,7 @@ class _Graph:
 
     def replay(self, tensors: Sequence[Any]) -> list[Any]:
         for positions, targets in self.copies_in:
-            copy_each(targets, [tensors[i] for i in positions])
+            _copy(targets, [tensors[i] for i in positions])
         self.graph.replay()
         results: list[Any] = [None] * self.count
         for i, position in self.handed_back:
@@ -76,7 +86,7 @@ class _Graph:
         for i, tensor in self.made.items():
             results[i] = torch.empty_like(tensor)
         for positions, sources in self.copies_out:
-            copy_each([results[i] for i in positions], sources)
+            _copy([results[i] for i in positions], sources)
         return results
 
 
@@ -107,6 +117,7 @@ class Graphs:
 
     def _start(self, capacity: int) -> None:
         self._graphs: dict[Any, _Graph | None] = {}  # None for a call that has been launched once
+        self._token_counts: set[int] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._capacity, self._passes, self._too_large = capacity, 0, 0
 
@@ -131,6 +142,9 @@ class Graphs:
                 return "the batch is larger than most"
             self._rebuilds += 1
             self.release(tokens)
+        if len(self._graphs) >= MOST_GRAPHS and tokens not in self._token_counts:
+            return f"its size is new, and {MOST_GRAPHS} graphs are the most that are kept"
+        self._token_counts.add(tokens)
         return self.failure
 
     def __call__(self, function: Function, settings: Any, tensors: Sequence[Maybe]) -> Any:

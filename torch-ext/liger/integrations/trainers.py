@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import trl, unpad
+from ..core.modules import is_defined_in
+from . import trl, unpad, walks
 from .report import Report, report
 
 #: Where transformers' and TRL's trainers keep models, alone or in a list or a dictionary.
@@ -81,6 +82,9 @@ def _callback_class() -> Any:
         def __init__(self, others: list[nn.Module]) -> None:
             self.others = others  # such as the reference model, which has graphs of its own
 
+        def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+            walks.remember(model)
+
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             if not self.has_logged and state.is_world_process_zero:
                 logging.getLogger("liger").warning(summary(model, report(model)))  # shown by default
@@ -89,8 +93,30 @@ def _callback_class() -> Any:
         def on_train_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             for each in (model, *self.others):
                 unpad.release_graphs(each)
+            walks.forget(model)
 
     return LigerCallback
+
+
+class _OperationCount:
+    """Stands in for `Trainer.floating_point_ops`, which counts the parameters anew for each batch."""
+
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.state, self.per_element = trainer, None, 0
+
+    def __call__(self, inputs: Any) -> int:
+        trainer = self.trainer
+        x = (
+            inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
+            if isinstance(inputs, Mapping)
+            else None
+        )
+        if not isinstance(x, torch.Tensor) or not x.numel():
+            return type(trainer).floating_point_ops(trainer, inputs)
+        if self.state is not trainer.state:  # each run has its own
+            self.state = trainer.state
+            self.per_element = type(trainer).floating_point_ops(trainer, inputs) // x.numel()
+        return self.per_element * x.numel()
 
 
 def serve(trainer: Any, head: bool, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
@@ -101,6 +127,9 @@ def serve(trainer: Any, head: bool, apply_to_new_model: Callable[[nn.Module], An
             trl.serve(trainer)
         except RuntimeError as error:
             warnings.warn(f"liger leaves the head to TRL: {error}", stacklevel=3)
+    counts = trainer.floating_point_ops
+    if is_defined_in(getattr(counts, "__func__", None), "transformers.trainer", "floating_point_ops"):
+        trainer.floating_point_ops = _OperationCount(trainer)
     if trainer.model_init is not None:  # `train` builds the model anew
 
         def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
@@ -114,3 +143,5 @@ def release(trainer: Any) -> None:
     if trainer.pop_callback(_callback_class()) is not None:
         trl.release(trainer)
         vars(trainer).pop("call_model_init", None)
+        if isinstance(trainer.floating_point_ops, _OperationCount):
+            del trainer.floating_point_ops

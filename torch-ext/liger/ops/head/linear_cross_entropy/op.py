@@ -85,6 +85,10 @@ def evaluate(
 ) -> Result:
     """`linear_cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
+    if scratch_bytes is None and not getattr(
+        weight, "requires_grad", True
+    ):  # no dW is rewritten by each chunk
+        scratch_bytes = arguments.DEFAULT_SCRATCH_BYTES // 2
     memory = Memory.of(scratch_bytes, accum_dtype)
     if sharding.is_dtensor(weight):
         vocabulary = weight.shape[0]
@@ -122,9 +126,9 @@ def linear_cross_entropy(
     """`cross_entropy` of `x @ weight.T + bias`, without ever holding those logits.
 
     `x` is (..., hidden), `weight` is (vocabulary, hidden) and `target` is (...). At most
-    `scratch_bytes` of logits exist at a time, 640 MiB by default. `accum_dtype=torch.float32`
-    sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`, ignored tokens
-    take no part in the GEMMs: by default on Hopper in bf16, where that is known to cost little.
+    `scratch_bytes` of logits exist at a time: by default 640 MiB, or half that for a frozen weight.
+    `accum_dtype=torch.float32` sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`,
+    ignored tokens take no part in the GEMMs: by default on Hopper in bf16, where that costs little.
     """
     s = CrossEntropySettings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
     return evaluate(
