@@ -168,11 +168,11 @@ def test_auto_remembers_a_peak_that_a_callback_resets(monkeypatch):
     """On a pretended device of 1000 bytes, where 100 stay allocated and a step needs 800 more."""
     peak = 900
     for name, answer in {
-        "max_memory_allocated": lambda _: peak,
-        "memory_allocated": lambda _: 100,
-        "memory_reserved": lambda _: 100,
-        "mem_get_info": lambda _: (900, 1000),
-        "get_per_process_memory_fraction": lambda _: 1.0,
+        "max_memory_allocated": lambda *_: peak,
+        "memory_allocated": lambda *_: 100,
+        "memory_reserved": lambda *_: 100,
+        "mem_get_info": lambda *_: (900, 1000),
+        "get_per_process_memory_fraction": lambda *_: 1.0,
     }.items():
         monkeypatch.setattr(torch.cuda, name, answer)
     budget, x = Budget(None), SimpleNamespace(shape=torch.Size((1, 4, 8)), nbytes=1, is_cuda=True, device=0)

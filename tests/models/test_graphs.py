@@ -17,7 +17,6 @@ BATCHES = [(60, 50, 40, 33), (9, 4, 7), (60, 58, 9), (9, 5, 7)]
 
 @pytest.fixture
 def replays(monkeypatch):
-    monkeypatch.setattr("liger.integrations.unpad.batch._LAUNCHED_BUCKET", 128)
     monkeypatch.setattr(graphs, "_COPIED_ALONE", 1 << 14)
     graphs.outcomes.clear()
     return graphs.outcomes

@@ -15,12 +15,13 @@ from ...core.torch_private import is_watched_by_autograd, version_if_known
 
 KEYWORD = "liger_batch"
 
-#: The tokens are rounded up to a multiple, so that recorded launches and graphs are used again.
-_LAUNCHED_BUCKET, _CAPTURED_BUCKET = 64, 128
+#: The tokens are rounded up to a multiple, so that recorded launches and graphs are used again. It is the
+#: largest of these that is a small part of the batch, and takes a layer's forward no more than those seconds.
+_BUCKETS, _BUCKET_SHARE, _BUCKET_SECONDS = (64, 128, 256), 1 / 8, 50e-6
 #: Roughly: the FLOP/s of one multiprocessor in 16 bits, by the card's major version; and the CPU's seconds
 #: for launching a layer's forward, without and with adapters.
 _RATES, _OTHER_RATE = {9: 5e12, 10: 1e13}, 2e12
-_LAUNCH_SECONDS = (0.4e-3, 1.2e-3)
+_LAUNCH_SECONDS = (0.25e-3, 1.2e-3)
 
 
 class Switches:
@@ -47,12 +48,22 @@ class _Handover(NamedTuple):
     packed: Tensor
 
 
-def _is_bound_by_cpu(plan: Plan, tokens: int, device: torch.device) -> bool:
+def _seconds_for_a_token(plan: Plan, device: torch.device) -> float:
     projections = [source.projection for source in plan.sources if source.projection is not None]
-    flops = 2 * tokens * sum(p.in_features * p.out_features for p in projections)
+    flops = 2 * sum(p.in_features * p.out_features for p in projections)
     card = torch.cuda.get_device_properties(device)
-    seconds = flops / (card.multi_processor_count * _RATES.get(card.major, _OTHER_RATE))
-    return seconds < _LAUNCH_SECONDS[any(p.adapter is not None for p in projections)]
+    return flops / (card.multi_processor_count * _RATES.get(card.major, _OTHER_RATE))
+
+
+def _is_bound_by_cpu(plan: Plan, tokens: int, device: torch.device) -> bool:
+    adapted = any(s.projection is not None and s.projection.adapter is not None for s in plan.sources)
+    return tokens * _seconds_for_a_token(plan, device) < _LAUNCH_SECONDS[adapted]
+
+
+def _bucket(plan: Plan, tokens: int, device: torch.device) -> int:
+    seconds = _seconds_for_a_token(plan, device)
+    fitting = (n for n in _BUCKETS if n <= _BUCKET_SHARE * tokens and n * seconds <= _BUCKET_SECONDS)
+    return max(fitting, default=_BUCKETS[0])
 
 
 class Batch:
@@ -95,12 +106,9 @@ class Batch:
 
     def packing(self, x: Tensor, plan: Plan) -> Packing:
         if self._packing is None:
-            real, multiple = self.real, _LAUNCHED_BUCKET if x.is_cuda and self.real is not None else 1
-            if real is None:
-                real = torch.ones(x.shape[:2], dtype=torch.bool, device="cpu")
-            self._packing = Packing(
-                real, x.device, _CAPTURED_BUCKET if self.wants_graphs(x, plan) else multiple
-            )
+            real = torch.ones(x.shape[:2], dtype=torch.bool, device="cpu") if self.real is None else self.real
+            rounds = self.wants_graphs(x, plan) or (x.is_cuda and self.real is not None)
+            self._packing = Packing(real, x.device, _bucket(plan, int(real.sum()), x.device) if rounds else 1)
         return self._packing
 
     def graphs(self, packing: Packing, device: torch.device) -> Graphs | None:
