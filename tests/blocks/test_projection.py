@@ -194,6 +194,17 @@ def test_calls_repeat_their_bits_write_to_no_input_and_ignore_ambient_autocast(c
     assert_identical([t.detach() for t in given], before)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_tiny_adapter_does_not_break_the_residuals_ties(autocast, device):
+    """Two bf16 numbers often sum to a tie. A term that decided those would count for half a last place."""
+    (module,) = Case((48,), lora={}).model(device).values()
+    module.lora_B["default"].weight.data *= 1e-6
+    x, residual = (torch.randn(64, width).to(device, BF16) for width in (80, 48))
+    with torch.autocast(device.type, BF16, autocast):
+        differs = ours([module], x, residual)[0] != residual + module(x)
+    assert differs.float().mean() < 0.01
+
+
 def test_fp32_adapters_keep_more_bits_than_bf16_has(triton_device):
     case = Case(lora={})
     model, inputs = case.model(triton_device), case.inputs(triton_device)

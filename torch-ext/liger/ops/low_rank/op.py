@@ -145,13 +145,17 @@ def project(
     inputs = {kind: x.to(kind) for kind in {weight.dtype for weight in weights}}
     expansions: list[Expansion] = []
     ys = []
+    # Two 16-bit numbers often sum to a tie, which even the smallest term of an adapter would decide.
+    adds_after = b[0] is not None and dtype.itemsize == 2
     for weight, bias, up in zip(weights, biases, b):
         x, y = inputs[weight.dtype], x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
         ys.append(y)
         if up is not None:
             # The GEMM goes first, as in PEFT. Rounding S Bᵀ first would add error where that term is large.
             base = _linear(x, weight, bias, y)
-            expansions.append(Expansion(y, thins[len(expansions)], up, None, base, residual))
+            expansions.append(
+                Expansion(y, thins[len(expansions)], up, None, base, None if adds_after else residual)
+            )
         elif bias is None and residual is not None and weight.dtype == residual.dtype == dtype:
             _linear(x, weight, residual, y)
         elif residual is not None:
@@ -159,6 +163,8 @@ def project(
         elif (base := _linear(x, weight, bias, y)) is not y:
             y.copy_(base)
     _expand(expansions, True)
+    if adds_after and residual is not None:
+        ys[0].add_(residual)
     return ys, thins
 
 
