@@ -11,12 +11,14 @@ from matplotlib.figure import Figure
 
 COLOURS = {"eager": "#b8b8b8", "torch.compile": "#56b4e9", "liger-kernel": "#e69f00", "ours": "#00694c"}
 
+TRAINER_COLOURS = {"stock": "#b8b8b8", "liger-kernel": "#e69f00", "ours": "#00694c", "ours-auto": "#5fb89a"}
+
 Bars = dict[str, dict[str, float]]  # a case -> a contender -> its value
 
 
-def _draw(axes: Any, bars: Bars, label: str, form: str) -> None:
-    height = 0.84 / len(COLOURS)
-    for i, (name, colour) in enumerate(COLOURS.items()):
+def _draw(axes: Any, bars: Bars, label: str, form: str, colours: dict[str, str] = COLOURS) -> None:
+    height = 0.84 / len(colours)
+    for i, (name, colour) in enumerate(colours.items()):
         found = [(row, values[name]) for row, values in enumerate(bars.values()) if name in values]
         places = [row + (i - 1.5) * height for row, _ in found]
         drawn = axes.barh(places, [value for _, value in found], height, color=colour, label=name)
@@ -26,8 +28,8 @@ def _draw(axes: Any, bars: Bars, label: str, form: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _save(figure: Figure, card: str, path: Path) -> None:
-    figure.suptitle(f"Forward and backward in bf16, {card}")
+def _save(figure: Figure, card: str, path: Path, title: str = "Forward and backward in bf16") -> None:
+    figure.suptitle(f"{title}, {card}")
     figure.legend(
         *figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False
     )
@@ -41,7 +43,20 @@ def _bars(cases: dict[str, Any], value: Any) -> Bars:
     }
 
 
+def _draw_trainer(rows: dict[str, Any], card: str, path: Path) -> None:
+    """Only what has passed its check has a time."""
+    timed = {title: {name: f for name, f in found.items() if "ms" in f} for title, found in rows.items()}
+    figure = Figure((10, 1.2 + 0.75 * len(rows)), layout="constrained")
+    panels = ("ms", "milliseconds a step", "{:.0f}"), ("peak_reserved_gib", "peak GiB reserved", "{:.1f}")
+    for axes, (key, label, form) in zip(figure.subplots(1, 2, sharey=True), panels):
+        bars = {title: {name: f[key] for name, f in found.items()} for title, found in timed.items()}
+        _draw(axes, bars, label, form, TRAINER_COLOURS)
+    _save(figure, card, path, "TRL's trainer at its defaults: 8 samples of mixed length, checkpointing, bf16")
+
+
 def draw(figures: dict[str, Any], folder: Path) -> None:
+    if figures.get("trainer"):
+        _draw_trainer(figures["trainer"], figures["card"], folder / "trainer.png")
     if "models" in figures:
         figure, cases = Figure((10, 4.2), layout="constrained"), figures["models"]
         speed, memory = figure.subplots(1, 2, sharey=True)

@@ -18,7 +18,6 @@ parser.add_argument("--steps", type=int, default=10)
 args = parser.parse_args()
 
 liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-liger.apply_to_trl()
 
 pairs = [
     {
@@ -35,6 +34,5 @@ config = DPOConfig(
     bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
 )  # fmt: skip
 trainer = DPOTrainer(args.model, args=config, train_dataset=Dataset.from_list(pairs))
-for model in (trainer.model, trainer.ref_model):
-    liger.apply(model)
+liger.apply(trainer)
 trainer.train()

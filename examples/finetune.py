@@ -1,11 +1,14 @@
-"""Fine-tunes a model twice on the same text, stock and on liger's kernels, and compares the runs."""
+"""Fine-tunes a model with LoRA on samples of mixed length, stock and with `liger.apply(trainer)`."""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import math
 import multiprocessing
 import pydoc_data.topics
+import random
 import resource
 import statistics
 import sys
@@ -16,9 +19,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from datasets import Dataset
 from kernels import get_kernel
-from tqdm import tqdm
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from peft import LoraConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from trl import SFTConfig, SFTTrainer
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -26,9 +31,9 @@ DEVICE = "cuda" if GPU else "cpu"
 
 class Run(NamedTuple):
     losses: list[float]
-    tokens_per_second: float
+    first_step_seconds: float
+    step_seconds: float  # the median of the others
     peak_gib: float
-    report: str | None
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -42,10 +47,12 @@ def parse_arguments() -> argparse.Namespace:
         help="random weights: --model needs only its config and tokenizer",
     )
     parser.add_argument("--text", type=Path, help="a UTF-8 file; without one, Python's manual and library")
-    parser.add_argument("--steps", type=int, default=30 if GPU else 10, help="at least 2")
-    parser.add_argument("--batch-size", type=int, default=8 if GPU else 2, help="sequences in a step")
-    parser.add_argument("--length", type=int, default=512 if GPU else 256, help="tokens in a sequence")
-    parser.add_argument("--learning-rate", type=float, default=2e-4, help="AdamW's, after the warm-up")
+    parser.add_argument("--steps", type=int, default=60 if GPU else 10, help="at least 2")
+    parser.add_argument("--batch-size", type=int, default=8 if GPU else 4, help="samples in a step")
+    parser.add_argument(
+        "--length", type=int, default=1024 if GPU else 128, help="tokens in the longest sample"
+    )
+    parser.add_argument("--learning-rate", type=float, default=2e-4, help="AdamW's, at the start")
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float32"],
@@ -77,16 +84,19 @@ def read_text(path: Path | None) -> str:
         sys.exit(f"--text: {path} is not UTF-8 ({error})")
 
 
-def make_batches(args: argparse.Namespace) -> torch.Tensor:
-    """(steps, batch, length): shuffled pieces of the text, which repeats if it is too short."""
-    wanted = args.steps * args.batch_size
+def make_samples(args: argparse.Namespace) -> list[list[int]]:
+    """Pieces of the text with log-normal lengths, as instructions and their answers have."""
+    wanted, generator = args.steps * args.batch_size, random.Random(0)
     text = read_text(args.text)[: 8 * wanted * args.length]  # tokens average under 8 characters
-    ids = torch.tensor(AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"])
+    ids = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
     if len(ids) < args.length:
-        sys.exit(f"The text has {len(ids)} tokens, fewer than one sequence of --length {args.length}.")
-    pieces = ids.unfold(0, args.length, args.length)
-    order = torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))
-    return pieces[order[torch.arange(wanted) % len(pieces)]].view(args.steps, args.batch_size, args.length)
+        sys.exit(f"The text has {len(ids)} tokens, fewer than one sample of --length {args.length}.")
+    samples = []
+    for _ in range(wanted):
+        length = max(2, min(args.length, round(generator.lognormvariate(math.log(0.3 * args.length), 0.8))))
+        start = generator.randint(0, len(ids) - length)
+        samples.append(ids[start : start + length])
+    return samples
 
 
 def load_model(args: argparse.Namespace, dtype: str) -> Any:
@@ -95,7 +105,7 @@ def load_model(args: argparse.Namespace, dtype: str) -> Any:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
     else:  # by default, transformers would bring Hub kernels of its own into the stock run
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
-    return model.to(DEVICE, getattr(torch, dtype)).train()
+    return model.to(DEVICE, getattr(torch, dtype))
 
 
 def peak_gib() -> float:
@@ -104,29 +114,44 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def train(name: str, dtype: str, args: argparse.Namespace, batches: list[Any]) -> Run:
-    model, report = load_model(args, dtype), None
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.marks = [time.perf_counter()]
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.marks.append(time.perf_counter())
+
+
+def train(name: str, dtype: str, args: argparse.Namespace, samples: list[list[int]]) -> Run:
+    print(f"\n{name}", flush=True)
+    config = SFTConfig(
+        str(args.out),
+        max_steps=args.steps,
+        per_device_train_batch_size=args.batch_size,
+        max_length=args.length,
+        learning_rate=args.learning_rate,
+        bf16=dtype == "bfloat16",
+        use_cpu=not GPU,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+    )
+    trainer = SFTTrainer(
+        load_model(args, dtype),
+        args=config,
+        train_dataset=Dataset.from_dict({"input_ids": samples}),
+        processing_class=AutoTokenizer.from_pretrained(args.model),
+        peft_config=LoraConfig(r=16, target_modules="all-linear"),
+    )
+    trainer.add_callback(clock := Clock())
     if name == "liger":
         liger = get_kernel(args.kernel, version=1, trust_remote_code=True)
-        report = str(liger.apply(model))
+        liger.apply(trainer)  # the one line
+    trainer.train()
 
-    optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, fused=True)
-    warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=max(1, args.steps // 10))
-    losses, seconds = [], []
-    progress = tqdm(torch.tensor(batches, device=DEVICE), desc=f"{name:10}", unit="step")
-    for ids in progress:
-        start = time.perf_counter()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        warm_up.step()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - start)
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    # The first step pays for compiling the kernels.
-    return Run(losses, args.batch_size * args.length / statistics.median(seconds[1:]), peak_gib(), report)
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    first, *others = (end - start for start, end in itertools.pairwise(clock.marks))
+    return Run(losses, first, statistics.median(others), peak_gib())
 
 
 def mean_gap(a: Run, b: Run) -> float:
@@ -139,7 +164,11 @@ def print_table(runs: dict[str, Run]) -> None:
         "first loss": [f"{run.losses[0]:.4f}" for run in runs.values()],
         "last loss": [f"{run.losses[-1]:.4f}" for run in runs.values()],
         "mean gap to stock": [f"{mean_gap(run, runs['stock']):.5f}" for run in runs.values()],
-        "tokens a second": [f"{run.tokens_per_second:,.0f}" for run in runs.values()],
+        "seconds for the first step": [f"{run.first_step_seconds:.1f}" for run in runs.values()],
+        "ms for a later step": [f"{run.step_seconds * 1e3:,.0f}" for run in runs.values()],
+        "speed over stock's": [
+            f"{runs['stock'].step_seconds / run.step_seconds:.2f}" for run in runs.values()
+        ],
         f"peak {'GPU' if GPU else 'process'} memory, GiB": [f"{run.peak_gib:.2f}" for run in runs.values()],
     }
     for label, cells in lines.items():
@@ -160,7 +189,7 @@ def plot(runs: dict[str, Run], title: str, path: Path) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    batches = make_batches(args).tolist()
+    samples = make_samples(args)
     dtypes = {
         "stock": args.dtype,
         "liger": args.dtype,
@@ -170,13 +199,12 @@ def main() -> None:
     for name, dtype in dtypes.items():
         # A process for each run, so that no run inherits another's peak memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            runs[name] = process.submit(train, name, dtype, args, batches).result()
+            runs[name] = process.submit(train, name, dtype, args, samples).result()
 
     weights = "random weights" if args.from_config else "pretrained"
-    title = (
-        f"{Path(args.model).name} ({weights}), {args.dtype}, {torch.cuda.get_device_name() if GPU else 'CPU'}"
-    )
-    print(f"\n{title}\n{runs['liger'].report}\n")
+    card = torch.cuda.get_device_name() if GPU else "CPU"
+    title = f"{Path(args.model).name} ({weights}), LoRA, {args.dtype}, {card}"
+    print(f"\n{title}")
     print_table(runs)
     args.out.mkdir(parents=True, exist_ok=True)
     figures = {"title": title, "runs": {name: run._asdict() for name, run in runs.items()}}

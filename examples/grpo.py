@@ -19,7 +19,6 @@ parser.add_argument("--steps", type=int, default=10)
 args = parser.parse_args()
 
 liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-liger.apply_to_trl()
 
 
 def brevity(completions: list[Any], **_: Any) -> list[float]:
@@ -35,5 +34,5 @@ config = GRPOConfig(
     max_completion_length=24, bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
 )  # fmt: skip
 trainer = GRPOTrainer(args.model, brevity, args=config, train_dataset=Dataset.from_list(questions))
-liger.apply(trainer.model)
+liger.apply(trainer)
 trainer.train()

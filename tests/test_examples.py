@@ -40,9 +40,8 @@ def test_the_demo_follows_the_stock_curve(run, tmp_path):
     options = ("--steps", 8, "--length", 16, "--dtype", "float32", "--learning-rate", 3e-3, "--out", tmp_path)
     done = run("finetune.py", "--model", save_model(tmp_path / "model"), "--text", text, *options)
     assert done.returncode == 0, done.stderr
-    assert (
-        f"liger on {'Triton (cuda)' if torch.cuda.is_available() else 'plain PyTorch (cpu)'}" in done.stdout
-    )
+    backend = "Triton (cuda)" if torch.cuda.is_available() else "plain PyTorch (cpu)"
+    assert f"liger on {backend}: 2 planned layers, the fused head, no padding" in done.stderr
     runs = json.loads((tmp_path / "demo.json").read_text())["runs"]
     assert runs["liger"]["losses"] == pytest.approx(runs["stock"]["losses"], rel=1e-4)
     assert runs["liger"]["losses"][-1] < runs["liger"]["losses"][0]
@@ -85,7 +84,8 @@ def test_tensor_parallel_training_lowers_the_loss(run, tmp_path, monkeypatch):
 def test_post_training_takes_its_steps(script, run, tmp_path):
     done = run(script, "--model", save_model(tmp_path / "model"), "--steps", 2)
     assert done.returncode == 0, done.stderr
-    assert "liger" not in done.stderr
+    assert "2 planned layers, the fused head" in done.stderr
+    assert "Warning: liger" not in done.stderr
     norms = [float(norm) for norm in re.findall(r"'grad_norm': '?([^,']+)", done.stdout)]
     assert len(norms) == 2
     assert max(norms) > 0

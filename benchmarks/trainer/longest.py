@@ -80,7 +80,7 @@ def _work(row: Row, contender: str, channel: Channel) -> None:
 def run(options: Options) -> Iterator[Table]:
     row = options.sized(ROWS[ROW])
     print(f"\nThe longest sequence of {row.title} in {BUDGET_GIB} GiB", flush=True)
-    names = options.select({ROW: row}, lambda row: ("liger-kernel", "ours")).get(ROW, [])
+    names = options.select({ROW: row}, lambda row: ("liger-kernel", "ours", "ours-smallest")).get(ROW, [])
     jobs = [Job(ROW, name, partial(_work, row, name), BUDGET_GIB + 1) for name in names]
     found = {}
     for job, figures in processes.run(jobs, options.machine, options.limit):
