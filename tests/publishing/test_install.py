@@ -13,6 +13,7 @@ import pytest
 pytest.importorskip("hatchling")
 
 ROOT = Path(__file__).parents[2]
+SHOW_LOSSES = "for entry in trainer.state.log_history[:3]: print('\\nloss', entry['loss'])"
 
 
 def pip(*arguments, python=sys.executable):
@@ -70,11 +71,12 @@ def test_a_newcomer_trains_a_model(source, request, tmp_path):
     ours = ("TRITON_INTERPRET", "PYTHONPATH")
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     printed = subprocess.check_output(
-        [python, "-W", "error:liger", "-c", example],
+        [python, "-W", "error:liger", "-c", example + SHOW_LOSSES],
         env={**environment, "OMP_NUM_THREADS": "1"},
         cwd=tmp_path / "empty",
+        stderr=subprocess.STDOUT,
         text=True,
     )
-    assert re.match(r"liger on .*: \d+ swapped, 0 left", printed)
+    assert re.search(r"liger on .*: 2 planned layers, the fused head, no padding", printed)
     first, second, third = map(float, re.findall(r"^loss (\S+)", printed, re.MULTILINE))
     assert first > second > third
