@@ -113,9 +113,11 @@ def main() -> None:
             for table in TRAINER_SUITES[name](options):
                 figures[name] = table
                 write()
-        for name in (name for name in SUITES if name in args.suites):  # the rows go last: they profile
+        chosen = [name for name in SUITES if name in args.suites]  # the rows go last: they profile
+        liger = get_kernel("org/liger", version=1, trust_remote_code=True) if chosen else None
+        for name in chosen:
             torch.manual_seed(0)
-            figures[name] = SUITES[name](get_kernel("org/liger", version=1, trust_remote_code=True), later)
+            figures[name] = SUITES[name](liger, later)
             write()
         for profile in later:
             profile()

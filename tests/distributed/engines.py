@@ -296,9 +296,8 @@ def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
 def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path, monkeypatch):
     """accelerate shards only on several GPUs. On the CPU it takes DDP, whatever it is asked for."""
     device = fast_mesh.device_type
-    monkeypatch.setenv(
-        "ACCELERATE_BYPASS_DEVICE_MAP", "true"
-    )  # else it gives DDP the GPU of the rank's number
+    # Otherwise accelerate gives DDP the GPU with the rank's number.
+    monkeypatch.setenv("ACCELERATE_BYPASS_DEVICE_MAP", "true")
     rows = padded_batch("cpu", (9, 4, 7, 5) * 4)
     data = [{name: t[i] for name, t in rows.items()} for i in range(16)]
     options = {"fsdp": True, "fsdp_config": {"version": 2}} if engine == "fsdp2" else {}

@@ -14,7 +14,7 @@ from torch import nn
 from . import segment
 from .calls import Call, Ref
 from .checkpoint import Checkpoint
-from .projection import Projection
+from .projection import Projection, new_seed
 from .recompute import recomputed
 from .segment import Segment, segment_of
 from .stages import Add, Normalize, Project, Rotate, Split, Stage, Values
@@ -52,6 +52,10 @@ class Plan:
         """If the layer calls no one else's code, it is a pure function of tensors."""
         work = self.items[0].work
         return work if len(self.items) == 1 and isinstance(work, Segment) else None
+
+    def seeded(self, values: Values) -> Values:
+        """With a new seed, if an adapter has dropout."""
+        return values if self.seed is None else {**values, self.seed: new_seed(values[0].device)}
 
     def run(
         self,

@@ -56,18 +56,18 @@ def note(module: nn.Module, op: str, reason: str | None = None) -> None:
 
 
 def end_step() -> None:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and not _Steps.probing:
         _Steps.ended = True
 
 
 @contextlib.contextmanager
 def unnoted() -> Iterator[None]:
     """For a probe, whose calls are part of no step, and whose backward pass ends none."""
-    before, _Steps.probing = (_Steps.count, _Steps.ended, _Steps.probing), True
+    before, _Steps.probing = _Steps.probing, True
     try:
         yield
     finally:
-        _Steps.count, _Steps.ended, _Steps.probing = before
+        _Steps.probing = before
 
 
 def outcomes_of(module: nn.Module) -> dict[str, Outcome]:

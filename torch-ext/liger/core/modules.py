@@ -10,7 +10,6 @@ from torch import nn
 from .torch_private import (
     PLAIN_TENSORS,
     has_function_mode,
-    has_global_hooks,
     hooks_of,
     is_module_call_patched,
     untraced,
@@ -20,11 +19,6 @@ from .torch_private import (
 def has_hooks(module: nn.Module) -> bool:
     """Whether anything watches the module's calls. Such a call is never skipped."""
     return any(hooks_of(module))
-
-
-def can_skip(module: nn.Module) -> bool:
-    """Whether no hook would miss a call, be it one of the module's or one for all modules."""
-    return not (has_hooks(module) or has_global_hooks())
 
 
 def why_every_call_counts() -> str | None:

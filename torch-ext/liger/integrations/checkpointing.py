@@ -12,7 +12,6 @@ from ..blocks import segment
 from ..blocks.budget import Budget, Keep, Lease, bytes_of
 from ..blocks.checkpoint import Checkpoint, generators_of
 from ..blocks.plan import Plan
-from ..blocks.projection import new_seed
 from ..blocks.stages import Attend, Values
 from ..core import activity
 from ..core.graphs import Graphs
@@ -39,12 +38,7 @@ class Work(NamedTuple):
     graphs: Graphs | None = None
 
     def seeded(self) -> Work:
-        seed = self.plan.seed
-        return (
-            self
-            if seed is None
-            else self._replace(values={**self.values, seed: new_seed(self.values[0].device)})
-        )
+        return self._replace(values=self.plan.seeded(self.values))
 
     def run(self, keeper: Lease | Keep | None = None) -> Any:
         """Only a plan that is a single segment takes a `keeper`."""

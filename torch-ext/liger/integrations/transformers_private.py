@@ -86,10 +86,10 @@ def collecting_nothing() -> Iterator[None]:
             capturing._active_collector.reset(token)
 
 
-def only_output_hooks(module: Any) -> bool:
-    """Whether its hooks are all those that collect outputs."""
+def has_other_hooks(module: Any) -> bool:
+    """Than those that collect outputs."""
     forward_hooks, *others = hooks_of(module)
-    return not any(others) and all(
+    return any(others) or not all(
         is_defined_in(hook, _CAPTURING, "output_capturing_hook") for hook in forward_hooks.values()
     )
 
@@ -99,7 +99,7 @@ def only_idle_output_hooks(module: Any) -> bool:
 
     They stay for good once any output has been asked for, as a router's loss does in every step.
     """
-    return only_output_hooks(module) and all(
+    return not has_other_hooks(module) and all(
         hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs()
         for hook in hooks_of(module)[0].values()
     )

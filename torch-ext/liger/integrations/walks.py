@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.torch_private import children_of, dictionary_version, parameters_of
+from ..core.dictionaries import Versions
+from ..core.torch_private import children_of, parameters_of
 from . import swaps
 
 _WALK = "_liger_walk"
@@ -29,24 +30,20 @@ class _Walk:
         self.modules: list[nn.Module] = []
         self.parameters: list[tuple[str, nn.Parameter]] = []
         self.sets_only_flags = False  # whether each one's `train` is PyTorch's
-        self._tables: list[dict[str, Any]] = []
-        self._empty: list[dict[str, Any]] = []
-        self._versions: list[int] | None = None
+        self._versions = Versions(())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         return None
 
     def of(self, root: nn.Module) -> _Walk:
-        is_current = not any(self._empty) and self._versions == list(map(dictionary_version, self._tables))
-        if not is_current or self.modules[0] is not root:  # a replica has its original's attributes
+        # A replica has its original's attributes.
+        if not (self.modules and self.modules[0] is root and self._versions.hold()):
             self.modules, self.parameters = list(root.modules()), list(nn.Module.named_parameters(root))
             self.sets_only_flags = all(
                 type(m).train is nn.Module.train and (m is root or "train" not in vars(m))
                 for m in self.modules
             )
-            tables = [table for m in self.modules for table in (children_of(m), parameters_of(m))]
-            self._tables, self._empty = list(filter(None, tables)), [t for t in tables if not t]
-            self._versions = list(map(dictionary_version, self._tables))
+            self._versions = Versions(t for m in self.modules for t in (children_of(m), parameters_of(m)))
         return self
 
 

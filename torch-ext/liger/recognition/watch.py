@@ -14,7 +14,8 @@ from typing import Any
 
 from torch import nn
 
-from ..core.torch_private import children_of, dictionary_version, hooks_of, parameters_of
+from ..core.dictionaries import Versions
+from ..core.torch_private import children_of, hooks_of, parameters_of
 from .guards import ABSENT, Guard
 
 _MACHINERY = frozenset(vars(nn.Module()))
@@ -28,8 +29,8 @@ class Watch:
     def __init__(
         self, modules: Iterable[nn.Module], guards: Iterable[Guard], scopes: Iterable[dict[str, Any]]
     ) -> None:
-        tables, attributes, lists, tensors = list(scopes), [], [], []
-        hooks: list[dict[Any, Any]] = []
+        tables: list[dict[Any, Any]] = list(scopes)
+        attributes, lists, tensors = [], [], []
         for guard in guards:
             tables += guard.tables()
             attributes += guard.attributes()
@@ -52,15 +53,11 @@ class Watch:
             ]
             lists += [value for value in fields if isinstance(value, list)]
             tensors += own
-            hooks += hooks_of(module)
-        # Each object that a check touches is a cache miss, and asking for a version touches three.
-        self._empty = [table for table in hooks if not table]
-        tables += filter(None, hooks)
-        self._tables = list({id(table): table for table in tables}.values())
+            tables += hooks_of(module)
         unique = {(id(owner), name): owner for owner, name in attributes}
         self._owners, self._names = list(unique.values()), [name for _, name in unique]
         self._lists, self._tensors = lists, tensors
-        self._versions = list(map(dictionary_version, self._tables))
+        self._versions = Versions(tables)
         self._metadata = list(map(_METADATA, tensors))
         self._lengths = list(map(len, lists))
         self._objects = self._objects_now()
@@ -73,8 +70,7 @@ class Watch:
 
     def holds(self) -> bool:
         return (
-            not any(self._empty)
-            and list(map(dictionary_version, self._tables)) == self._versions
+            self._versions.hold()
             and list(map(len, self._lists)) == self._lengths
             and all(map(operator.is_, self._objects_now(), self._objects))
             and list(map(_METADATA, self._tensors)) == self._metadata

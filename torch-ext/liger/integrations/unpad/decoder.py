@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from ...blocks.checkpoint import generators_of
 from ...blocks.packing import has_padding_before_tokens
 from ...core import activity
-from ...core.modules import has_hooks
 from ...core.torch_private import (
     children_of,
     dynamo_callback,
@@ -27,7 +26,7 @@ from ...core.torch_private import (
     without_wrappers,
 )
 from .. import swaps
-from ..transformers_private import only_output_hooks
+from ..transformers_private import has_other_hooks
 from . import readers
 from .batch import KEYWORD, Batch, Switches
 from .rehearsal import Rehearsal
@@ -210,7 +209,7 @@ def _kind_of_call(decoder: nn.Module, given: dict[str, Any], real: Tensor) -> An
         torch.is_inference_mode_enabled(),
         has_padding_before_tokens(real),
         frozenset(name for name, value in given.items() if name.startswith("output_") and value is True),
-        tuple(has_hooks(module) and not only_output_hooks(module) for module in decoder.modules()),
+        tuple(map(has_other_hooks, decoder.modules())),
     )
 
 

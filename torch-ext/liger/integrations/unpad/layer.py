@@ -11,13 +11,12 @@ from torch import Tensor, nn
 
 from ...blocks.packing import Packing, has_padding_before_tokens
 from ...blocks.plan import Plan
-from ...blocks.projection import new_seed
 from ...blocks.stages import Values
 from ...core.graphs import Graphs
 from ...core.modules import has_hooks
 from ...core.torch_private import in_backward, saving_is_hooked
 from ...ops.attention import op as attention
-from ..transformers_private import is_stock_sdpa, only_idle_output_hooks, only_output_hooks
+from ..transformers_private import has_other_hooks, is_stock_sdpa, only_idle_output_hooks
 from . import probes, rehearsal, rewrite
 from .batch import Batch
 from .rewrite import PackedChild, PackedPlan
@@ -42,7 +41,7 @@ def _obstacle(batch: Batch, layer: nn.Module, packed: PackedPlan | str, leaves: 
             return "it computes with an argument that does not have one row for each token"
     for call in packed.children:
         child = call.function.get(layer, {})
-        if any(has_hooks(module) and not only_output_hooks(module) for module in child.modules()):
+        if any(map(has_other_hooks, child.modules())):
             return f"its {rewrite.name_of(call)} has a hook, which expects the padded batch"
         before = batch.real is not None and has_padding_before_tokens(batch.real)
         verdicts, kind = (
@@ -100,9 +99,7 @@ def _rehearse(
         x, plan = leaves[0], packed.plan
         with rehearsal.trial(x.device):
             given = _packed_values(batch, batch.packing(x, plan), packed, values, leaves)
-            if plan.seed is not None:
-                given[plan.seed] = new_seed(x.device)
-            plan.run(layer, given, autocast)
+            plan.run(layer, plan.seeded(given), autocast)
 
 
 def packed_call(

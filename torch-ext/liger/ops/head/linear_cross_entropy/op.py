@@ -85,9 +85,8 @@ def evaluate(
 ) -> Result:
     """`linear_cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
-    if scratch_bytes is None and not getattr(
-        weight, "requires_grad", True
-    ):  # no dW is rewritten by each chunk
+    # A frozen weight has no dW for each chunk to rewrite, so small chunks cost little.
+    if scratch_bytes is None and not getattr(weight, "requires_grad", True):
         scratch_bytes = arguments.DEFAULT_SCRATCH_BYTES // 2
     memory = Memory.of(scratch_bytes, accum_dtype)
     if sharding.is_dtensor(weight):
