@@ -85,7 +85,8 @@ def test_post_training_takes_its_steps(script, run, tmp_path):
     done = run(script, "--model", save_model(tmp_path / "model"), "--steps", 2)
     assert done.returncode == 0, done.stderr
     assert "2 planned layers, the fused head" in done.stderr
-    assert "Warning: liger" not in done.stderr
+    summary = r"liger on .*|  faster: .*|  liger.report.trainer. has the details"
+    assert "liger" not in re.sub(summary, "", done.stderr)
     norms = [float(norm) for norm in re.findall(r"'grad_norm': '?([^,']+)", done.stdout)]
     assert len(norms) == 2
     assert max(norms) > 0

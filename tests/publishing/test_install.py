@@ -78,5 +78,6 @@ def test_a_newcomer_trains_a_model(source, request, tmp_path):
         text=True,
     )
     assert re.search(r"liger on .*: 2 planned layers, the fused head, no padding", printed)
+    assert "  left (" not in printed
     first, second, third = map(float, re.findall(r"^loss (\S+)", printed, re.MULTILINE))
     assert first > second > third
