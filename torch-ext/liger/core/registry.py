@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, Optional, get_args, get_type_hints
 
@@ -50,7 +51,8 @@ def _schema(parameters: dict[str, Any], returned: Any) -> str:
         for name, kind in parameters.items()
         for field, inner in (get_type_hints(kind) if hasattr(kind, "_fields") else {"": kind}).items()
     ]
-    if returned is type(None):  # such an op works in place
+    if returned is type(None):  # such an op works in place: on its first argument, and on those named out_*
+        fields = [re.sub(r"^Tensor(?=\?? out_)", f"Tensor(b{i}!)", field) for i, field in enumerate(fields)]
         return f"({', '.join(fields).replace('Tensor', 'Tensor(a!)', 1)}) -> ()"
     kinds = get_type_hints(returned).values() if hasattr(returned, "_fields") else get_args(returned)
     return f"({', '.join(fields)}) -> ({', '.join(map(_type_name, kinds or [returned]))})"
