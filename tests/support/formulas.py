@@ -67,8 +67,13 @@ def finished(logits, logit_scale=1.0, softcap=None):
     return up(z if softcap is None else softcap * torch.tanh(z / softcap))
 
 
-def logits_of(x, weight, bias=None, logit_scale=1.0, softcap=None):
-    return finished(F.linear(x, weight, bias), logit_scale, softcap)
+def linear(x, weight, bias=None, low_rank=None):
+    y = F.linear(x, weight, bias)
+    return y if low_rank is None else y + F.linear(*low_rank)
+
+
+def logits_of(x, weight, bias=None, logit_scale=1.0, softcap=None, low_rank=None):
+    return finished(linear(x, weight, bias, low_rank), logit_scale, softcap)
 
 
 def cross_entropy(
@@ -93,9 +98,14 @@ def cross_entropy(
 
 
 def linear_cross_entropy(
-    x, weight, target, *, bias=None, scratch_bytes=None, accum_dtype=None, skip_ignored=None, **options
-):
-    return cross_entropy(F.linear(x, weight, bias), target, **options)
+    x, weight, target, *, bias=None, low_rank=None, scratch_bytes=None, accum_dtype=None, skip_ignored=None,
+    **options,
+):  # fmt: skip
+    return cross_entropy(linear(x, weight, bias, low_rank), target, **options)
+
+
+def adapted_cross_entropy(low_x, low_weight, **options):
+    return linear_cross_entropy(**options, low_rank=(low_x, low_weight))
 
 
 def kl_div(input, target, *, reduction="batchmean", log_target=False):
@@ -128,7 +138,7 @@ def jsd(log_student, log_teacher, *, labels=None, ignore_index=-100, beta=0.5, r
 def linear_jsd(
     x, weight, teacher_x, teacher_weight, *, temperature=1.0, bias=None, logit_scale=1.0, softcap=None,
     teacher_bias=None, teacher_logit_scale=1.0, teacher_softcap=None, scratch_bytes=None, accum_dtype=None,
-    **options,
+    skip_ignored=None, **options,
 ):  # fmt: skip
     student = logits_of(x, weight, bias, logit_scale, softcap)
     teacher = logits_of(teacher_x, teacher_weight, teacher_bias, teacher_logit_scale, teacher_softcap)
@@ -142,9 +152,9 @@ def linear_kl_div(*args, reverse=False, **options):
 
 def token_stats(
     x, weight, target, *, stats=TokenStats._fields, bias=None, temperature=1.0, logit_scale=1.0, softcap=None,
-    ignore_index=-100, scratch_bytes=None,
+    ignore_index=-100, scratch_bytes=None, skip_ignored=None, low_rank=None,
 ):  # fmt: skip
-    z = logits_of(x, weight, bias, logit_scale, softcap) / temperature
+    z = logits_of(x, weight, bias, logit_scale, softcap, low_rank) / temperature
     target = target.to(z.device).long()
     counted, logp = target != ignore_index, z.log_softmax(-1)
     found = {
@@ -157,6 +167,10 @@ def token_stats(
     return TokenStats(
         *(t.masked_fill(~counted, 0) if n in ("logp", *stats) else None for n, t in found.items())
     )
+
+
+def adapted_token_stats(low_x, low_weight, **options):
+    return token_stats(**options, low_rank=(low_x, low_weight))
 
 
 def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):

@@ -1,4 +1,4 @@
-"""The fusions that only `apply` reaches, as functions of tensors."""
+"""The fusions that only `apply` reaches, and the heads with a low-rank term, as functions of tensors."""
 
 import torch
 
@@ -50,3 +50,13 @@ def norm_rope(
         untraced(_norms_and_rotation, _ANY, eps, offset, casting_mode, interleaved, half_width), values, None
     )
     return values[9], values[10]
+
+
+def adapted_cross_entropy(low_x, low_weight, *, reduction="mean", scratch_bytes=None, **options):
+    return functional.linear_cross_entropy(
+        **options, reduction=reduction, scratch_bytes=scratch_bytes, low_rank=(low_x, low_weight)
+    )
+
+
+def adapted_token_stats(low_x, low_weight, **options):
+    return functional.token_stats(**options, low_rank=(low_x, low_weight))

@@ -73,6 +73,16 @@ def head_inputs(leading, width, vocabulary=None):
     return {**linear_inputs(leading, width, vocabulary), "target": labels_for(leading, vocabulary)}
 
 
+def with_low_rank(inputs, rank=16):
+    leading, vocabulary = inputs["x"].shape[:-1], len(inputs["weight"])
+    term = {"low_x": torch.randn(*leading, rank), "low_weight": torch.randn(vocabulary, rank) / rank**0.5}
+    return {**inputs, **term}
+
+
+def adapted_inputs(leading, width, vocabulary=None):
+    return with_low_rank(head_inputs(leading, width, vocabulary))
+
+
 def distillation_inputs(leading, width, vocabulary=None):
     vocabulary = vocabulary or default_vocabulary(width)
     student, teacher = (

@@ -230,7 +230,7 @@ def _is_aligned(x: Tensor) -> bool:
     return last == 1 and all(strides) and math.gcd(x.data_ptr(), x.itemsize * math.gcd(*strides)) % 16 == 0
 
 
-def _aligned(x: Tensor) -> Tensor:
+def aligned(x: Tensor) -> Tensor:
     if _is_aligned(x):
         return x
     return x.new_empty((*x.shape[:-1], cdiv(x.shape[-1], 8) * 8))[..., : x.shape[-1]].copy_(x)
@@ -251,16 +251,16 @@ def _run(
     kernel: Any, tiles: int, operands: tuple[Any, ...], out: Tensor, tensors: tuple[Any, ...], *values: Any
 ) -> None:
     """`operands` are two tensors, each with its block. The matrices of `out` have no gaps between them."""
-    t, target, card = _tiling(operands[0][0]), _aligned(out), hardware(out.device)
+    t, target, card = _tiling(operands[0][0]), aligned(out), hardware(out.device)
     blocks = (*operands, (target, [1, TILE, min(t.n, t.stored_bytes // out.itemsize)]))
     layouts: list[Any]
     if card.tma:
-        descriptors = tuple(TensorDescriptor.from_tensor(_aligned(x), block) for x, block in blocks)
+        descriptors = tuple(TensorDescriptor.from_tensor(aligned(x), block) for x, block in blocks)
         n_rows, layouts = None, [None] * 3
     else:
-        aligned = [_aligned(x) for x, _ in blocks]
-        descriptors, tensors, n_rows = (), (*aligned, *tensors), len(aligned[0])
-        layouts = [_layout(x, block, x is not target) for x, (_, block) in zip(aligned, blocks)]
+        pointers = [aligned(x) for x, _ in blocks]
+        descriptors, tensors, n_rows = (), (*pointers, *tensors), len(pointers[0])
+        layouts = [_layout(x, block, x is not target) for x, (_, block) in zip(pointers, blocks)]
     launch_often(
         kernel, (min(tiles, card.processors * t.programs_per_processor),),
         tensors, *values, TILE, t.n, t.k, 2 if out.shape[2] <= 2048 else 16, n_rows, *layouts,

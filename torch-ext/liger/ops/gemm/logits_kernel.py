@@ -15,9 +15,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...core.kernels.elementary import exp
 from ...core.kernels.launch import cdiv, hardware, launch_often
+from ...core.tensors import Maybe
 from ..logits.kernel import capped, times_exp
 from ..logits.reference import LogitTransform
-from .kernel import halves, place
+from .kernel import aligned, halves, place
 
 
 class _Tiling(NamedTuple):
@@ -106,6 +107,8 @@ def _store_exponentials(
 def _exponentials(
     x: tl.tensor,
     w: tl.tensor,
+    low_x: tl.tensor,
+    low_w: tl.tensor,
     out: tl.tensor,
     labels: tl.tensor,
     slopes: tl.tensor,
@@ -121,12 +124,17 @@ def _exponentials(
     softcap: tl.tensor,
     VOCABULARY: tl.constexpr,
     HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
     M: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """A persistent GEMM over the first `used` rows. x stays in L2, and w streams once."""
+    """A persistent GEMM over the first `used` rows. x stays in L2, and w streams once.
+
+    A low-rank term lengthens the sum over k, so that its loads are pipelined with the others.
+    """
+    long: tl.constexpr = (HIDDEN + K - 1) // K * K
     col_tiles: tl.constexpr = (VOCABULARY + N - 1) // N
     row_tiles = tl.cdiv(n_rows if used is None else tl.load(used), M)
     for tile in tl.range(tl.program_id(0), row_tiles * col_tiles, tl.num_programs(0), flatten=True):
@@ -134,8 +142,12 @@ def _exponentials(
         first_row, first_col = row_tile * M, col_tile * N
 
         raw = tl.zeros((M, N), tl.float32)
-        for k in range(0, HIDDEN, K):
-            raw = tl.dot(x.load([first_row, k]), w.load([first_col, k]).T, raw)
+        for step in range(0, long + RANK, K):
+            a, b, k = x, w, step
+            if RANK > 0:
+                if step >= long:
+                    a, b, k = low_x, low_w, step - long
+            raw = tl.dot(a.load([first_row, k]), b.load([first_col, k]).T, raw)
 
         rows = first_row + tl.arange(0, M)
         inside = rows < n_rows
@@ -175,17 +187,22 @@ def column_tiles(weight: Tensor, transform: LogitTransform) -> int:
     return cdiv(weight.shape[0], _tiling(weight.shape[1], transform).n)
 
 
-def prepared(x: Tensor, weight: Tensor, transform: LogitTransform, out: Tensor | None) -> Any:
+def prepared(
+    x: Tensor, weight: Tensor, low_x: Maybe, low_weight: Maybe, transform: LogitTransform, out: Maybe
+) -> Any:
     """A function that launches the GEMM, given its arguments from `labels` to `used`."""
     t, (n_rows, hidden), vocabulary = _tiling(x.shape[1], transform), x.shape, weight.shape[0]
     descriptors = (
         TensorDescriptor.from_tensor(x, [t.m, t.k]),
         TensorDescriptor.from_tensor(weight, [t.n, t.k]),
+        None if low_x is None else TensorDescriptor.from_tensor(low_x, [t.m, t.k]),
+        None if low_weight is None else TensorDescriptor.from_tensor(aligned(low_weight), [t.n, t.k]),
         None if out is None else TensorDescriptor.from_tensor(out, [t.m, t.n // 2]),
     )
+    rank = 0 if low_x is None else cdiv(low_x.shape[1], t.k) * t.k  # TMA reads zeros past a row's end
     most = hardware(x.device).processors * t.programs_per_processor
     return lambda *tensors: launch_often(
         _exponentials, (min(most, cdiv(n_rows, t.m) * cdiv(vocabulary, t.n)),),
-        (*tensors, transform.bias), n_rows, *transform[1:], vocabulary, hidden, t.m, t.n, t.k, t.group,
+        (*tensors, transform.bias), n_rows, *transform[1:], vocabulary, hidden, rank, t.m, t.n, t.k, t.group,
         descriptors=descriptors, num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip

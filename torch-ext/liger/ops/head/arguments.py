@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...core import checks
 from ...core.autograd import autocast_dtype, needs_grad
+from ...core.tensors import Maybe
 from ..loss import LossPlan, can_be_early
 
 #: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
 DEFAULT_SCRATCH_BYTES = 640 << 20
 
 Operands = tuple[Tensor, Tensor, Any]  # x, weight, and a bias or None
+
+
+class Linear(NamedTuple):
+    """The logits are x @ weight.T + low_x @ low_weight.T + bias. The gradients come in the same order."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Maybe = None
+    low_x: Maybe = None
+    low_weight: Maybe = None
+
+
+#: Whether each operand of `Linear` has a row for each token. The others' gradients are sums over the tokens.
+PER_TOKEN = (True, False, False, True, False)
+
+
+def needs_sums(needs: Sequence[bool]) -> bool:
+    return any(need and not per_token for need, per_token in zip(needs, PER_TOKEN))
 
 
 def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> Operands:
@@ -41,6 +62,31 @@ def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = 
     if bias is not None:
         checks.same_dtype(f"{side}bias", bias, f"{side}x", x)
     return x, weight, bias
+
+
+def _low_rank_operands(low_rank: Any, x: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    if not isinstance(low_rank, (tuple, list)) or len(low_rank) != 2:
+        raise TypeError(f"low_rank is a {type(low_rank).__name__}, expected a pair of tensors (S, B)")
+    names, dtype = ("low_rank[0]", "low_rank[1]"), autocast_dtype(x)
+    for name, tensor in zip(names, low_rank):
+        checks.floating(name, tensor, ("x", x))
+        if dtype is None:
+            checks.same_dtype(name, tensor, "x", x)
+    low_x, low_weight = low_rank
+    if low_weight.dim() != 2 or low_weight.shape[0] != vocabulary or low_weight.shape[1] == 0:
+        raise ValueError(f"{names[1]} has shape {tuple(low_weight.shape)}, expected ({vocabulary}, rank)")
+    rank = low_weight.shape[1]
+    checks.shape(names[0], low_x, (*x.shape[:-1], rank), f"the tokens of x, and the columns of {names[1]}")
+    low_x, low_weight = flat(low_x).to(x.dtype), low_weight.to(x.dtype)
+    padding = (0, -rank % 8)  # GEMMs are several times slower on rows that are not on 16-byte bounds
+    return (F.pad(low_x, padding), F.pad(low_weight, padding)) if rank % 8 else (low_x, low_weight)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: Any = None) -> Linear:
+    """`linear_operands` and the low-rank term, with the tokens in one dimension."""
+    x, weight, bias = linear_operands(x, weight, bias)
+    low = () if low_rank is None else _low_rank_operands(low_rank, x, weight.shape[0])
+    return Linear(flat(x), weight, bias, *low)
 
 
 def cast_to(x: Any, *parameters: Any) -> list[Any]:
@@ -78,9 +124,15 @@ class Scaling(NamedTuple):
         return Scaling(checks.number(f"{side}logit_scale", self.logit_scale) / temperature, softcap)
 
 
-def plan(name: str, op: Any, settings: tuple[Any, ...], operands: Operands, reduction: str) -> LossPlan:
-    """Gradients formed in forward can be scaled afterwards: all by a scalar, or dX alone by row."""
+def skipping(skip_ignored: Any) -> bool | None:
+    checks.one_of("skip_ignored", skip_ignored, (None, True, False))
+    return None if skip_ignored is None else bool(skip_ignored)
+
+
+def plan(
+    name: str, op: Any, settings: tuple[Any, ...], operands: Sequence[Maybe], reduction: str
+) -> LossPlan:
+    """Gradients formed in forward can be scaled afterwards: all by a scalar, or dX and dS by row."""
     needs, reduced = tuple(needs_grad(t) for t in operands), reduction != "none"
-    return LossPlan(
-        name, op, settings, needs, reduced, can_be_early(operands) and (reduced or not any(needs[1:]))
-    )
+    early = can_be_early(operands) and (reduced or not needs_sums(needs))
+    return LossPlan(name, op, settings, needs, reduced, early)

@@ -1,8 +1,8 @@
-"""The chunk driver: the pass over tokens, and the two GEMMs that turn dlogits into dX and dW."""
+"""The chunk driver: the pass over tokens, which gives each chunk to a loss and collects the gradients."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -10,21 +10,20 @@ from torch import Tensor
 
 from ...core.autograd import gradient_like
 from ...core.dispatch import backend, runs_kernels
-from ...core.gemm import has_wide_products, multiply
 from ...core.tensors import Maybe, wide_dtype
 from ..cross_entropy.reference import Options
-from ..gemm.dispatch import ragged_backend
 from ..gemm.reference import Groups
-from .arguments import Operands
+from .arguments import Linear
+from .products import Chunk, LogitGradient
 
 # Every addition to a 16-bit dW rounds it again. Up to this many, the error stays near eager's.
 _MOST_ROUNDED_ADDITIONS = 8
 
-#: A loss's work on one chunk: `step(rows, x[rows], scratch)`. If gradients are wanted, it leaves
+#: A loss's work on one chunk: `step(chunk, scratch)`. If gradients are wanted, it leaves
 #: dlogits in `scratch`; it may leave out a factor for each row, and return those factors.
-Step = Callable[[slice, Tensor, Tensor], Optional[Tensor]]
+Step = Callable[[Chunk, Tensor], Optional[Tensor]]
 
-Gradients = tuple[Maybe, Maybe, Maybe]  # of the operands
+Gradients = tuple[Maybe, Maybe, Maybe, Maybe, Maybe]  # of the operands of `Linear`
 
 
 def rows_of(tokens: Any, rows: slice) -> Any:
@@ -32,15 +31,19 @@ def rows_of(tokens: Any, rows: slice) -> Any:
     return type(tokens)(*(None if t is None else t[rows] for t in tokens))
 
 
-def gradients_like(operands: Operands, needs: list[bool]) -> Gradients:
-    dx, dweight, dbias = map(gradient_like, operands, needs)
-    return dx, dweight, dbias
+def gradients_like(operands: Sequence[Maybe], needs: Sequence[bool]) -> Any:
+    return tuple(map(gradient_like, operands, needs))
 
 
 def epilogue_for(weight: Tensor, o: Options) -> Any:
     """The kernels whose GEMM does the loss's work in its epilogue, or None if they do not serve this head."""
     kernels = backend("head.linear_cross_entropy", weight) if runs_kernels(weight) else None
     return kernels if kernels is not None and kernels.supports(weight, o) else None
+
+
+def skips(skip_ignored: bool | None, weight: Tensor) -> bool:
+    """By default, where the ragged GEMMs are within a few percent of the library's: on Hopper in bf16."""
+    return epilogue_for(weight, Options()) is not None if skip_ignored is None else skip_ignored
 
 
 def _padded(vocabulary: int) -> int:
@@ -75,104 +78,111 @@ def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scr
     return wider if 0 < rest <= size // 4 and wider <= fitting else size
 
 
-class Skipping(NamedTuple):
-    """The tokens that count come first, and only the device knows how many each chunk has."""
+class Schedule(NamedTuple):
+    """The order in which the tokens are taken, `size` at a time. A step sees the tokens in that order.
 
-    order: Tensor  # the token in each place
-    used: Tensor  # for each chunk
+    To skip the ignored tokens, those that count come first, and only the device knows how many a chunk has.
+    """
+
     size: int
+    counted: Tensor  # in that order
+    order: Any = None  # the token in each place, if any are skipped
+    used: Any = None  # for each chunk
 
     @staticmethod
-    def of(counted: Tensor, size: int) -> Skipping:
+    def of(counted: Tensor, size: int, skip: bool) -> Schedule:
+        if not skip:
+            return Schedule(size, counted)
         starts = torch.arange(0, len(counted), size, device=counted.device)
-        used = (counted.sum() - starts).clamp(0, size).int()
-        return Skipping(torch.argsort(~counted, stable=True), used, size)
+        order = torch.argsort(~counted, stable=True)
+        return Schedule(size, counted[order], order, (counted.sum() - starts).clamp(0, size).int())
 
-    def groups(self, rows: slice) -> Groups:
-        return Groups(self.used[rows.start // self.size, None])
+    def groups(self, rows: slice) -> Groups | None:
+        return None if self.order is None else Groups(self.used[rows.start // self.size, None])
 
-    def restored(self, values: Tensor | None) -> Tensor | None:
-        return None if values is None else torch.empty_like(values).index_copy_(0, self.order, values)
+    def arranged(self, values: Any, rows: slice = slice(None)) -> Any:
+        """Per-token `values`, or None, in this order."""
+        if values is None:
+            return None
+        return values[rows] if self.order is None else values.index_select(0, self.order[rows])
+
+    def restored(self, values: Any) -> Any:
+        """The inverse of `arranged`."""
+        if values is None or self.order is None:
+            return values
+        return values.new_empty(values.shape).index_copy_(0, self.order, values)
+
+    def gather(self, values: Tensor, rows: slice, buffer: Tensor) -> Tensor:
+        """A chunk's rows in `buffer`. An ignored token becomes zeros, so a NaN in it reaches nothing."""
+        out = buffer[: rows.stop - rows.start]
+        own = values[rows] if self.order is None else torch.index_select(values, 0, self.order[rows], out=out)
+        backend("scale", values).scale_rows(own, self.counted[rows], out)
+        return out
 
 
-def project(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    """out = x @ weight.T, which is not rounded to the operands' dtype if `out` is wider."""
-    if out.dtype == x.dtype or has_wide_products(x):
-        return multiply(x, weight.T, out)
-    x = x.to(out.dtype)
-    for rows, columns in zip(weight.split(4096), out.split(4096, 1)):
-        torch.mm(x, rows.to(out.dtype).T, out=columns)
-    return out
+def _totals(grads: Gradients, in_fp32: bool, add: bool) -> list[Any]:
+    """Where dW, the bias's gradient and dB are summed. The last two are small, and always in fp32."""
 
+    def total(gradient: Maybe, wide: bool) -> Maybe:
+        if gradient is None or not wide or gradient.dtype == wide_dtype(gradient.dtype):
+            return gradient
+        return gradient.float() if add else torch.empty_like(gradient, dtype=torch.float32)
 
-def _used_dx(dlogits: Tensor, weight: Tensor, factors: Any, groups: Groups) -> Tensor:
-    ragged, shape = ragged_backend(weight), (len(dlogits), weight.shape[1])
-    parts = weight.new_empty((ragged.splits(dlogits, shape[1]), *shape), dtype=wide_dtype(weight.dtype))
-    ragged.multiply(dlogits, weight[None], groups, parts)
-    dx = weight.new_empty(shape)
-    backend("scale", weight).scale_rows(parts[0] if len(parts) == 1 else parts.sum(0), factors, dx)
-    return dx
+    return [total(grads[1], in_fp32), total(grads[2], True), total(grads[4], True)]
 
 
 def run(
-    operands: Operands,
-    needs: list[bool],
-    counted: Tensor,
+    head: Linear,
+    needs: Sequence[bool],
+    schedule: Schedule,
     step: Step,
     scratch: Tensor,
     accumulate_wide: bool,
-    skipping: Skipping | None = None,
+    onto: Gradients | None = None,
 ) -> Gradients:
-    """Run `step` over x, (tokens, hidden), in chunks of the rows of `scratch`. Returns the needed gradients.
+    """Run `step` on each chunk of the tokens, and return the needed gradients.
 
-    A token that is not `counted` is passed on as zeros, so a NaN in it reaches nothing. With `skipping`,
-    `counted` and the steps have the tokens in its order, and a step need not write the unused tiles.
+    Given gradients `onto`, it adds its sums over the tokens to those. A step need not write the rows of
+    `scratch` in the tiles that `schedule` skips.
     """
-    x, weight, _ = operands
-    dx, dweight, dbias = grads = gradients_like(operands, needs)
+    x, weight, _, low_x, low_weight = head
+    dx, dweight, dbias, dlow_x, dlow_weight = grads = onto or gradients_like(head, needs)
+    sums = dweight, dbias, dlow_weight
     if len(x) == 0:
-        return dx, *(None if gradient is None else gradient.zero_() for gradient in grads[1:])  # type: ignore[return-value]
-    size = len(scratch)
-    starts = range(0, len(x), size)
-    wide = wide_dtype(x.dtype)
-    scale_rows = backend("scale", x).scale_rows
-
-    hidden = x.new_empty((size, x.shape[1]))
+        for gradient in sums:
+            if gradient is not None and onto is None:
+                gradient.zero_()
+        return grads
+    starts = range(0, len(x), schedule.size)
     many = len(starts) > (1 if accumulate_wide else _MOST_ROUNDED_ADDITIONS)
-    dw = dweight if dweight is None or not many or x.dtype == wide else torch.empty_like(dweight, dtype=wide)
-    db = None if dbias is None else x.new_empty((len(weight), 1), dtype=wide)
-    if db is not None and skipping is not None:
-        scratch.zero_()  # its product reads every row
+    dw, db, dlow = totals = _totals(grads, many, add=onto is not None)
+    buffers: list[Any] = [None if t is None else t.new_empty((schedule.size, t.shape[1])) for t in (x, low_x)]
 
     for start in starts:
-        rows = slice(start, min(start + size, len(x)))
-        chunk, dlogits = hidden[: rows.stop - start], scratch[: rows.stop - start]
-        own = x[rows] if skipping is None else torch.index_select(x, 0, skipping.order[rows], out=chunk)
-        scale_rows(own, counted[rows], chunk)
+        rows, add = slice(start, min(start + schedule.size, len(x))), start > 0 or onto is not None
+        own_low = None if low_x is None else schedule.gather(low_x, rows, buffers[1])
+        groups = schedule.groups(rows)
+        chunk = Chunk(rows, groups, schedule.gather(x, rows, buffers[0]), weight, own_low, low_weight)
+        values = scratch[: rows.stop - start]
         with torch.autocast(x.device.type, enabled=False):
-            factors = step(rows, chunk, dlogits)
-            if skipping is not None and factors is None:
-                factors = counted[rows]
-            if dx is not None and skipping is not None:
-                dx.index_copy_(
-                    0, skipping.order[rows], _used_dx(dlogits, weight, factors, skipping.groups(rows))
-                )
-            elif dx is not None and factors is None:
-                multiply(dlogits, weight, dx[rows])
-            elif dx is not None:
-                scale_rows(multiply(dlogits, weight, torch.empty_like(chunk, dtype=wide)), factors, dx[rows])
+            factors = step(chunk, values)
+            if groups is not None and factors is None:
+                factors = schedule.counted[rows]
+            dlogits = LogitGradient(values, factors, groups)
+            for gradient, operand in ((dx, weight), (dlow_x, chunk.low_weight)):
+                if gradient is not None:
+                    out = gradient[rows] if groups is None else torch.empty_like(gradient[rows])
+                    dlogits.per_token(operand, out)
+                    if groups is not None:
+                        gradient.index_copy_(0, schedule.order[rows], out)
             if dw is not None:
-                if factors is not None:
-                    scale_rows(chunk, factors, chunk)
-                if skipping is None:
-                    multiply(dlogits.T, chunk, dw, add=start > 0)
-                else:
-                    ragged_backend(x).outer(dlogits, chunk, skipping.groups(rows), dw[None], start > 0)
+                dlogits.summed(chunk.x, dw, add)
             if db is not None:
-                column = x.new_ones(len(chunk)) if factors is None else factors.to(x.dtype)
-                multiply(dlogits.T, column[:, None], db, add=start > 0)
+                dlogits.summed(x.new_ones((len(values), 1)), db[:, None], add)
+            if dlow is not None:
+                dlogits.summed(chunk.low_x, dlow, add)
 
-    for gradient, total in ((dweight, dw), (dbias, db)):
-        if gradient is not None and total is not None and total is not gradient:
-            gradient.copy_(total.view_as(gradient))
+    for gradient, total in zip(sums, totals):
+        if gradient is not None and total is not gradient:
+            gradient.copy_(total)
     return grads

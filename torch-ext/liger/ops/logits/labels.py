@@ -24,7 +24,9 @@ def flat_labels(name: str, labels: Any, x_name: str, x: Tensor) -> Tensor:
     return to_device_of(x, labels).long().reshape(-1)
 
 
-def classify_labels(target: Tensor, vocabulary: int, ignore_index: int) -> tuple[Tensor, Tensor, Tensor]:
+def classify_labels(
+    target: Tensor, vocabulary: int, ignore_index: int, name: str = "target"
+) -> tuple[Tensor, Tensor, Tensor]:
     """A class to read for each token, whether the token counts, and whether its label is stray.
 
     To raise on an accelerator, the host would have to wait. There the caller gives a stray label NaN.
@@ -33,7 +35,7 @@ def classify_labels(target: Tensor, vocabulary: int, ignore_index: int) -> tuple
     stray = counted & ~inside
     if target.is_cpu and stray.any():
         raise ValueError(
-            f"target holds {target[stray][0].item()}, expected a class from 0 to {vocabulary - 1} "
+            f"{name} holds {target[stray][0].item()}, expected a class from 0 to {vocabulary - 1} "
             f"or ignore_index={ignore_index}"
         )
     return torch.where(inside, target, 0), counted, stray
@@ -44,6 +46,14 @@ def classes_per_token(name: str, ids: Any, x: Tensor) -> Tensor:
     checks.integral(name, ids)
     checks.shape(name, ids, (*x.shape[:-1], *ids.shape[-1:]), "some classes for each token")
     return to_device_of(x, ids).long()
+
+
+def flat_ids(ids: Any, x: Tensor) -> Tensor:
+    """`classes_per_token` as (tokens, k), where k is at least 1."""
+    ids = classes_per_token("ids", ids, x)
+    if ids.dim() != x.dim() or ids.shape[-1] == 0:
+        raise ValueError(f"ids has shape {tuple(ids.shape)}, expected (..., k) with at least one class")
+    return ids.reshape(-1, ids.shape[-1])
 
 
 def row_factors(counted: Tensor, width: int, reduction: str, dtype: torch.dtype) -> Tensor:

@@ -38,6 +38,23 @@ def transformed(raw: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor 
     return z.mul_(transform.softcap), slope
 
 
+def picked(raw: Tensor, transform: LogitTransform, ids: Tensor) -> tuple[Tensor, Tensor | float]:
+    """`transformed` at the classes `ids`, (tokens, k)."""
+    raw = raw.gather(1, ids).to(wide_dtype(raw.dtype))
+    return transformed(
+        raw if transform.bias is None else raw + transform.bias[ids], transform._replace(bias=None)
+    )
+
+
+def summed_by_slot(slots: Tensor, values: Tensor) -> Tensor:
+    """out[row, slot] = the sum of the row's `values` that name this slot.
+
+    A GPU adds them in any order. In float64 that order does not show once the sum is rounded.
+    """
+    wide = values.double() if values.is_cuda else values
+    return torch.zeros_like(wide).scatter_add_(1, slots, wide).to(values.dtype)
+
+
 def balanced(values: Tensor, probabilities: Tensor) -> Tensor:
     """`values`, whose rows sum to 0, with a dominant class's entry taken as minus the sum of the others.
 

@@ -11,6 +11,7 @@ which otherwise exits at once, does the chunk again. The host never waits for th
 from __future__ import annotations
 
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -18,22 +19,35 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core.kernels.elementary import exp
-from ....core.kernels.launch import hardware, launch_often, power_of_two
+from ....core.kernels.launch import as_rows, hardware, launch_often, power_of_two
 from ...cross_entropy.kernel import finish_row
 from ...cross_entropy.reference import Options, Tokens
 from ...gemm import logits_kernel as head_gemm
 from ...logits.kernel import capped, times_exp
 from ...logits.reference import LogitTransform
+from ..products import Chunk
 from ..token_stats.reference import Moments
 
 # e⁵⁰ is 2⁷², which leaves the row's factor, 1 / (sum * tokens), far above 2⁻¹²⁶.
 _HEADROOM = 50.0
 
 
+@triton.jit
+def _dot(a: tl.tensor, b: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    products = tl.zeros((BLOCK,), tl.float32)
+    for start in range(0, WIDTH, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        values = tl.load(a + cols, cols < WIDTH, other=0.0).to(tl.float32)
+        products += values * tl.load(b + cols, cols < WIDTH, other=0.0).to(tl.float32)
+    return tl.sum(products)
+
+
 @triton.jit(do_not_specialize_on_alignment=["labels", "used"])
 def _label_logits(
     x: tl.tensor,
     w: tl.tensor,
+    low_x: tl.tensor,
+    low_w: tl.tensor,
     bias: tl.tensor,
     labels: tl.tensor,
     picked: tl.tensor,
@@ -41,21 +55,20 @@ def _label_logits(
     used: tl.tensor,
     launches: tl.tensor,
     w_stride: tl.tensor,
+    low_w_stride: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     HIDDEN: tl.constexpr,
+    RANK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """picked = x · w[label] + bias[label], and the first shifts. Gives each launch of the GEMM its rows."""
+    """picked = the label's raw logit, and the first shifts. Gives each launch of the GEMM its rows."""
     token = tl.program_id(0).to(tl.int64)
     label = tl.load(labels + token)
     column = tl.maximum(label, 0)
-    products = tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, HIDDEN, BLOCK):
-        cols = start + tl.arange(0, BLOCK)
-        xs = tl.load(x + token * HIDDEN + cols, cols < HIDDEN, other=0.0).to(tl.float32)
-        products += xs * tl.load(w + column * w_stride + cols, cols < HIDDEN, other=0.0).to(tl.float32)
-    raw = tl.sum(products)
+    raw = _dot(x + token * HIDDEN, w + column * w_stride, HIDDEN, BLOCK)
+    if low_x is not None:
+        raw += _dot(low_x + token * RANK, low_w + column * low_w_stride, RANK, 128)
     if bias is not None:
         raw += tl.load(bias + column).to(tl.float32)
     tl.store(picked + token, raw)
@@ -161,27 +174,26 @@ def supports(weight: Tensor, o: Options) -> bool:
     )
 
 
-def from_slopes(
-    x: Tensor, weight: Tensor, transform: LogitTransform, labels: Tensor, slopes: Tensor, out: Tensor
-) -> None:
+def _gemm(chunk: Chunk, transform: LogitTransform, out: Tensor | None) -> Any:
+    return head_gemm.prepared(chunk.x, chunk.weight, chunk.low_x, chunk.low_weight, transform, out)
+
+
+def from_slopes(chunk: Chunk, transform: LogitTransform, labels: Tensor, slopes: Tensor, out: Tensor) -> None:
     """Fill `out` with the gradient. `slopes` holds each token's four, and then its tilt."""
-    head_gemm.prepared(x, weight, transform, out)(labels, slopes, *[None] * 6)
+    _gemm(chunk, transform, out)(labels, slopes, *[None] * 5, chunk.used)
 
 
 def from_hidden(
-    x: Tensor,
-    weight: Tensor,
+    chunk: Chunk,
     transform: LogitTransform,
     tokens: Tokens,
     o: Options,
     out: Tensor | None,
     moments: Moments | None = None,
-    used: Tensor | None = None,
 ) -> Tensor:
-    """Fill `tokens.terms` and `moments`. Return `factors`: factors[:, None] * out is the gradient.
-
-    All tokens after the first `used` are ignored ones, and the GEMM leaves out their tiles.
-    """
+    """Fill `tokens.terms` and `moments`. Return `factors`: factors[:, None] * out is the gradient."""
+    x, weight, low_x = chunk.x, chunk.weight, chunk.low_x
+    low_weight, low_stride = (None, 0) if low_x is None else as_rows(chunk.low_weight)
     bias, scale, softcap = transform
     n_rows, hidden = x.shape
     tiles = head_gemm.column_tiles(weight, transform)
@@ -192,20 +204,14 @@ def from_hidden(
     summed = torch.empty_like(sums) if moments and moments.mean else None
     launches = x.new_empty(2, dtype=torch.int32)
     exponentials = partial(
-        head_gemm.prepared(x, weight, transform, out),
-        tokens.labels,
-        None,
-        shifts,
-        sums,
-        peaks,
-        tilted,
-        summed,
+        _gemm(chunk, transform, out), tokens.labels, None, shifts, sums, peaks, tilted, summed
     )
 
     launch_often(
         _label_logits, (n_rows,),
-        (x, weight, bias, tokens.labels, picked, shifts, used, launches), weight.stride(0),
-        scale, softcap, hidden, min(power_of_two(hidden), 2048),
+        (x, weight, low_x, low_weight, bias, tokens.labels, picked, shifts, chunk.used, launches),
+        weight.stride(0), low_stride, scale, softcap,
+        hidden, 0 if low_x is None else low_x.shape[1], min(power_of_two(hidden), 2048),
     )  # fmt: skip
     exponentials(launches)
     launch_often(_raise_shifts, (n_rows,), (peaks, shifts, launches), _HEADROOM, *row, num_warps=1)

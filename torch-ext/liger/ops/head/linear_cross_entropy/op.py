@@ -7,30 +7,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....core import checks, sharding
+from ....core import sharding
 from ....core.dispatch import backend
 from ....core.registry import op
 from ....core.tensors import Maybe
 from ...cross_entropy import terms
 from ...cross_entropy.terms import CrossEntropySettings, Result
-from ...gemm.dispatch import ragged_backend
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import Memory
+from ..arguments import Linear, Memory
+from ..products import Chunk
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, *rest: Any) -> Any:
-    _, _, needs, _, _, s = rest
-    return *terms.collected_like(target, x.dtype, s), *chunks.gradients_like((x, weight, bias), needs)
+def _fake(x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, *rest: Any) -> Any:
+    target, _, _, needs, _, _, s = rest
+    grads = chunks.gradients_like((x, weight, bias, low_x, low_weight), needs)
+    return *terms.collected_like(target, x.dtype, s), *grads
 
 
 @op("linear_cross_entropy", _fake)
 def _op(
-    x: Tensor, weight: Tensor, bias: Maybe, target: Tensor, class_weight: Maybe, token_weight: Maybe,
+    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe,
+    target: Tensor, class_weight: Maybe, token_weight: Maybe,
     needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
-) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    """What `terms.collect` gives, and the three gradients."""
+) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    """What `terms.collect` gives, and the five gradients."""
     part = s.part()
     widest = weight if part is None else weight[:1].expand(part.most, -1)  # all ranks cut the same chunks
     working = backend("cross_entropy", weight).WORKING_BYTES
@@ -38,36 +40,24 @@ def _op(
     transform, o = LogitTransform.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
     fused = chunks.epilogue_for(weight, o) if part is None and not s.predict else None
     skips = fused is not None if skip_ignored is None else skip_ignored
-    skipping = chunks.Skipping.of(target != s.ignore_index, size) if skips else None
-    if skipping is not None:
-        target, token_weight = (None if t is None else t[skipping.order] for t in (target, token_weight))  # type: ignore[assignment]
-    tokens = terms.prepare_tokens(target, class_weight, len(weight), x.dtype, s)
-    weighted = (
-        tokens if token_weight is None else tokens._replace(weights=tokens.weights * token_weight[:, None])
-    )
+    schedule = chunks.Schedule.of(target != s.ignore_index, size, skips)
+    tokens = weighted = terms.prepare_tokens(schedule.arranged(target), class_weight, len(weight), x.dtype, s)
+    if token_weight is not None:
+        weighted = tokens._replace(weights=tokens.weights * schedule.arranged(token_weight)[:, None])
 
-    def step(rows: slice, chunk: Tensor, scratch: Tensor) -> Tensor | None:
-        some = chunks.rows_of(weighted, rows)
-        groups = None if skipping is None else skipping.groups(rows)
+    def step(chunk: Chunk, scratch: Tensor) -> Tensor | None:
+        some = chunks.rows_of(weighted, chunk.rows)
         if fused is not None:
-            out, used = scratch if any(needs) else None, None if groups is None else groups.used
-            return fused.from_hidden(chunk, weight, transform, some, o, out, used=used)
-        if groups is None:
-            torch.mm(chunk, weight.T, out=scratch)
-        else:
-            ragged_backend(weight).multiply(chunk, weight.T[None], groups, scratch[None])
-        labels = terms.statistics(scratch, transform, some, class_weight, s)
+            return fused.from_hidden(chunk, transform, some, o, scratch if any(needs) else None)
+        labels = terms.statistics(chunk.project(scratch), transform, some, class_weight, s)
         if any(needs):
             terms.gradient(scratch, transform, labels, some.slopes, class_weight, s, scratch)
         return None
 
     scratch = chunks.logits_buffer(weight, size, needed=fused is None or any(needs))
-    counted = tokens.labels >= 0
-    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, memory.accumulate_wide, skipping)
-    found: Any = terms.collect(tokens)
-    if skipping is not None:
-        found = map(skipping.restored, found)
-    losses, z_losses, predicted = found
+    head = Linear(x, weight, bias, low_x, low_weight)
+    grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_wide)
+    losses, z_losses, predicted = map(schedule.restored, terms.collect(tokens))
     return losses, z_losses, predicted, *grads
 
 
@@ -82,6 +72,7 @@ def evaluate(
     scratch_bytes: int | None,
     accum_dtype: torch.dtype | None,
     skip_ignored: bool | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Result:
     """`linear_cross_entropy`, with what it finds out about each token on the way."""
     s = s.checked()
@@ -90,18 +81,21 @@ def evaluate(
         scratch_bytes = arguments.DEFAULT_SCRATCH_BYTES // 2
     memory = Memory.of(scratch_bytes, accum_dtype)
     if sharding.is_dtensor(weight):
+        if low_rank is not None:
+            raise TypeError(
+                f"weight is a DTensor with placements {weight.placements}, "  # type: ignore[attr-defined]
+                "expected a local tensor beside low_rank"
+            )
         vocabulary = weight.shape[0]
         x, weight, bias, group = sharding.split_head(x, weight, bias)
         s = s._replace(group=group, split_vocabulary=vocabulary)
-    x, weight, bias = arguments.linear_operands(x, weight, bias)
+    head = arguments.linear(x, weight, bias, low_rank)
     target, class_weight, token_weight = terms.token_arguments(
         "x", x, weight.shape[0], target, class_weight, token_weight, s
     )
-    checks.one_of("skip_ignored", skip_ignored, (None, True, False))
-    skip_ignored = None if skip_ignored is None else bool(skip_ignored)
-    operands = (arguments.flat(x), weight, bias)
-    plan = arguments.plan("linear_cross_entropy", _op, (memory, skip_ignored, s), operands, s.reduction)
-    return Result(*differentiate(plan, token_weight, *operands, target, class_weight)).shaped(x.shape[:-1])
+    settings = memory, arguments.skipping(skip_ignored), s
+    plan = arguments.plan("linear_cross_entropy", _op, settings, head, s.reduction)
+    return Result(*differentiate(plan, token_weight, *head, target, class_weight)).shaped(x.shape[:-1])
 
 
 def linear_cross_entropy(
@@ -110,6 +104,7 @@ def linear_cross_entropy(
     target: Tensor,
     *,
     bias: Tensor | None = None,
+    low_rank: tuple[Tensor, Tensor] | None = None,
     class_weight: Tensor | None = None,
     token_weight: Tensor | None = None,
     ignore_index: int = -100,
@@ -128,8 +123,9 @@ def linear_cross_entropy(
     `scratch_bytes` of logits exist at a time: by default 640 MiB, or half that for a frozen weight.
     `accum_dtype=torch.float32` sums the weight's gradient in fp32 even over few chunks. With `skip_ignored`,
     ignored tokens take no part in the GEMMs: by default on Hopper in bf16, where that costs little.
+
+    `low_rank=(S, B)`, of shapes (..., rank) and (vocabulary, rank), adds `S @ B.T` to the logits, like LoRA.
     """
     s = CrossEntropySettings(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
-    return evaluate(
-        x, weight, target, bias, class_weight, token_weight, s, scratch_bytes, accum_dtype, skip_ignored
-    ).loss
+    memory = scratch_bytes, accum_dtype, skip_ignored
+    return evaluate(x, weight, target, bias, class_weight, token_weight, s, *memory, low_rank).loss

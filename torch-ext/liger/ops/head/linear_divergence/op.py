@@ -19,7 +19,8 @@ from ...logits.labels import counted_rows, flat_labels, row_factors
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import Memory, Scaling
+from ..arguments import Linear, Memory, Scaling
+from ..products import Chunk
 from .reference import Side, Tokens
 
 
@@ -39,6 +40,7 @@ class DistillationSettings(NamedTuple):
     soft_weight: float = 1.0
     hard_weight: float | None = None  # of a cross entropy on the labels, if one is wanted
     fp32_logits: bool = False
+    skip_ignored: bool | None = None
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
@@ -66,9 +68,12 @@ def _op(
     size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, memory.scratch_bytes)
     buffers = [chunks.logits_buffer(w, size, dtype=dtype) for dtype, w in zip(dtypes, heads)]
 
-    counted = counted_rows(labels, s.ignore_index, x)
+    # A teacher's probabilities would have to be copied to be reordered.
+    skips = labels is not None and teacher_weight is not None and chunks.skips(s.skip_ignored, weight)
+    schedule = chunks.Schedule.of(counted_rows(labels, s.ignore_index, x), size, skips)
+    counted, labels = schedule.counted, schedule.arranged(labels)
     factors = row_factors(counted, len(weight), s.reduction, wide_dtype(x.dtype))
-    pull = factors if upstream is None else factors * upstream
+    pull = factors if upstream is None else factors * schedule.arranged(upstream)
     tokens = Tokens(counted.long() - 1, s.soft_weight * pull, None, torch.empty_like(factors))
     hard = None
     if s.hard_weight is not None and labels is not None:
@@ -78,23 +83,27 @@ def _op(
         weighted = hard._replace(weights=hard.weights * (s.hard_weight * pull[:, None]))
         tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
 
-    def step(rows: slice, chunk: Tensor, scratch: Tensor) -> None:
-        logits = chunks.project(chunk, weight, buffers[0][: len(chunk)])
+    def step(chunk: Chunk, scratch: Tensor) -> None:
+        rows, logits = chunk.rows, chunk.project(buffers[0][: len(scratch)])
         if hard is not None:
             on_logits.statistics(logits, transform, chunks.rows_of(weighted, rows), Options())
-        taught = teacher_x[rows]
+        taught = schedule.arranged(teacher_x, rows)
         if teacher_weight is not None:
-            taught = chunks.project(taught, teacher_weight, buffers[1][: len(chunk)])
+            taught = Chunk(rows, chunk.groups, taught, teacher_weight).project(buffers[1][: len(scratch)])
         sides = Side(logits, transform), Side(taught, teacher_finish)
         kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs), weight.dtype)
         if apart and any(needs):
             scratch.copy_(logits)
 
     scratch = chunks.logits_buffer(weight, size, any(needs)) if apart else buffers[0]
-    grads = chunks.run((x, weight, bias), needs, counted, step, scratch, memory.accumulate_wide)
+    grads = chunks.run(
+        Linear(x, weight, bias), (*needs, False, False), schedule, step, scratch, memory.accumulate_wide
+    )
     soft_losses = torch.where(counted, tokens.losses * factors, 0)
     hard_losses = torch.zeros_like(factors) if hard is None else terms.collect(hard)[0] * factors
-    return s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses, soft_losses, hard_losses, *grads
+    soft_losses, hard_losses = map(schedule.restored, (soft_losses, hard_losses))
+    losses = s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses
+    return losses, soft_losses, hard_losses, *grads[:3]
 
 
 def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Any, ...]:
@@ -129,7 +138,8 @@ def evaluate(
     """The loss, and each token's share of its soft and of its hard part, before their weights."""
     checks.one_of("reduction", s.reduction, REDUCTIONS)
     checks.integer("ignore_index", s.ignore_index)
-    s = s._replace(temperature=checks.positive("temperature", s.temperature))
+    temperature = checks.positive("temperature", s.temperature)
+    s = s._replace(temperature=temperature, skip_ignored=arguments.skipping(s.skip_ignored))
     settings = (memory, student.scaling.checked(), teacher.scaling.checked("teacher_"), measure, s)
 
     x, weight, bias = arguments.linear_operands(*student[:3])
@@ -161,6 +171,7 @@ def linear_jsd(
     scratch_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
     fp32_logits: bool = False,
+    skip_ignored: bool | None = None,
 ) -> Tensor:
     """`jsd` between the softmaxes of two heads' logits, without ever holding those logits.
 
@@ -168,13 +179,15 @@ def linear_jsd(
     loss is not multiplied by its square. The teacher is frozen, and may have another hidden size
     and dtype. "none" gives one loss for each token. `scratch_bytes` bounds both sides' logits
     together, at 1,280 MiB by default. `fp32_logits` spares 16-bit heads the rounding of their logits,
-    which hides the difference from a teacher that is close.
+    which hides the difference from a teacher that is close. `skip_ignored` is that of `linear_cross_entropy`.
     """
     checks.floating("teacher_weight", teacher_weight)
     student = Head(x, weight, bias, Scaling(logit_scale, softcap))
     teacher = Head(teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap))
     measure = Measure.jsd(checks.number("beta", beta, 0, 1))
-    s = DistillationSettings(ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits))
+    s = DistillationSettings(
+        ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits), skip_ignored=skip_ignored
+    )
     name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
     return evaluate(name, student, teacher, labels, measure, s, Memory.of(scratch_bytes, accum_dtype, 2))[0]
 
@@ -199,6 +212,7 @@ def linear_kl_div(
     scratch_bytes: int | None = None,
     accum_dtype: torch.dtype | None = None,
     fp32_logits: bool = False,
+    skip_ignored: bool | None = None,
 ) -> Tensor:
     """KL(teacher ‖ student) through two heads, or with `reverse` KL(student ‖ teacher).
 
@@ -210,7 +224,7 @@ def linear_kl_div(
         bias=bias, logit_scale=logit_scale, softcap=softcap,
         teacher_bias=teacher_bias, teacher_logit_scale=teacher_logit_scale, teacher_softcap=teacher_softcap,
         ignore_index=ignore_index, scratch_bytes=scratch_bytes, accum_dtype=accum_dtype,
-        fp32_logits=fp32_logits,
+        fp32_logits=fp32_logits, skip_ignored=skip_ignored,
     )  # fmt: skip
 
 

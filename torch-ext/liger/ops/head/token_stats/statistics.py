@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....core.dispatch import backend
 from ...cross_entropy.reference import Options, Tokens
-from ...logits.reference import LogitTransform, transformed
+from ...logits.reference import LogitTransform, picked, summed_by_slot
 from .reference import Moments, times_exp
 
 
@@ -24,10 +24,10 @@ class Upstream(NamedTuple):
     """The incoming gradients, a row for each token. None stands for zeros."""
 
     logp: Tensor | None
-    lse: Tensor | None
-    entropy: Tensor | None
-    mean_logit: Tensor | None
-    scores: Tensor | None
+    lse: Tensor | None = None
+    entropy: Tensor | None = None
+    mean_logit: Tensor | None = None
+    scores: Tensor | None = None
 
     def logp_alone(self) -> bool:
         return self.logp is not None and all(other is None for other in self[1:])
@@ -43,21 +43,24 @@ def measure(logits: Tensor, transform: LogitTransform, tokens: Tokens, moments: 
         backend("head.token_stats", logits).add_up(logits, transform, moments)
 
 
-def picked(
-    logits: Tensor, transform: LogitTransform, ids: Tensor, moments: Tensor
-) -> tuple[Tensor, Tensor | float]:
-    """d at the classes `ids`, (tokens, k), and the slope of the logits there."""
-    raw = logits.gather(1, ids).to(moments.dtype)
-    z, slope = transformed(
-        raw if transform.bias is None else raw + transform.bias[ids], transform._replace(bias=None)
-    )
-    return z - moments[:, :1], slope
+def label_the_likeliest(logits: Tensor, transform: LogitTransform, tokens: Tokens, ids: Tensor) -> None:
+    """For tokens that have only `ids`. A probability near 1 keeps its digits in the label's place alone."""
+    likeliest = ids.gather(1, picked(logits, transform, ids)[0].argmax(1, keepdim=True))[:, 0]
+    tokens.labels.copy_(likeliest.masked_fill_(tokens.labels < 0, -1))
+
+
+def scores_at(
+    logits: Tensor, transform: LogitTransform, tokens: Tokens, moments: Tensor, ids: Tensor
+) -> Tensor:
+    """The log-probabilities of the classes `ids`, (tokens, k), once `measure` has seen the logits."""
+    scores = (picked(logits, transform, ids)[0] - moments[:, :1]) - moments[:, 1:2].log()
+    return torch.where(ids == tokens.labels[:, None], -tokens.terms[:, :1].clamp(min=0), scores)
 
 
 def _summed_by_id(ids: Tensor, values: Tensor) -> Tensor:
     """Each entry becomes the sum over those of its row that have its id."""
     slots = torch.searchsorted(ids.sort().values, ids.contiguous())
-    return torch.zeros_like(values).scatter_add_(1, slots, values).gather(1, slots)
+    return summed_by_slot(slots, values).gather(1, slots)
 
 
 def slopes_for(
@@ -99,13 +102,18 @@ def differentiate(
     g: Upstream,
 ) -> None:
     """Overwrite the logits, which `measure` has seen, with their gradient."""
+    if ids is not None and g.scores is not None:  # the label's own formula does not cancel
+        at_label = ids == tokens.labels[:, None]
+        own = g.scores.masked_fill(~at_label, 0).sum(1)
+        g = g._replace(logp=own if g.logp is None else g.logp + own, scores=g.scores.masked_fill(at_label, 0))
     known: Any = (*tokens.slopes.unbind(1)[:3], tokens.terms[:, 0], moments[:, 2])
     shift, soft, hard, flat, tilts = slopes_for(*known, g=g, classes=logits.shape[1])  # type: ignore[misc]
 
     exact = None
     if ids is not None and g.scores is not None:
         # A likely class's two parts nearly cancel, so they are added before they are rounded.
-        d, slope = picked(logits, transform, ids, moments)
+        z, slope = picked(logits, transform, ids)
+        d = z - moments[:, :1]
         exact = torch.where(ids == tokens.labels[:, None], hard[:, None], soft[:, None] * d.exp())
         exact = exact + _summed_by_id(ids, g.scores) - flat[:, None]
         exact = (exact if tilts is None else exact + tilts[:, None] * times_exp(d)) * slope
