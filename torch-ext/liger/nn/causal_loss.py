@@ -28,7 +28,7 @@ def LigerForCausalLMLoss(
 
     The keywords hold whatever the model was called with. Of those it reads `ce_weight`,
     `label_smoothing`, `lse_square_scale` and `use_token_scaling`, and for the fused head alone
-    `logit_scale`, `final_logit_softcapping`, `scratch_bytes`, `accum_dtype` and `skip_ignored`.
+    `logit_scale`, `final_logit_softcapping`, `scratch_bytes`, `accum_dtype`, `skip_ignored` and `low_rank`.
     """
     if kwargs.get("return_z_loss"):
         raise ValueError("return_z_loss is True, but a model takes one loss: use nn.LigerCrossEntropyLoss")
@@ -58,6 +58,7 @@ def LigerForCausalLMLoss(
     share = None if num_items_in_batch is None else (1 / as_count(num_items_in_batch, x)).expand(x.shape[:-1])
     s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
     memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"), kwargs.get("skip_ignored"))
+    target = shift_labels.reshape(x.shape[:-1])
     return linear_cross_entropy.evaluate(
-        x, lm_head_weight, shift_labels.reshape(x.shape[:-1]), lm_head_bias, class_weight, share, s, *memory
+        x, lm_head_weight, target, lm_head_bias, class_weight, share, s, *memory, kwargs.get("low_rank")
     ).loss
