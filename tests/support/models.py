@@ -55,7 +55,11 @@ def tokenizer():
         "{% if add_generation_prompt %}a:{% endif %}"
     )
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=characters, pad_token="<pad>", eos_token="</s>", chat_template=template
+        tokenizer_object=characters,
+        pad_token="<pad>",
+        eos_token="</s>",
+        chat_template=template,
+        model_input_names=["input_ids", "attention_mask"],
     )
 
 

@@ -37,15 +37,17 @@ def trainer(kind, folder, device, model_type="llama", prepare=None, parts=None, 
         "max_steps": 2,
         "use_cpu": device.type == "cpu",
         "bf16": False,
-        "pad_to_multiple_of": None,
     }
+    config_class = getattr(trl, f"{kind}Config")
+    if hasattr(config_class, "pad_to_multiple_of"):  # not in each config of an older TRL
+        defaults["pad_to_multiple_of"] = None
     own, extras = {
         "DPO": ({}, {"ref_model": other}),
         "KTO": ({}, {"ref_model": other}),
         "GRPO": ({"num_generations": 2, "max_completion_length": 5}, {"reward_funcs": letters}),
         "Distillation": ({"max_completion_length": 5}, {"teacher_model": other}),
     }.get(kind, ({}, {}))
-    config = getattr(trl, f"{kind}Config")(str(folder), **{**defaults, **own, **options})
+    config = config_class(str(folder), **{**defaults, **own, **options})
     return getattr(trl, f"{kind}Trainer")(
         model, args=config, train_dataset=Dataset.from_list(DATA[kind]), processing_class=tokenizer(),
         **{**extras, **(parts or {})},

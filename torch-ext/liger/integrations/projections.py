@@ -21,7 +21,7 @@ from .peft_private import active_adapters, is_disabled
 
 _LORA, _LORA_4BIT, _4BIT = "peft.tuners.lora.layer", "peft.tuners.lora.bnb", "bitsandbytes.nn.modules"
 #: The releases whose `forward` computes what `blocks/projection.py` does.
-_KNOWN = {"peft": ("0.18.", "0.19.", "0.20.", "0.21.", "0.22."), "bitsandbytes": ("0.51.",)}
+_KNOWN = {"peft": ("0.17.", "0.18.", "0.19.", "0.20.", "0.21.", "0.22."), "bitsandbytes": ("0.51.",)}
 
 
 def describe(module: nn.Module, compiling: bool = False) -> Projection | str:
