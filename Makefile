@@ -10,6 +10,7 @@ ENVIRONMENT := .venv/installed
 endif
 
 INSTALL = $(@D)/bin/python -m pip install --no-compile
+SITE_PACKAGES := import site; print(site.getsitepackages()[0])
 BUILD := build
 BUILDER := .tools/bin/kernel-builder
 CHECKERS := .tools/checkers
@@ -28,7 +29,7 @@ CORE := \
 	"tests/models/test_kernelize.py::test_our_helper_holds_after_train_and_eval[defaults]" \
 	-k "not (built_by_builder or triton-float16 or triton-float32 or compiled)"
 
-.PHONY: build demo test test-oldest sweep bench lint clean require-gpu
+.PHONY: build demo test test-oldest test-legacy sweep bench lint clean require-gpu
 .PHONY: tools check-tag release-build test-build publish load-back
 
 build:
@@ -43,6 +44,10 @@ test: $(ENVIRONMENT)
 # Always in an environment of its own.
 test-oldest: .venv-oldest/installed
 	$(<D)/bin/python -m pytest $(CORE) $(ARGS)
+
+# The plugins that pytest would find belong to the versions that this environment hides.
+test-legacy: .venv-legacy/installed
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(<D)/bin/python -m pytest tests/legacy $(ARGS)
 
 sweep: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" PYTHONPATH=tests $(PYTHON) -m support.sweep $(ARGS)
@@ -98,4 +103,11 @@ $(CHECKERS)/bin/actionlint:
 .venv/installed .venv-oldest/installed:
 	python3 -m venv $(@D)
 	$(INSTALL) -r $<
+	touch $@
+
+# It borrows torch from .venv-oldest. pip sees what is borrowed, where uv would install it again.
+.venv-legacy/installed: requirements-legacy.txt .venv-oldest/installed
+	python3 -m venv --clear $(@D)
+	.venv-oldest/bin/python -c "$(SITE_PACKAGES)" > "$$($(@D)/bin/python -c "$(SITE_PACKAGES)")/oldest.pth"
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@

@@ -39,8 +39,9 @@ def _swap(module: nn.Module, on: bool, found: Any, forward: Any) -> str | None:
     return None
 
 
-def _visit(module: nn.Module, on: dict[str, bool], for_head: dict[str, Any]) -> Iterator[Decision]:
+def _visit(module: nn.Module, switches: _Switches) -> Iterator[Decision]:
     """Swap what can be swapped in this one module."""
+    on = switches.on
     if known_experts.is_candidate(module):
         experts.register_experts()
         found = experts.recipe_of(module)
@@ -55,8 +56,8 @@ def _visit(module: nn.Module, on: dict[str, bool], for_head: dict[str, Any]) -> 
         yield op, _swap(module, on[op], found, forward)
     elif head.is_candidate(module):
         fused, plain = on["fused_linear_cross_entropy"], on["cross_entropy"]
-        reasons = head.swap(module, fused, plain, for_head)
-        yield "fused_linear_cross_entropy", reasons[0] if fused else _OFF
+        reasons = head.swap(module, fused, plain, switches.for_head)
+        yield "fused_linear_cross_entropy", reasons[0] if fused else switches.why_head_is_off
         yield "cross_entropy", reasons[1] if plain else _OFF
     elif attention.rotary_functions(module):
         yield "rope", _swap(module, on["rope"], attention.recipe_of(module), attention.forward)
@@ -117,8 +118,10 @@ class _Switches(NamedTuple):
     on: dict[str, bool]  # those that are True or False
     for_head: dict[str, Any]
     unpad: bool | None
+    any_loss: bool
     activation_bytes: float | str | None
     cuda_graphs: bool | None
+    why_head_is_off: str = _OFF
 
 
 def _pack_batches(model: nn.Module, switches: _Switches, trainer: Any) -> None:
@@ -153,7 +156,7 @@ def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = 
     for module in model.modules():
         if trainer is not None and switches.on["fused_linear_cross_entropy"] and head.is_candidate(module):
             vars(module)[trl.UNDER_TRAINER] = True
-        if decided := dict(_visit(module, switches.on, switches.for_head)):
+        if decided := dict(_visit(module, switches)):
             vars(module)[DECIDED] = decided
     _protect_inputs(model)
     _plan_layers(model, switches.on["fusions"])
@@ -178,22 +181,25 @@ def _check_target(model: Any) -> None:
         )
 
 
-def _checked(given: dict[str, Any]) -> _Switches:
+def _checked(given: dict[str, Any], for_trainer: bool) -> _Switches:
     for_head = {name: given.pop(name) for name in ("scratch_bytes", "skip_ignored")}
-    switches = _Switches(given, for_head, *map(given.pop, ("unpad", "activation_bytes", "cuda_graphs")))
+    others = [given.pop(name) for name in ("unpad", "any_loss", "activation_bytes", "cuda_graphs")]
+    switches = _Switches(given, for_head, *others)
     for name, value in switches.on.items():
         checks.one_of(name, value, (True, False))
     if for_head["scratch_bytes"] is not None:
         checks.number("scratch_bytes", for_head["scratch_bytes"], 1)
     checks.one_of("skip_ignored", for_head["skip_ignored"], (None, True, False))
     checks.one_of("unpad", switches.unpad, (None, True, False))
+    checks.one_of("any_loss", switches.any_loss, (None, True, False))
     checks.one_of("cuda_graphs", switches.cuda_graphs, (None, True, False))
     budget = switches.activation_bytes
     is_size = isinstance(budget, Real) and not isinstance(budget, bool) and 0 <= float(budget) <= math.inf
     if not (is_size or budget is None or (isinstance(budget, str) and budget == "auto")):
         raise ValueError(f'activation_bytes is {budget!r}, expected a number of bytes, "auto" or None')
     unpad, graphs = (None if v is None else bool(v) for v in (switches.unpad, switches.cuda_graphs))
-    return switches._replace(unpad=unpad, cuda_graphs=graphs)
+    any_loss = for_trainer if switches.any_loss is None else bool(switches.any_loss)
+    return switches._replace(unpad=unpad, any_loss=any_loss, cuda_graphs=graphs)
 
 
 def apply(
@@ -216,6 +222,7 @@ def apply(
     scratch_bytes: int | None = None,
     skip_ignored: bool | None = None,
     unpad: bool | None = None,
+    any_loss: bool | None = None,
     activation_bytes: float | Literal["auto"] | None = None,
     cuda_graphs: bool | None = None,
 ) -> Report:
@@ -228,17 +235,22 @@ def apply(
     `scratch_bytes` and `skip_ignored` are those of `linear_cross_entropy`, for the fused head.
     `unpad` skips padded tokens, and `cuda_graphs` replays each layer. By default both are off for a model,
     and on for a trainer wherever they are right and pay.
+    `any_loss` fuses the head with losses other than the stock causal one. By default it is off for a model,
+    and on for a trainer.
     `activation_bytes` is how much the checkpointed layers may keep, so as not to recompute it.
     """
     given = dict(locals())
     _check_target(given.pop("model"))
-    switches = _checked(given)
+    switches = _checked(given, for_trainer=not isinstance(model, nn.Module))
     forget_shared()
     if isinstance(model, nn.Module):
         return _apply(model, switches, None)
     trainers.release(model)
+    if fused_linear_cross_entropy and (reason := trainers.serve_head(model)) is not None:
+        unfused = {**switches.on, "fused_linear_cross_entropy": False}
+        switches = switches._replace(on=unfused, why_head_is_off=reason)
     to_trained = functools.partial(_apply, switches=switches, trainer=model)
-    trainers.serve(model, fused_linear_cross_entropy, to_trained)
+    trainers.serve(model, to_trained)
     trained, *others = trainers.models_of(model)
     for other in others:
         _apply(other, switches, model, trained=False)

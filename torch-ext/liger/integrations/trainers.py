@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..core.modules import is_defined_in
-from . import trl, unpad, walks
+from . import head, trl, unpad, walks
 from .report import Report, report
 
 #: Where transformers' and TRL's trainers keep models, alone or in a list or a dictionary.
@@ -119,14 +119,26 @@ class _OperationCount:
         return self.per_element * x.numel()
 
 
-def serve(trainer: Any, head: bool, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+def serve_head(trainer: Any) -> str | None:
+    """Put our head under a trainer of TRL's. Returns why its models' heads stay unfused, if so."""
+    if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        return None
+    try:
+        trl.serve(trainer)
+    except RuntimeError:
+        # Such a TRL reads the logits in each step, for its loss or its metrics, unless this is set.
+        if getattr(trainer.args, "use_liger_kernel", False):
+            return None
+        reason = f"TRL {sys.modules['trl'].__version__} has no fused head that ours can replace"
+        if any(head.is_candidate(module) for module in trainer.model.modules()):
+            warnings.warn(f"liger leaves the head to TRL: {reason}", stacklevel=3)
+        return reason
+    return None
+
+
+def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
     """Call before the models are applied to."""
     trainer.add_callback(_callback_class()(models_of(trainer)[1:]))
-    if head and any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
-        try:
-            trl.serve(trainer)
-        except RuntimeError as error:
-            warnings.warn(f"liger leaves the head to TRL: {error}", stacklevel=3)
     counts = trainer.floating_point_ops
     if is_defined_in(getattr(counts, "__func__", None), "transformers.trainer", "floating_point_ops"):
         trainer.floating_point_ops = _OperationCount(trainer)

@@ -87,7 +87,9 @@ def collecting_nothing() -> Iterator[None]:
 
 
 def has_other_hooks(module: Any) -> bool:
-    """Than those that collect outputs."""
+    """Than those whose collected outputs we can reach. transformers 4 collects by wrapping `forward`."""
+    if is_defined_in(vars(module).get("forward"), "transformers.utils.generic", "wrapped_forward"):
+        return True
     forward_hooks, *others = hooks_of(module)
     return any(others) or not all(
         is_defined_in(hook, _CAPTURING, "output_capturing_hook") for hook in forward_hooks.values()
