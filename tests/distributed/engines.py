@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 import transformers
 from peft import LoraConfig, get_peft_model
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
@@ -17,10 +18,13 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 from torch.nn.parallel import DistributedDataParallel
+from transformers.trainer_pt_utils import LabelSmoother
 
 import liger
 from liger.blocks import tiled as tiles
+from liger.integrations.head.call import HeadCall
 from liger.ops.experts.op import mixture
+from support import families
 from support.models import (
     TRAINING,
     assert_planned,
@@ -154,12 +158,73 @@ def test_a_loss_from_the_logits_is_right_or_refused(engine, fast_mesh):
         return {name: p.grad for name, p in model.named_parameters()}
 
     stock, model = wrapped_pair(fast_mesh, "before", lambda model: ENGINES[engine](model, fast_mesh))
-    if engine == "ddp":
+    if "ddp" in engine:
         with pytest.warns(UserWarning, match="a gradient passes the logits of a fused step"):
             assert_same_step(gradients(model), gradients(stock))
     else:
-        with pytest.raises(RuntimeError, match=r"not computed in the forward pass, and (FSDP|DDP)"):
+        with pytest.raises(RuntimeError, match=r"not computed in the forward pass, and FSDP"):
             gradients(model)
+
+
+def head_in_a_unit(model, mesh):
+    fully_shard(model.get_output_embeddings(), mesh=mesh, reshard_after_forward=True)
+    return fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
+LATE_ENGINES = {
+    **ENGINES,
+    "ddp that finds unused parameters": lambda m, _: DistributedDataParallel(m, find_unused_parameters=True),
+    "fsdp2": lambda model, mesh: fully_shard(model, mesh=mesh, reshard_after_forward=True),
+    "fsdp2, the head in a unit": head_in_a_unit,
+}
+
+
+def weighted(logits, labels):
+    losses = F.cross_entropy(logits[:, :-1].float().transpose(1, 2), labels[:, 1:], reduction="none")
+    return (losses * (1 + labels[:, 1:] % 3)).mean()
+
+
+LATE_LOSSES = {
+    "smoothed": lambda logits, labels: LabelSmoother(0.1)({"logits": logits}, labels, shift_labels=True),
+    "weighted": weighted,
+    "on real logits": lambda logits, _: logits.square().mean(),
+}
+
+
+@pytest.mark.parametrize("engine", LATE_ENGINES)
+@pytest.mark.parametrize("loss", LATE_LOSSES)
+def test_a_loss_after_forward(engine, loss, fast_mesh, monkeypatch):
+    def train(model):
+        optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.1), own_batch(fast_mesh)
+        labels = inputs.pop("labels")
+        for _ in range(3):  # a static graph and the unused parameters show in the later steps
+            optimizer.zero_grad()
+            found = LATE_LOSSES[loss](model(**inputs, use_cache=False).logits, labels)
+            found.backward()
+            optimizer.step()
+        return own_shards({"loss": found.detach(), **{n: p.detach() for n, p in model.named_parameters()}})
+
+    built, compute = [], HeadCall.compute
+    monkeypatch.setattr(HeadCall, "compute", lambda *args: built.append(1) or compute(*args))
+    stock, model = wrapped_pair(
+        fast_mesh, "before", lambda model: LATE_ENGINES[engine](model, fast_mesh), "gemma2",
+        {"any_loss": True}, num_hidden_layers=1, tie_word_embeddings=False,
+    )  # fmt: skip
+    assert_same_step(train(model), train(stock))
+    assert len(built) == (3 if loss == "on real logits" else 0)
+    assert (reason_left(model, "fused_linear_cross_entropy") is None) == (not built)
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+def test_a_masked_model_with_its_own_loss(engine, fast_mesh):
+    stock = families.tiny("masked", "bert").to(fast_mesh.device_type)
+    liger.apply(model := copy.deepcopy(stock), any_loss=True)
+    stock, model = (LATE_ENGINES[engine](m, fast_mesh) for m in (stock, model))
+    inputs = {name: t for name, t in own_batch(fast_mesh).items() if name != "position_ids"}
+    ours, theirs = (whole(step(m, inputs)) for m in (model, stock))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-5)
+    assert reason_left(model, "fused_linear_cross_entropy") is None
+    torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
 
 
 def test_fsdp2_in_mixed_precision_keeps_the_loss_in_fp32(fast_mesh):
@@ -292,8 +357,10 @@ def test_a_head_that_is_split_another_way_is_left_and_named(fast_mesh):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
-@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
-def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("lora", "smoothing"), [(False, 0.0), (True, 0.0), (False, 0.1)], ids=["all weights", "LoRA", "smoothing"]
+)
+def test_trainer_under_accelerate(engine, lora, smoothing, fast_mesh, tmp_path, monkeypatch):
     """accelerate shards only on several GPUs. On the CPU it takes DDP, whatever it is asked for."""
     device = fast_mesh.device_type
     # Otherwise accelerate gives DDP the GPU with the rank's number.
@@ -303,7 +370,7 @@ def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path, monkeypatch
     options = {"fsdp": True, "fsdp_config": {"version": 2}} if engine == "fsdp2" else {}
     arguments = transformers.TrainingArguments(
         tmp_path, **TRAINING, **options, gradient_accumulation_steps=2, num_train_epochs=1,
-        use_cpu=device == "cpu", ddp_find_unused_parameters=False,
+        use_cpu=device == "cpu", ddp_find_unused_parameters=bool(smoothing), label_smoothing_factor=smoothing,
     )  # fmt: skip
     stock = small("llama", device)
     stock.activation_checkpointing_enable()
@@ -314,7 +381,8 @@ def test_trainer_under_accelerate(engine, lora, fast_mesh, tmp_path, monkeypatch
     losses = [trainer.train().training_loss for trainer in trainers]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     assert_same_step(own_shards(model.state_dict()), own_shards(stock.state_dict()))
-    assert reason_left(model, "unpad") is None
+    assert reason_left(model, "fused_linear_cross_entropy") is None
+    assert smoothing or reason_left(model, "unpad") is None
     if fast_mesh.size() > 1:
         assert isinstance(model.lm_head.weight, DTensor) == (engine == "fsdp2" and device == "cuda")
 

@@ -11,6 +11,9 @@ from transformers.models.auto import modeling_auto
 TASKS = {
     "text": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "image": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    "masked": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "speech": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
 }
 VOCABULARY, HIDDEN, HEADS, PATCH = 160, 64, 4, 4
 VISION = {
@@ -37,6 +40,7 @@ SHRINK = {
     r"first_k_dense_replace": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"(num|n)_(\w+_)?layers?|(en|de)coder_layers|depth|num_blocks": 2,
+    r"max_source_positions|num_mel_bins|input_feat_per_channel": 16,
     r"max_position_embeddings|n_positions|max_seq_len|position_embedding_size": 128,
     r"(spatial_)?patch_size": PATCH,
     r"image_size": 4 * PATCH,
@@ -52,6 +56,7 @@ CHANGES = {
         "text_config.rope_parameters": {"mrope_section": [3, 3, 2]}
     },
     r"glm4v_moe|hy_v4_vl": {"text_config.rope_parameters": {"mrope_section": [2, 1, 1]}},
+    r"(m|um|long)?t5|switch_transformers|pop2piano": {"decoder_start_token_id": 0},
     r"llama4": {"vision_config.intermediate_size": 4 * HIDDEN},
     r"mllama": {
         "vision_config.intermediate_layers_indices": [0],
@@ -152,6 +157,8 @@ def tiny(task, model_type):
                 parameter += 0.2 * torch.randn_like(parameter)
             elif not parameter.any() and parameter.is_floating_point():  # routers start as zeros
                 parameter.normal_(0, 0.1)
+        if (bias := getattr(model, "final_logits_bias", None)) is not None:
+            bias.normal_()
     return model.train()
 
 
@@ -181,15 +188,30 @@ def _text(model, length, image_tokens=0):
         )
     labels = ids.masked_fill(ids < 40, -100)
     labels[0, :3] = -100
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels, "use_cache": False}
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": labels}
+    if not type(model).__name__.endswith("ForMaskedLM"):
+        inputs["use_cache"] = False
     for name in ("token_type_ids", "mm_token_type_ids"):
         if name in inspect.signature(model.forward).parameters:
             inputs[name] = (ids < 40).long()
     return inputs
 
 
+def _speech(model, length):
+    """Sound in the first of the usual forms that fits the model, and its transcript; or None."""
+    labels = _text(model, length)["labels"]
+    for shape in ((2, 16, 32), (2, 32, 16), (2, 4000)):
+        with contextlib.suppress(Exception), torch.no_grad():
+            inputs = {model.main_input_name: torch.randn(shape), "labels": labels}
+            model(**inputs)
+            return inputs
+    return None
+
+
 def batch_for(model, length=9):
-    """With an image if one of the usual forms fits the model, and otherwise text alone."""
+    """With an image or sound if one of the usual forms fits the model, and otherwise text alone."""
+    if model.main_input_name in ("input_features", "input_values") and (sound := _speech(model, length)):
+        return sound
     takes = inspect.signature(model.forward).parameters
     for image in _images(model.config) if "pixel_values" in takes else ():
         image = {name: t for name, t in image.items() if name in takes}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -104,6 +104,11 @@ def saving_is_hooked() -> bool:
     if torch.compiler.is_compiling():
         return False
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def saving_hooks() -> Any:
+    """The innermost pair of those, or None. Each checkpoint has its own."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 def saving_can_be_hooked() -> bool:
@@ -294,10 +299,11 @@ def outside_checkpoints() -> Iterator[None]:
 
 
 def tensor_without_memory(
-    cls: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device, message: str
-) -> Any:
+    cls: Any, shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype,
+    device: torch.device, message: str,
+) -> Any:  # fmt: skip
     """An instance of a subclass of `Tensor`. C++ that asks for its memory gets `message`, not null."""
-    tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+    tensor = Tensor._make_wrapper_subclass(cls, shape, strides, offset, dtype=dtype, device=device)
     with without_torch_function():
         torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
     return tensor

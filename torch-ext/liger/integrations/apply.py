@@ -22,6 +22,7 @@ from .checkpointing import ACTIVATION_BYTES, SHARE, Share
 from .report import DECIDED, Entry, Report, report_of
 
 _OFF = "switched off"
+_HEAD = "fused_linear_cross_entropy"
 
 #: An op, and why it was left.
 Decision = tuple[str, "str | None"]
@@ -138,6 +139,14 @@ def _pack_batches(model: nn.Module, switches: _Switches, trainer: Any) -> None:
         vars(model).setdefault(DECIDED, {}).update(dict.fromkeys(wanted, reason))
 
 
+def _serve_any_loss(model: nn.Module, switches: _Switches, trainer: Any) -> None:
+    reasons = head.serve_any_loss(model, switches.for_head)
+    if trainer is None and not reasons and not any(map(head.is_candidate, model.modules())):
+        reasons = {model: "it has no Linear that is as wide as the vocabulary of one of its embeddings"}
+    for module, reason in reasons.items():
+        vars(module).setdefault(DECIDED, {})[_HEAD] = reason
+
+
 def _share_budget(model: nn.Module, activation_bytes: Any) -> None:
     """Among the planned layers of the largest list, which is the decoder's."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
@@ -158,6 +167,8 @@ def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = 
             vars(module)[trl.UNDER_TRAINER] = True
         if decided := dict(_visit(module, switches)):
             vars(module)[DECIDED] = decided
+    if switches.any_loss and switches.on[_HEAD]:
+        _serve_any_loss(model, switches, trainer)
     _protect_inputs(model)
     _plan_layers(model, switches.on["fusions"])
     _pack_batches(model, switches, trainer)
@@ -251,6 +262,7 @@ def apply(
         switches = switches._replace(on=unfused, why_head_is_off=reason)
     to_trained = functools.partial(_apply, switches=switches, trainer=model)
     trainers.serve(model, to_trained)
+    head.fuse_smoothing(model, switches.any_loss and switches.on[_HEAD])
     trained, *others = trainers.models_of(model)
     for other in others:
         _apply(other, switches, model, trained=False)

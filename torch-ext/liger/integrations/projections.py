@@ -54,7 +54,7 @@ def tensors_of(module: nn.Module, projection: Projection) -> list[Tensor]:
     return tensors
 
 
-def _why_unknown(library: str) -> str | None:
+def why_unknown(library: str) -> str | None:
     version = sys.modules[library].__version__
     return (
         None
@@ -82,7 +82,7 @@ def _scales(state: Any) -> tuple[Tensor, ...]:
 
 
 def _describe_4bit(module: nn.Module) -> Projection | str:
-    if reason := _why_unknown("bitsandbytes") or why_called(module, _4BIT):
+    if reason := why_unknown("bitsandbytes") or why_called(module, _4BIT):
         return reason
     if not is_defined_in(
         sys.modules["bitsandbytes"].matmul_4bit, "bitsandbytes.autograd._functions", "matmul_4bit"
@@ -137,7 +137,7 @@ def _dropout_of(module: nn.Module) -> float | str:
 def _describe_lora(module: nn.Module, compiling: bool) -> Projection | str:
     """A batch that mixes adapters shows as a hook, through which PEFT passes their names."""
     home = type(module).__module__
-    if reason := _why_unknown("peft") or why_called(module, home):
+    if reason := why_unknown("peft") or why_called(module, home):
         return reason
     fields, children = module.__dict__, children_of(module)
     base = _describe_base(children["base_layer"], compiling)

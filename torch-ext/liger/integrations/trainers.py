@@ -85,6 +85,11 @@ def _callback_class() -> Any:
         def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             walks.remember(model)
 
+        def on_pre_optimizer_step(
+            self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
+        ) -> None:
+            head.compute_kept_logits(model)
+
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             if not self.has_logged and state.is_world_process_zero:
                 logging.getLogger("liger").warning(summary(model, report(model)))  # shown by default
@@ -154,6 +159,7 @@ def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
 def release(trainer: Any) -> None:
     if trainer.pop_callback(_callback_class()) is not None:
         trl.release(trainer)
+        head.fuse_smoothing(trainer, False)
         vars(trainer).pop("call_model_init", None)
         if isinstance(trainer.floating_point_ops, _OperationCount):
             del trainer.floating_point_ops

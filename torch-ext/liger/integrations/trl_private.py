@@ -23,6 +23,9 @@ class Seam(NamedTuple):
 LOG_PROBS = Seam("trl.trainer.utils", "_ChunkedLogProbFunction", "_fused_forward")
 DIVERGENCE = Seam("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction", "_compute_loss")
 
+#: The keyword with which a trainer asks its `forward` for that head.
+CALLS_OWN_HEAD = "fused_lm_head"
+
 
 def is_fused_forward(function: Any) -> bool:
     """Whether this is the `forward` that TRL's trainers give a model, which never calls its loss."""

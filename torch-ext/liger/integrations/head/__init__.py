@@ -3,8 +3,21 @@
 Three swaps work together. The model's `forward` arms the head for a call with labels (`model.py`).
 The armed head returns lazy logits (`armed.py`). The model's `loss_function` turns those into the
 fused loss (`loss.py`). Each swap runs the model's own code once its state is gone.
+
+With `any_loss` every head (`finding.py`) returns a lazy tensor (`any_loss.py`, `tensor_logits.py`). That
+remembers the views and casts that follow (`operations.py`, `deferred.py`), until a cross entropy takes it
+(`idioms.py`) or anything else reads it.
 """
 
-from .model import is_candidate, serve_loss_keywords, swap
+from .any_loss import compute_kept_logits
+from .model import is_candidate, serve_any_loss, serve_loss_keywords, swap
+from .smoothing import fuse_smoothing
 
-__all__ = ["is_candidate", "serve_loss_keywords", "swap"]
+__all__ = [
+    "compute_kept_logits",
+    "fuse_smoothing",
+    "is_candidate",
+    "serve_any_loss",
+    "serve_loss_keywords",
+    "swap",
+]

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import Any, Optional
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core.autograd import autocast_dtype
 from ...core.torch_private import call_with_hooks, hooks_of, outside_checkpoints
-from .operands import TOO_LATE, Operands
+from .operands import TOO_LATE, Head, Operands
 
-#: A loss over the head's operands: the hidden states, the weight and the bias.
-Loss = Callable[[Tensor, Tensor, Optional[Tensor]], Tensor]
+#: A loss over the head's operands.
+Loss = Callable[[Head], Any]
 
 
 def _in_inference_mode() -> bool:
@@ -27,22 +26,34 @@ class HeadCall:
 
     #: Whether completing the call means running the head's hooks.
     needs_hooks = False
+    #: Whether the whole call of the head is put off, and not just its `forward`.
+    intercepts = False
 
     def __init__(self, hidden: Tensor, head: Any) -> None:
         weight, bias = head.weight, head.bias
-        self.operands = Operands(hidden, None, None) if self.needs_hooks else Operands(hidden, weight, bias)
-        self.tokens = hidden.shape[:-1]
-        self.vocabulary = getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves the weight empty
+        operands = Operands(hidden, None, None) if self.needs_hooks else Operands(hidden, weight, bias)
+        vocabulary = getattr(weight, "ds_shape", weight.shape)[0]  # ZeRO-3 leaves the weight empty
+        self._begin(operands, vocabulary, (hidden, weight, bias))
+
+    def _begin(self, operands: Operands, vocabulary: int, trainable: Any) -> None:
+        hidden: Any = operands.tensors[0]
+        self.operands, self.tokens, self.vocabulary = operands, hidden.shape[:-1], vocabulary
         self.device, self.autocast = hidden.device, autocast_dtype(hidden)
-        self.dtype = self.autocast or hidden.dtype
+        self.dtype = self.autocast or hidden.dtype  # of the logits
+        self.gemm_dtype = self.autocast  # which the operands are cast to, if any
         self.grad_enabled, self.inference = torch.is_grad_enabled(), _in_inference_mode()
-        self.requires_grad = self.grad_enabled and (
-            hidden.requires_grad or weight.requires_grad or (bias is not None and bias.requires_grad)
-        )
+        self.requires_grad = self.grad_enabled and any(x is not None and x.requires_grad for x in trainable)
         self.fused = False  # whether a loss has been computed without the logits
+        self.is_behind_loss = False  # whether autograd leads from a fused loss to its logits
         self.sealed = False  # whether the model's forward pass has ended
         self.engine: str | None = None  # one whose backward starts only from tensors in the model's output
         self.on_gradient: Callable[[], None] | None = None  # called when a gradient passes the logits
+        self.awaits_loss = False  # whether any cross entropy of the logits may yet be fused
+        self.loss_options: dict[str, Any] = {}  # keywords for that
+        self.saving_hooks: Any = None  # those of the checkpoint or the offloader that the call was made under
+        self.kept: Any = None  # a weak set, for the storages of the tensors that stand for its logits
+        self.on_fused: Callable[[], None] | None = None
+        self.on_computed: Callable[[], None] | None = None
 
     def in_same_modes(self) -> bool:
         return torch.is_grad_enabled() == self.grad_enabled and _in_inference_mode() == self.inference
@@ -60,13 +71,15 @@ class HeadCall:
         twin.operands = self.operands.detached()
         return twin
 
-    def loss(self, function: Loss) -> Tensor | None:
+    def loss(self, function: Loss) -> Any:
         """`function` of the operands, in place of the logits. None if a hook brought other logits."""
         with torch.set_grad_enabled(self.grad_enabled and torch.is_grad_enabled()):
             loss = self._complete(function)
         if loss is not None:
             self.fused = True
             self._guard_gradient(loss)
+            if self.on_fused is not None:
+                self.on_fused()
         return loss
 
     def compute(self, finish: Callable[[Tensor], Tensor]) -> Tensor:
@@ -74,6 +87,8 @@ class HeadCall:
         if torch.compiler.is_compiling():
             with torch.set_grad_enabled(self.grad_enabled):
                 return finish(self._guard_gradient(self._logits()))
+        if self.on_computed is not None:
+            self.on_computed()
         with torch.inference_mode(self.inference), torch.set_grad_enabled(self.grad_enabled):
             with outside_checkpoints():
                 logits = self._guard_gradient(self._logits())
@@ -82,7 +97,7 @@ class HeadCall:
                 return finish(logits)
 
     def _logits(self) -> Tensor:
-        return self._on_operands(F.linear)
+        return self._on_operands(Head.logits)
 
     def _complete(self, function: Loss) -> Tensor | None:
         return self._on_operands(function)
@@ -92,14 +107,15 @@ class HeadCall:
         check = self.operands.checked
         if self.engine is not None and torch.compiler.is_compiling():
             check = torch.compiler.disable(check)  # compiled code would read a freed weight
-        tensors: Any = check()
-        hidden, weight, bias = (
-            x if x is None or self.autocast is None else x.to(self.dtype) for x in tensors
-        )
+        dtype, unpack = self.gemm_dtype, self.operands.unpack
+        tensors: Any = [x if x is None or dtype is None else x.to(dtype) for x in check()]
+        hidden, weight, bias, *low_rank = tensors
+        weight = weight if unpack is None else unpack(hidden.dtype)
+        head = Head(hidden, weight, bias, (low_rank[0], low_rank[1]) if low_rank else None)
         if autocast_dtype(hidden) is None:
-            return function(hidden, weight, bias)
+            return function(head)
         with torch.autocast(hidden.device.type, enabled=False):
-            return function(hidden, weight, bias)
+            return function(head)
 
     def _guard_gradient(self, result: Tensor) -> Tensor:
         if self.engine is not None and result.requires_grad:
@@ -120,7 +136,7 @@ class PlacedHeadCall(HeadCall):
     The whole call is put off, hooks included, and the head's `forward` computes the loss inside them.
     """
 
-    needs_hooks = True
+    needs_hooks = intercepts = True
 
     def __init__(self, hidden: Tensor, head: Any) -> None:
         super().__init__(hidden, head)
@@ -162,6 +178,7 @@ class PlacedHeadCall(HeadCall):
         if not self.head.weight.is_meta:  # the hook has not offloaded it, so readers need no hook
             self.operands, self.needs_hooks = call.operands, False
             self.dtype, self.autocast, self.device = call.dtype, call.autocast, outside.device
+            self.gemm_dtype = call.gemm_dtype
         return outside
 
 

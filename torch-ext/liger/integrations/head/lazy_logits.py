@@ -28,13 +28,18 @@ def refuse_gradient_of_logits(name: str) -> None:
     raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WAY_OUT}")
 
 
-def _is_scale(value: Any) -> bool:
+def is_scale(value: Any) -> bool:
     return isinstance(value, (int, float)) and value != 0
 
 
 class Step(NamedTuple):
     name: str  # "mul", "div", "tanh", "float", or "to" a device
     arguments: tuple[Any, ...] = ()
+
+    def factor(self) -> float:
+        return (
+            self.arguments[0] if self.name == "mul" else 1 / self.arguments[0] if self.name == "div" else 1.0
+        )
 
 
 class Finish(NamedTuple):
@@ -59,10 +64,9 @@ class LazyLogits:
     def scale_and_softcap(self) -> Finish | None:
         """None if the fused head cannot stand for these logits."""
         before, after, squashed = 1.0, 1.0, 0
-        for name, arguments in self.steps:
-            factor = arguments[0] if name == "mul" else 1 / arguments[0] if name == "div" else 1.0
-            squashed += name == "tanh"
-            before, after = (before, after * factor) if squashed else (before * factor, after)
+        for step in self.steps:
+            squashed += step.name == "tanh"
+            before, after = (before, after * step.factor()) if squashed else (before * step.factor(), after)
         if self.tensor is not None or squashed > 1 or after == 0 or not self.call.can_fuse():
             return None
         # after * tanh(before * z) = |after| * tanh(after * before * z / |after|): tanh is odd.
@@ -121,7 +125,7 @@ class LazyLogits:
         return self.compute().to(*map(real, args), **kwargs) if lazy is None else lazy
 
     def _scaled(self, name: str, other: Any) -> Any:
-        if _is_scale(other) and self._records():
+        if is_scale(other) and self._records():
             return self._with(name, other)
         return getattr(self.compute(), name)(real(other))
 
@@ -135,7 +139,7 @@ class LazyLogits:
         return self._scaled("div", other)
 
     def _scaled_in_place(self, name: str, other: Any) -> LazyLogits:
-        if _is_scale(other) and self._records():
+        if is_scale(other) and self._records():
             self.steps = (*self.steps, Step(name, (other,)))
         else:
             getattr(self.compute(), f"{name}_")(real(other))

@@ -14,7 +14,9 @@ from ...nn.causal_loss import LigerForCausalLMLoss
 from ...recognition import causal_loss
 from .. import swaps
 from ..transformers_private import LOSS_ATTRIBUTE, causal_loss_chain, default_loss_function
+from .idioms import after
 from .lazy_logits import LazyLogits, real
+from .operands import Head
 from .state import CROSS_ENTROPY, FUSED, ModelState, state_of
 from .tensor_logits import TensorLogits
 
@@ -99,11 +101,21 @@ def swap(model: Any, state: ModelState) -> str | None:
 
 def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
     """The loss without the logits, or None if it needs them."""
-    lazy = logits.unread() if isinstance(logits, TensorLogits) else logits
-    if not isinstance(lazy, LazyLogits) or (finish := lazy.scale_and_softcap()) is None:
+    recipe = logits.recipe() if isinstance(logits, TensorLogits) else None
+    if recipe is not None:
+        call, finish = recipe.call, recipe.finish()
+    elif isinstance(logits, LazyLogits):
+        call, finish = logits.call, logits.scale_and_softcap()
+    if (recipe is None and not isinstance(logits, LazyLogits)) or finish is None:
         return None
     options = {**options, "logit_scale": finish.scale, "final_logit_softcapping": finish.softcap}
-    return lazy.call.loss(lambda *head: LigerForCausalLMLoss(None, *arguments, *head, **options))
+
+    def on_operands(head: Head) -> Tensor:
+        head = head if recipe is None else recipe.operands(head)
+        return LigerForCausalLMLoss(None, *arguments, *head[:3], low_rank=head.low_rank, **options)
+
+    loss = call.loss(on_operands)
+    return loss if recipe is None else after(loss, logits)
 
 
 def _arguments(

@@ -22,7 +22,8 @@ def has_trls_forward(model: nn.Module) -> bool:
     """A trainer gives it to a model as it is built. accelerate may have wrapped it since."""
 
     def is_trls(function: Any) -> bool:
-        return trl_private.is_fused_forward(getattr(function, "__func__", function))
+        function = getattr(function, "__func__", function)
+        return trl_private.is_fused_forward(function) or getattr(function, "wraps_trls", False)
 
     return is_trls(inspect.unwrap(swaps.own_forward(model), stop=is_trls))
 

@@ -15,6 +15,7 @@ from ...core import torch_private
 from ...core.modules import has_hooks, is_defined_in, is_plain, why_every_call_counts
 from ...core.sharding import is_dtensor, splits_vocabulary
 from .. import accelerate_private, swaps, transformers_private
+from . import adapted, armed
 from .call import GatheredHeadCall, HeadCall, PlacedHeadCall, SplitHeadCall, WatchedHeadCall
 
 #: The package that a hook or a wrapper of `forward` comes from -> how the head is called under it.
@@ -25,6 +26,8 @@ _ENGINES = {
     "torch.distributed.tensor.": SplitHeadCall,
     transformers_private.TENSOR_PARALLEL: SplitHeadCall,
 }
+
+_HOOK_FOR_ALL = "a hook is registered for all modules, and may need the logits"
 
 #: Names through which a function can reach its arguments without naming them.
 _INTROSPECTION = frozenset(("locals", "vars", "eval", "exec", "currentframe", "_getframe", "breakpoint"))
@@ -87,25 +90,33 @@ def output_embeddings(model: Any) -> Any:
 
 
 def head_of(model: nn.Module) -> nn.Module:
+    return active_head(output_embeddings(model))
+
+
+def active_head(head: Any) -> nn.Module:
     """PEFT's `modules_to_save` keeps a copy of the head for each adapter, and calls the active one."""
-    head = output_embeddings(model)
     if head is None or "modules_to_save" not in torch_private.children_of(head) or _wrappers(head):
         return head
     active = [name for name in head.active_adapters if name in head.modules_to_save]
     return head.modules_to_save[active[0]] if active and not head.disable_adapters else head.original_module
 
 
-def modules_around_head(model: nn.Module) -> tuple[str, ...]:
+def path_of_head(model: nn.Module) -> str:
     head = output_embeddings(model)
-    path = next((name for name, module in model.named_modules() if module is head), "").split(".")
-    return tuple(".".join(path[:length]) for length in range(1, len(path)))
+    return next((name for name, module in model.named_modules() if module is head), "")
 
 
-def watching_engine(head: nn.Module) -> str | None:
+def holders_of(path: str) -> tuple[str, ...]:
+    """The paths of the modules between a model and the one at `path`."""
+    names = path.split(".")
+    return tuple(".".join(names[:length]) for length in range(1, len(names)))
+
+
+def watching_engine(head: nn.Module, as_stand_in: bool) -> str | None:
     """The engine, if any, that starts its backward from hooks on the tensors in the model's output."""
     if torch_private.is_under_fsdp(head):
         return "FSDP"
-    ddp = torch_private.running_ddp()
+    ddp = torch_private.running_ddp() if as_stand_in else None  # a tensor takes its part in that backward
     return "DDP with a static graph" if ddp is not None and ddp.static_graph else None
 
 
@@ -128,18 +139,23 @@ def _why_not_linear(head: Any) -> str | None:
 
 def way_to_call(model: nn.Module, head: Any, around: tuple[str, ...]) -> type[HeadCall] | str:
     """How a call of `head` can be put off, or why it must really be made."""
-    if reason := _why_not_linear(head) or why_every_call_counts():
+    is_adapted = adapted.is_adapted(head)
+    if is_adapted:
+        armed.release_inner(head)
+    if reason := (adapted.why_not_served if is_adapted else _why_not_linear)(head) or why_every_call_counts():
         return reason
     if torch_private.is_data_parallel_replica(head):
         return "nn.DataParallel gathers the logits; DistributedDataParallel does not"
     for name in around:
         if has_hooks(operator.attrgetter(name)(model)):
             return f"{name}, which holds its head, has a hook"
+    if is_adapted:
+        return _HOOK_FOR_ALL if torch_private.has_global_hooks() else adapted.AdaptedHeadCall
     kinds = {_engine(wrapper) for wrapper in _wrappers(head)}
     if kinds <= {None} and (kinds or torch_private.has_global_hooks()):
         kinds = {_under_plain_hooks(head)}
     if torch_private.has_global_hooks() and not kinds <= {HeadCall, WatchedHeadCall}:
-        return "a hook is registered for all modules, and may need the logits"
+        return _HOOK_FOR_ALL
     if None in kinds:
         return "its head has a hook, which needs the logits"
     if swaps.foreign_forward(head):
