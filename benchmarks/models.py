@@ -32,7 +32,15 @@ class Case(NamedTuple):
     tie_word_embeddings: bool
 
 
-CONTENDERS = ("eager", "torch.compile", "liger-kernel", "liger-kernel tuned", "ours", "ours compiled")
+CONTENDERS = (
+    "eager",
+    "torch.compile",
+    "liger-kernel",
+    "liger-kernel tuned",
+    "ours",
+    "kernelize",
+    "ours compiled",
+)
 CASES = (
     Case("Qwen3-0.6B", (8, 2048), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
     Case("Qwen3-0.6B", (1, 1024), "qwen3", 151936, 1024, 3072, 28, 16, 8, 128, True),
@@ -61,6 +69,8 @@ def contender(
     stock, wrapped = dict(modeling), wrap(model)
     if name.startswith("ours"):
         liger.apply(model, tiled_mlp=name == "ours tiled")
+    elif name == "kernelize":
+        liger.kernelize(model, head=True)
     if "compile" in name:
         torch.compiler.reset()
         for layer in model.model.layers:
@@ -169,4 +179,40 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         )
         print(f"{title:23}", *cells, flush=True)
         later.append(partial(_profile, title, case, liger, ids, found))
+    return figures
+
+
+def _compare_ways_in(case: Case, liger: Any) -> dict[str, Any]:
+    ids = torch.randint(case.vocab_size, case.batch, device="cuda")
+    with contender("ours", case, liger) as applied, contender("kernelize", case, liger) as kernelized:
+        models = {"ours": applied, "kernelize": kernelized}
+        steps = {name: partial(step_of, model, ids) for name, model in models.items()}
+        loss_gap, gradient_gap = map(error, steps["kernelize"](), steps["ours"]())
+        require("the loss on kernelize", loss_gap, 1e-3)
+        require("a gradient on kernelize", gradient_gap, 2e-1)
+        ms = elapsed(steps, rounds=5, repeats=max(3, 16384 // ids.numel()))
+        return {
+            name: {
+                "ms": ms[name],
+                "peak_gib": peak_bytes(steps[name]) / 2**30,
+                "held_gib": _held_bytes(model, ids) / 2**30,
+                "swapped": len(liger.report(model).swapped),
+            }
+            for name, model in models.items()
+        }
+
+
+def run_kernelize(liger: Any, later: Later) -> dict[str, Any]:
+    """`kernelize(head=True)` beside `apply`, in turns. The GPU bounds one case, and the CPU the other."""
+    print("\nA step after apply, after kernelize, and their ratio")
+    figures = {}
+    for case in CASES[:2]:
+        title = f"{case.name}, {case.batch[0]} x {case.batch[1]}"
+        found = figures[title] = _compare_ways_in(case, liger)
+        pairs = {key: (value, found["kernelize"][key]) for key, value in found["ours"].items()}
+        print(
+            f"{title:23}",
+            *(f"{key} {a:.4g}, {b:.4g} ({b / a:.3f}) " for key, (a, b) in pairs.items()),
+            flush=True,
+        )
     return figures

@@ -132,3 +132,8 @@ def test_the_head_is_fused_where_trl_reads_no_logits(tmp_path, reference_device)
     liger.apply(ours)
     ours.training_step(ours.model, next(iter(ours.get_train_dataloader())), torch.tensor(4))
     assert reason_left(ours, FUSED) is None
+
+
+def test_kernelize_names_the_way_that_works():
+    with pytest.raises(ImportError, match=r"transformers 4\.57.* call liger\.apply"):
+        liger.kernelize(models.small("llama"))

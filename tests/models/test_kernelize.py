@@ -12,7 +12,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 import liger
 from support import formulas
-from support.models import assert_same_step, batch, count_launches, pair, small, step
+from support.models import assert_planned, assert_same_step, batch, count_launches, pair, small, step
 
 MODES = {
     "training": Mode.TRAINING,
@@ -47,7 +47,7 @@ def test_our_helper_holds_after_train_and_eval(options, pretrained, launches):
     model, other = pretrained(**options), pretrained(**options)
     assert liger.kernelize(model) is model
     for mode in (True, False, True):
-        assert count_launches(model.train(mode), launches) == (5, 2, 0, 0)
+        assert count_launches(model.train(mode), launches) == (5, 2, 2, 0)
     assert count_launches(other.train(), launches) == (0,) * 4
     assert_same_step(step(model), step(other))
 
@@ -61,8 +61,10 @@ def test_apply_on_top_of_kernelize_and_back(pretrained, launches):
     model = liger.kernelize(pretrained())
     liger.apply(model)
     assert count_launches(model.train(), launches) == (5, 2, 2, 1)
-    liger.revert(model)
-    assert count_launches(model, launches) == (5, 2, 0, 0)
+    for _ in range(2):
+        liger.revert(model)
+        assert count_launches(model, launches) == (5, 2, 2, 0)
+    assert_planned(model)
 
 
 def test_a_model_without_layer_names_is_refused():

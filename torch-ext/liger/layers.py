@@ -6,14 +6,19 @@ replaces computes. If that is not ours, it warns once and keeps calling that `fo
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
 from .core.torch_private import untraced
+from .integrations import experts, planned
 from .nn.causal_loss import LigerForCausalLMLoss
 from .ops.rope.op import rope
+from .recognition import attention as known_attention
 from .recognition import causal_loss as known_loss
+from .recognition import experts as known_experts
+from .recognition import formulas as known_formulas
 from .recognition import gated_norm as known_gated_norm
 from .recognition import glu as known_glu
 from .recognition import norm as known_norm
@@ -21,13 +26,20 @@ from .recognition import rope as known_rope
 from .recognition.verdict import noted
 
 __all__ = [
+    "LigerDyT",
+    "LigerExperts",
     "LigerForCausalLMLoss",
     "LigerForCausalLMLossLayer",
     "LigerGEGLUMLP",
+    "LigerGroupNorm",
     "LigerLayerNorm",
     "LigerLinear",
+    "LigerPlannedLayer",
+    "LigerPolyNorm",
     "LigerRMSNorm",
     "LigerRMSNormGated",
+    "LigerReLUSquared",
+    "LigerRotaryAttention",
     "LigerSwiGLUMLP",
     "LigerTiledGEGLUMLP",
     "LigerTiledSwiGLUMLP",
@@ -46,12 +58,26 @@ def _stock(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(_UNREPLACED if type(module).__name__ == "Func" else module, *args, **kwargs)
 
 
+_Forward = TypeVar("_Forward", bound=Callable[..., Any])
+
+
+def _same_as(swap: Callable[..., Any]) -> Callable[[_Forward], _Forward]:
+    """Marks a `forward` that only calls this swap of `apply`'s, so that a plan may compute it instead."""
+
+    def mark(forward: _Forward) -> _Forward:
+        vars(forward)["swap"] = swap
+        return forward
+
+    return mark
+
+
 class _Layer(nn.Module):
     can_torch_compile = True
     has_backward = True
 
 
 class _Norm(_Layer):
+    @_same_as(known_norm.forward)
     def forward(self, hidden_states: Tensor) -> Tensor:
         return known_norm.forward(self, hidden_states)
 
@@ -67,8 +93,31 @@ class LigerLayerNorm(_Norm):
 class LigerRMSNormGated(_Layer):
     """For `RMSNormGated`, with a SiLU gate before or after the norm."""
 
+    @_same_as(known_gated_norm.forward)
     def forward(self, hidden_states: Tensor, gate: Tensor | None = None) -> Tensor:
         return known_gated_norm.forward(self, hidden_states, gate)
+
+
+class _Formula(_Layer):
+    @_same_as(known_formulas.forward)
+    def forward(self, x: Tensor) -> Tensor:
+        return known_formulas.forward(self, x)
+
+
+class LigerGroupNorm(_Formula):
+    """For `GroupNorm`. It leaves a channels-last input to PyTorch."""
+
+
+class LigerPolyNorm(_Formula):
+    """For `PolyNorm`."""
+
+
+class LigerDyT(_Formula):
+    """For `DyT`, the dynamic tanh."""
+
+
+class LigerReLUSquared(_Formula):
+    """For `ReLUSquared`."""
 
 
 class LigerLinear(_Layer):
@@ -79,6 +128,7 @@ class LigerLinear(_Layer):
 
 
 class _GatedMLP(_Layer):
+    @_same_as(known_glu.forward)
     def forward(self, x: Tensor) -> Tensor:
         return known_glu.forward(self, x)
 
@@ -92,6 +142,7 @@ class LigerGEGLUMLP(_GatedMLP):
 
 
 class _TiledMLP(_Layer):
+    @_same_as(known_glu.tiled_forward)
     def forward(self, x: Tensor) -> Tensor:
         return known_glu.tiled_forward(self, x)
 
@@ -102,6 +153,41 @@ class LigerTiledSwiGLUMLP(_TiledMLP):
 
 class LigerTiledGEGLUMLP(_TiledMLP):
     """`LigerGEGLUMLP`, tiled in the same way."""
+
+
+def _other_experts(_: nn.Module) -> str:
+    return "it does not go through transformers' ExpertsInterface"
+
+
+def _experts_op(*_: Any) -> str:
+    return "experts"
+
+
+class LigerExperts(_Layer):
+    """For `GroupedExperts`: the experts behind transformers' `ExpertsInterface`."""
+
+    @_same_as(experts.forward)
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if not known_experts.is_candidate(self):
+            untraced(noted, self, _other_experts, _experts_op)
+            return _stock(self, hidden_states, top_k_index, top_k_weights)
+        return experts.forward(self, hidden_states, top_k_index, top_k_weights)
+
+
+class LigerRotaryAttention(_Layer):
+    """For `RotaryAttention`: the module's own `forward`, with our op for its rotary functions."""
+
+    @_same_as(known_attention.forward)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return known_attention.forward(self, *args, **kwargs)
+
+
+class LigerPlannedLayer(_Layer):
+    """For `PlannedLayer`: a whole decoder layer, fused with those of its children that run on our layers."""
+
+    @_same_as(planned.forward)
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return planned.forward(self, *args, **kwargs)
 
 
 def liger_rotary_pos_emb(

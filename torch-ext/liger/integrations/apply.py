@@ -152,7 +152,7 @@ def _share_budget(model: nn.Module, activation_bytes: Any) -> None:
 
 
 def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = True) -> Report:
-    _revert(model)
+    _strip(model)
     for module in model.modules():
         if trainer is not None and switches.on["fused_linear_cross_entropy"] and head.is_candidate(module):
             vars(module)[trl.UNDER_TRAINER] = True
@@ -257,10 +257,25 @@ def apply(
     return to_trained(trained)
 
 
-def _revert(model: nn.Module) -> None:
+def _strip(model: nn.Module) -> None:
     packing.release_graphs(model)
     for module in model.modules():
         swaps.strip(module)
+
+
+def is_applied(module: nn.Module) -> bool:
+    """Whether `apply` has decided on this one module, and not on behalf of `kernelize`."""
+    return swaps.BY_NAME not in vars(module) and (DECIDED in vars(module) or swaps.is_held(module))
+
+
+def _revert(model: nn.Module) -> None:
+    """A model that was kernelized stays so."""
+    if any(swaps.BY_NAME in vars(m) for m in model.modules()) and not any(map(is_applied, model.modules())):
+        return
+    _strip(model)
+    for module in model.modules():
+        if (request := vars(module).get(swaps.KERNELIZED)) is not None:
+            request.resume(module)
 
 
 def revert(model: Any) -> None:

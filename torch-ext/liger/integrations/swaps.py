@@ -6,6 +6,7 @@ methods. A `deepcopy` is swapped too and refers to itself; any other copy, and a
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -19,10 +20,13 @@ from torch import nn
 from ..core import activity
 from ..core.modules import foreign_forward, forward_slot, own_forward
 from ..core.torch_private import REPLICATE
+from .loader_private import REPOSITORY
 
 __all__ = ["foreign_forward", "own_forward"]
 
 _RECORD = "_liger_swaps"
+#: Where a model keeps what `kernelize` was asked for; and the mark of the modules that were swapped for that.
+KERNELIZED, BY_NAME = "_liger_kernelized", "_liger_by_name"
 #: transformers' methods that kernelize again, which resets the `forward` of every module with a layer name.
 _KERNELIZING = ("set_use_kernels", "reset_kernels")
 
@@ -63,12 +67,11 @@ def put_forward(module: nn.Module, function: Callable[..., Any]) -> None:
 
 
 def swap_of(module: nn.Module) -> Any:
-    """The function that `put_forward` has put there, if a call of the module leads straight to it."""
-    state = vars(module)
-    record = state.get(_RECORD)
-    if record and "forward" in record and state.get("forward") == record["forward"].ours:
-        return getattr(state["forward"].__func__, "swap", None)
-    return None
+    """Our function, from `put_forward` or from the loader, if a call of the module leads straight to it."""
+    forward = vars(module).get("forward")
+    if type(forward) is not MethodType or forward.__self__ is not module or hasattr(forward, "__wrapped__"):
+        return None
+    return getattr(forward, "swap", None)
 
 
 def holds(module: nn.Module, name: str) -> bool:
@@ -96,14 +99,19 @@ def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:
 
 def _strip(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     _undo(module, state)
+    if BY_NAME in state:
+        state.pop(REPOSITORY, None)
     for name in [name for name in state if name.startswith("_liger_")]:
         del state[name]
     return state
 
 
 def strip(module: nn.Module) -> None:
-    """Leave nothing of ours on the module."""
+    """Leave nothing of ours on the module, but for a request to kernelize it."""
+    request = vars(module).get(KERNELIZED)
     _strip(module, vars(module))
+    if request is not None:
+        vars(module)[KERNELIZED] = request
     activity.forget(module)
 
 
@@ -125,7 +133,7 @@ class _State(dict[str, Any]):
 
     def __iter__(self) -> Iterator[str]:
         warnings.warn(
-            "liger's swaps are not pickled, nor kept by copy.copy: call liger.apply on the result",
+            "liger's swaps are not pickled, nor kept by copy.copy: call liger.apply or liger.kernelize again",
             stacklevel=1,
         )
         return super().__iter__()
@@ -148,24 +156,38 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
+@contextlib.contextmanager
+def _set_aside(model: nn.Module) -> Iterator[None]:
+    tagged = [module for module in model.modules() if hasattr(type(module), "kernel_layer_name")]
+    taken = [undo(module) for module in tagged]
+    try:
+        yield
+    finally:
+        for module, functions in zip(tagged, taken):
+            for name, function in functions.items():
+                if not holds(module, name):
+                    put(module, name, function)
+
+
 def _outlasting(method: str) -> Callable[..., Any]:
     def kernelize(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        tagged = [module for module in model.modules() if hasattr(type(module), "kernel_layer_name")]
-        taken = [undo(module) for module in tagged]
-        try:
+        request = vars(model).get(KERNELIZED)
+        with (
+            request.undone_if_switched_off(model) if request else contextlib.nullcontext(),
+            _set_aside(model),
+        ):
             return getattr(type(model), method)(model, *args, **kwargs)
-        finally:
-            for module, functions in zip(tagged, taken):
-                for name, function in functions.items():
-                    if not holds(module, name):
-                        put(module, name, function)
 
     return kernelize
 
 
 def hold(model: nn.Module) -> None:
-    """Make the swaps inside `model` outlast transformers' own kernelizing, and its undoing."""
+    """Make the swaps inside `model` outlast transformers' own kernelizing, and `apply`'s its undoing too."""
     for module in model.modules():
         for method in _KERNELIZING:
             if hasattr(type(module), method) and not holds(module, method):
                 put(module, method, _outlasting(method))
+
+
+def is_held(module: nn.Module) -> bool:
+    return any(method in vars(module).get(_RECORD, ()) for method in _KERNELIZING)
