@@ -31,6 +31,7 @@ TRAINER_SUITES = {
 }
 SUITES = {
     "models": models.run,
+    "kernelize": models.run_kernelize,
     "adapters": adapters.run,
     "cold": limits.run_cold,
     "longest": limits.run_longest,

@@ -71,7 +71,7 @@ def test_apply_lists_what_no_op_of_ours_computes(name, kind, reference_device):
 def test_after_kernelize_and_after_revert(reference_device):
     model = liger.kernelize(small("llama"))
     step(model)
-    assert ops(liger.report(model).swapped) == {"rms_norm", "rope"}
+    assert ops(liger.report(model).swapped) == {"fusions", "rms_norm", "rope", "swiglu"}
     liger.apply(other := small("llama"))
     step(other)
     liger.revert(other)

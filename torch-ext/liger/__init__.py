@@ -5,7 +5,7 @@ from .integrations.apply import apply, revert
 from .integrations.entry_points import AutoLigerKernelForCausalLM, is_transformers_available
 from .integrations.entry_points import entry_point as __getattr__  # noqa: F401
 from .integrations.experts import register_experts
-from .integrations.hub import kernel_mapping, kernelize
+from .integrations.hub import kernel_config, kernel_mapping, kernelize
 from .integrations.report import Report, report
 from .integrations.trl import apply_to_trl, revert_trl
 from .layers import LigerForCausalLMLoss, liger_rotary_pos_emb
@@ -18,6 +18,7 @@ __all__ = [
     "apply_to_trl",
     "functional",
     "is_transformers_available",
+    "kernel_config",
     "kernel_mapping",
     "kernelize",
     "layers",
