@@ -41,12 +41,13 @@ class Slot(Ref):
 
 @dataclass(frozen=True)
 class Item(Slot):
-    """A further result of a call, such as attention's weights."""
+    """A further result of a call, such as attention's weights. It is None if the call returned fewer."""
 
     index: int
 
     def get(self, layer: nn.Module, values: Values) -> Any:
-        return values[self.slot][self.index]
+        result = values[self.slot]
+        return None if isinstance(result, Tensor) or self.index >= len(result) else result[self.index]
 
 
 @dataclass(frozen=True)
