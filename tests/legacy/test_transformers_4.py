@@ -63,6 +63,15 @@ def test_a_routers_loss_keeps_the_padding_in_every_step(reference_device):
     assert "expects the padded batch" in reason_left(ours, "unpad")
 
 
+def test_router_logits_that_the_layers_return(reference_device):
+    sizes = {"num_experts": 4, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    stock, ours = models.pair("qwen2_moe", output_router_logits=True, router_aux_loss_coef=1.0, **sizes)
+    liger.apply(ours, unpad=True)
+    inputs = padded_batch(reference_device)
+    assert_same_step(step(ours, inputs), step(stock, inputs))
+    assert_planned(ours)
+
+
 @pytest.mark.parametrize("name", ["hidden_states", "attentions"])
 def test_collected_outputs(name, reference_device):
     stock, ours = models.pair("llama", attn_implementation="eager")

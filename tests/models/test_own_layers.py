@@ -346,3 +346,16 @@ def test_a_child_that_returns_no_tensor_is_named(reference_device):
     liger.apply(layer := Layer(lambda m, x, _: m.out(m.norm(x)) + m.mixer(x), lambda y: 1.0))
     with pytest.raises(TypeError, match=r"got a float from its Mixer, .* fusions=False"):
         layer(torch.randn(2, WIDTH))
+
+
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: (y, y.mean())], ids=["a tensor", "a pair"])
+def test_a_further_result_is_handed_on_if_the_child_has_one(finish, reference_device):
+    def code(m, x, _):
+        y = m.mixer(m.norm(x))
+        y, auxiliary = y if isinstance(y, tuple) else (y, None)
+        return x + m.out(y), auxiliary
+
+    stock, x = Layer(code, finish), torch.randn(2, 3, WIDTH)
+    liger.apply(ours := copy.deepcopy(stock))
+    torch.testing.assert_close(ours(x), stock(x))
+    assert "fusions" in {entry.op for entry in liger.report(ours).swapped}

@@ -153,7 +153,7 @@ def _trial_calls(layer: nn.Module) -> list[tuple[Any, ...]]:
         tensor = ("tensor", rank, torch.float32, False)
         keywords: dict[str, Any] = {}
         for parameter in list(inspect.signature(type(layer).forward).parameters.values())[2:]:
-            if parameter.name == "position_embeddings":
+            if parameter.name.startswith("position_embeddings"):
                 keywords[parameter.name] = ("tuple", (tensor, tensor))
             elif parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 keywords[parameter.name] = ("constant", None) if "mask" in parameter.name else tensor

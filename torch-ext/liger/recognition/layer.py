@@ -161,10 +161,13 @@ def _search(
                 found = _search(trace, (*forms, form))
                 if form and (absent := (False,) * len(form)) not in waiting:
                     waiting.append(absent)
-            elif _without_items(trace((*forms, form, *found[1][len(forms) + 1 :]))) != _without_items(
-                found[0]
-            ):
+                continue
+            chosen, *later = found[1][len(forms) :]
+            other = trace((*forms, form, *later))
+            if _without_items(other) != _without_items(found[0]):
                 raise NeedsForm(options)
+            if other != found[0] and sum(form or ()) > sum(chosen or ()):  # it hands on more of the result
+                found = other, (*forms, form, *later)
         except NeedsForm:
             raise Unaccounted("what it does depends on what a child returns") from None
         except Exception as raised:
