@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import a100, adapters, experts, head, limits, models, plots, post_training, rows
+from . import a100, adapters, experts, head, limits, masked, models, plots, post_training, rows
 from .measure import Later
 from .trainer import cold, curve, longest, speed
 from .trainer.processes import find_machine
@@ -33,6 +33,7 @@ SUITES = {
     "models": models.run,
     "kernelize": models.run_kernelize,
     "adapters": adapters.run,
+    "masked": masked.run,
     "cold": limits.run_cold,
     "longest": limits.run_longest,
     "head": head.run,

@@ -21,6 +21,13 @@ from support import families
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 MARK = "<!-- `make sweep` writes what follows. -->\n"
+TITLES = {
+    "text": "Causal language models",
+    "image": "Image-text-to-text models",
+    "masked": "Masked language models",
+    "seq2seq": "Encoder-decoders",
+    "speech": "Speech-to-text models",
+}
 COLUMNS = {
     "Norms": ("rms_norm", "layer_norm", "group_norm"),
     "Rotary": ("rope",),
@@ -31,7 +38,7 @@ COLUMNS = {
 
 class Finding(NamedTuple):
     report: object
-    fused: bool  # in the step that was run
+    fused: str  # in the step that was run: "yes", "no", or the switch that it takes
     image: bool
     kernelized: bool
     mismatches: list
@@ -46,6 +53,11 @@ def step(model, inputs):
     loss = model(**copy.deepcopy(inputs)).loss
     loss.backward()
     return {"loss": loss.detach(), **{n: p.grad for n, p in model.named_parameters() if p.grad is not None}}
+
+
+def logits_of(model, inputs):
+    torch.manual_seed(1)
+    return model(**copy.deepcopy(inputs)).logits.detach()
 
 
 def mismatches(ours, stock):
@@ -119,7 +131,7 @@ def padded(inputs, side):
 def compare_padded(liger, model, inputs):
     """The mismatches, and the sides on which the padding was dropped."""
     wrong, sides = [], []
-    for side in ("right", "left"):
+    for side in ("right", "left") if "input_ids" in inputs else ():
         batch, ours = padded(inputs, side), copy.deepcopy(model)
         try:
             expected = step(copy.deepcopy(model), batch)
@@ -145,15 +157,22 @@ def how_planned(report):
     return "some" if left else "yes"
 
 
+def has_fused(report):
+    return any(entry.op == "fused_linear_cross_entropy" for entry in report.swapped)
+
+
 def compare(liger, model, inputs, expected):
-    applied, named = copy.deepcopy(model), copy.deepcopy(model)
+    applied, any_loss, named = (copy.deepcopy(model) for _ in range(3))
     report = liger.apply(applied)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        wrong = [f"apply: {name}" for name in mismatches(step(applied, inputs), expected)]
-    fused = any(entry.op == "fused_linear_cross_entropy" for entry in report.swapped) and not any(
-        "liger cannot fuse" in str(warning.message) for warning in caught
-    )
+    liger.apply(any_loss, any_loss=True)
+    wrong = [f"apply: {name}" for name in mismatches(step(applied, inputs), expected)]
+    wrong += [f"any_loss: {name}" for name in mismatches(step(any_loss, inputs), expected)]
+    by_default, with_switch = (has_fused(liger.report(m)) for m in (applied, any_loss))
+    fused = "yes" if by_default else "`any_loss`" if with_switch else "no"
+    wrong += ["any_loss: no longer fused"] * (by_default and not with_switch)
+    ours, stock = ({"logits": logits_of(m, inputs)} for m in (any_loss, applied))
+    wrong += [f"any_loss: {name}" for name in mismatches(ours, stock)]
+    print(*(f"  {e.reason}\n" for e in liger.report(any_loss).left if e.op.startswith("fused_")), end="")
 
     names = {getattr(layer, "kernel_layer_name", None) for m in named.modules() for layer in _layers(m)}
     kernelized = not names.isdisjoint(liger.kernel_mapping())
@@ -185,12 +204,12 @@ def row(model_type, finding, task):
         ours, others = (sum(counts[op] for op in ops) for counts in (swapped, left))
         cells.append("some" if ours and others else "yes" if ours else "no" if others else "")
     name = f"`{model_type}`" + (" (text only)" if task == "image" and not finding.image else "")
-    cells = [name, "yes" if finding.fused else "no", *cells, finding.planned, finding.unpadded]
+    cells = [name, finding.fused, *cells, finding.planned, finding.unpadded]
     return f"| {' | '.join([*cells, 'yes' * finding.adapted, 'yes' * finding.kernelized])} |"
 
 
 def table(title, task, findings, skipped):
-    fused, total = sum(finding.fused for finding in findings.values()), len(findings) + len(skipped)
+    fused, total = sum(finding.fused != "no" for finding in findings.values()), len(findings) + len(skipped)
     planned = sum(finding.planned != "no" for finding in findings.values())
     adapted = sum(finding.adapted for finding in findings.values())
     unpadded = sum(finding.unpadded != "no" for finding in findings.values())
@@ -216,8 +235,8 @@ def behind_liger_kernel(liger):
 
     models = {
         name: families.tiny(task, name)
-        for task, names in families.TASKS.items()
-        for name in names
+        for task in ("text", "image")
+        for name in families.TASKS[task]
         if name in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN
     }
     reports = {name: liger.apply(copy.deepcopy(model)) for name, model in models.items()}
@@ -242,15 +261,17 @@ def main():
 
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("types", nargs="*")
-    wanted = parser.parse_args().types
+    parser.add_argument("--tasks", nargs="+", choices=TITLES, help="all types of these alone")
+    args = parser.parse_args()
+    wanted = args.types or [name for task in args.tasks or () for name in families.TASKS[task]]
     liger = kernels.get_kernel("org/liger", version=1)
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
     tables, failures = [], 0
-    for task, title in (("text", "Causal language models"), ("image", "Image-text-to-text models")):
-        findings, skipped = {}, []
+    for task in args.tasks or TITLES:
+        findings, skipped, title = {}, [], TITLES[task]
         for model_type in (name for name in families.TASKS[task] if name in wanted or not wanted):
             try:
                 stock = stock_run(task, model_type)
@@ -265,7 +286,7 @@ def main():
                 wrong = [repr(error)]
             failures += bool(wrong)
             print(f"{task} {model_type}: {f'WRONG {wrong[:3]}' if wrong else 'matches'}", flush=True)
-            if wanted and model_type in findings:
+            if args.types and model_type in findings:
                 print(findings[model_type].report)
         tables.append(table(title, task, findings, skipped))
     if failures:

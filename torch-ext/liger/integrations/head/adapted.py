@@ -39,7 +39,7 @@ def _describe(head: Any) -> Projection | str:
     if layer is None:
         return projections.describe(head)
     reason = projections.why_unknown("peft") or why_called(layer, _TOKENS)
-    if reason := reason or (head is not layer and why_called(head, _WRAPPERS)):
+    if reason := reason or (None if head is layer else why_called(head, _WRAPPERS)):
         return reason
     if not is_defined_in(type(layer).forward_adapters, _TOKENS, "forward_adapters"):
         return "has a patched forward_adapters"

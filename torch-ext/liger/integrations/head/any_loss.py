@@ -50,7 +50,7 @@ def why_not_now(model: nn.Module) -> str | None:
         if not is_defined_in(getattr(F, name), F.__name__, name):
             return f"torch.nn.functional.{name} has been replaced"
     state = state_of(model)
-    return state and state.needs_logits
+    return None if state is None else state.needs_logits
 
 
 def ways_of(model: nn.Module, paths: tuple[str, ...]) -> dict[nn.Module, type[HeadCall] | str]:

@@ -175,7 +175,9 @@ class Root(Node):
 class _Computed(Node):
     """`operation` of the sources' values."""
 
-    def __init__(self, shape: Sequence[int], sources: Sequence[View], operation: Callable[..., Tensor]):
+    def __init__(
+        self, shape: Sequence[int], sources: Sequence[View], operation: Callable[..., Tensor]
+    ) -> None:
         super().__init__(shape, sources)
         self.operation = operation
 

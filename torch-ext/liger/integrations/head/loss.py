@@ -112,7 +112,10 @@ def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 
     def on_operands(head: Head) -> Tensor:
         head = head if recipe is None else recipe.operands(head)
-        return LigerForCausalLMLoss(None, *arguments, *head[:3], low_rank=head.low_rank, **options)
+        operands: dict[str, Any] = dict(
+            zip(("hidden_states", "lm_head_weight", "lm_head_bias", "low_rank"), head)
+        )
+        return LigerForCausalLMLoss(None, *arguments, **operands, **options)
 
     loss = call.loss(on_operands)
     return loss if recipe is None else after(loss, logits)

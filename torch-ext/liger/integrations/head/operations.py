@@ -108,7 +108,7 @@ def _pointwise(name: str, x: Deferred, arguments: Sequence[Any], options: dict[s
         return None
     layout = torch.contiguous_format if name == "_log_softmax" else options.get("memory_format")
     result = torch.empty_like(x.meta(), memory_format=layout or torch.preserve_format)
-    order = sorted(range(len(shape)), key=lambda i: (shape[i] > 1, -result.stride(i)))
+    order = sorted(range(len(shape)), key=lambda i: (shape[i] > 1, -result.stride()[i]))
     if not order or (
         effect.class_dim is not None and effect.class_dim not in (order[-1], order[-1] - len(shape))
     ):
@@ -127,8 +127,8 @@ def _pointwise(name: str, x: Deferred, arguments: Sequence[Any], options: dict[s
 def _indexed(x: Deferred, indices: Sequence[Tensor | None]) -> Deferred | None:
     """Tokens that are picked by a mask or by their numbers."""
     *tokens, width = x.view.shape
-    is_mask = [index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices]
-    if sum(index.dim() if mask else 1 for index, mask in zip(indices, is_mask)) > len(tokens):  # type: ignore[union-attr]
+    spans = [i.dim() if i is not None and i.dtype in (torch.bool, torch.uint8) else 1 for i in indices]
+    if sum(spans) > len(tokens):
         return None
     numbers = torch.arange(torch.Size(tokens).numel(), device=x.device).view(tokens)
     rows = torch.ops.aten.index(numbers, indices)
@@ -159,7 +159,7 @@ def _joined(parts: Sequence[Any], dim: int, stacks: bool) -> Deferred | None:
 
 
 def result_of(name: str, args: Sequence[Any], options: dict[str, Any]) -> Deferred | None:
-    """Of the operation `name`, which is no view, on arguments with `Deferred` logits. None if it cannot wait."""
+    """Of an operation that is no view, on arguments with `Deferred` logits. None if it cannot wait."""
     if name in ("cat", "stack"):
         return _joined(args[0], args[1] if len(args) > 1 else 0, name == "stack")
     x, *rest = args[::-1] if name == "add" and len(args) == 2 and not isinstance(args[0], Deferred) else args

@@ -29,8 +29,8 @@ _NO_MEMORY = "The logits of a fused step have no memory of their own. Pass logit
 
 #: The functions and methods that need not compute anything. `clone` is not one: it asks for the values.
 _CAN_WAIT = frozenset(
-    "view view_as reshape reshape_as contiguous flatten unflatten squeeze unsqueeze transpose permute movedim "
-    "swapaxes __getitem__ narrow select split chunk unbind stack cat concat float to type type_as tanh "
+    "view view_as reshape reshape_as contiguous flatten unflatten squeeze unsqueeze transpose permute "
+    "movedim swapaxes __getitem__ narrow select split chunk unbind stack cat concat float to type_as tanh "
     "log_softmax mul mul_ __mul__ __rmul__ __imul__ div div_ __truediv__ __itruediv__ __idiv__ neg __neg__ "
     "add add_ __add__ __radd__ __iadd__".split()
 )
