@@ -97,12 +97,12 @@ def _in_weight(
     return cols * rank + ranks if IS_B else ranks * width + cols, (cols < width) & (ranks < rank)
 
 
-@triton.jit(do_not_specialize=["tokens", "span", "threshold"])
+@triton.jit(do_not_specialize=["tokens", "span", "threshold"], do_not_specialize_on_alignment=["used"])
 def _contract(
     wide0: tl.tensor, wide1: tl.tensor, wide2: tl.tensor,
     weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
     thin0: tl.tensor, thin1: tl.tensor, thin2: tl.tensor,
-    seed: tl.tensor, products: tl.tensor, gradients: tl.tensor,
+    seed: tl.tensor, products: tl.tensor, gradients: tl.tensor, used: tl.tensor,
     tokens: tl.tensor, span: tl.tensor, threshold: tl.tensor,
     strides: tl.tuple, widths: tl.tuple,
     true_ranks: tl.tuple, streams: tl.tuple,
@@ -125,9 +125,10 @@ def _contract(
     if seed is not None:
         key = tl.load(seed)
     gradient = tl.zeros((COLUMNS, RANK), tl.float32)
-    for step in range(part * span, tl.minimum((part + 1) * span, tl.cdiv(tokens, ROWS))):
+    end = tokens if used is None else tl.load(used)
+    for step in range(part * span, tl.minimum((part + 1) * span, tl.cdiv(end, ROWS))):
         rows = step * ROWS + tl.arange(0, ROWS).to(tl.int64)
-        inside, in_thin = rows[:, None] < tokens, rows[:, None] * RANK + ranks
+        inside, in_thin = rows[:, None] < end, rows[:, None] * RANK + ranks
         tile = tl.load(
             wide + rows[:, None] * stride + cols[None, :], inside & (cols[None, :] < width), other=0.0
         )
@@ -274,7 +275,7 @@ def _dropout(batch: Sequence[Contraction | Expansion]) -> tuple[Tensor | None, i
 
 
 def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
-    wide, _, mask, _, thin, product, gradient = batch[0]
+    wide, _, mask, _, thin, product, gradient, used = batch[0]
     some_thin: Any = thin if product is None else product
     (tokens, rank), card = some_thin.shape, hardware(wide.device)
     in_fp32 = some_thin.itemsize == 4
@@ -293,7 +294,7 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     seed, threshold, streams = _dropout(batch)
     launch_often(
         _contract, (blocks, spans),
-        (*_slots(wides), *_slots(weights), *_slots(thins), seed, products, gradients),
+        (*_slots(wides), *_slots(weights), *_slots(thins), seed, products, gradients, used),
         tokens, span, threshold,
         _slots(strides), _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
         is_b, in_fp32, rank, tiling.rows, tiling.columns,

@@ -38,7 +38,10 @@ class Mask(NamedTuple):
 
 
 class Contraction(NamedTuple):
-    """`product` and `gradient` are the outputs, each None if it is not wanted. `gradient` needs `thin`."""
+    """`product` and `gradient` are the outputs, each None if it is not wanted. `gradient` needs `thin`.
+
+    With `used`, a count on the device, only that many rows are read, and have a product.
+    """
 
     wide: Tensor
     weight: Tensor
@@ -47,6 +50,7 @@ class Contraction(NamedTuple):
     thin: Maybe
     product: Maybe
     gradient: Maybe
+    used: Maybe = None
 
 
 class Expansion(NamedTuple):
@@ -106,7 +110,9 @@ def _multiply(a: Tensor, b: Tensor, out: Tensor, factor: float = 1.0) -> Tensor:
 
 
 def contract(jobs: Sequence[Contraction], is_b: bool) -> None:
-    for wide, weight, mask, factor, thin, product, gradient in jobs:
+    for wide, weight, mask, factor, thin, product, gradient, used in jobs:
+        if used is not None:
+            wide = torch.where(torch.arange(len(wide), device=wide.device)[:, None] < used, wide, 0)
         if product is not None:
             wide = _dropped(wide, mask).to(product.dtype)
             mask = None
