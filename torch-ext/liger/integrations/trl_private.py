@@ -9,6 +9,8 @@ import sys
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
+
 from ..core.modules import is_defined_in
 
 
@@ -45,11 +47,31 @@ def is_distilling(frame: FrameType) -> bool:
     )
 
 
-def running_trainer() -> str | None:
-    """The class of the TRL trainer that is computing its loss in this thread, if one is."""
+def _computing_loss() -> FrameType | None:
+    """The innermost `compute_loss` of TRL's that runs in this thread."""
     frame = sys._getframe() if "trl" in sys.modules else None
     while frame is not None:
         if frame.f_code.co_name == "compute_loss" and frame.f_globals.get("__name__", "").startswith("trl."):
-            return type(frame.f_locals["self"]).__name__
+            return frame
         frame = frame.f_back
     return None
+
+
+def running_trainer() -> str | None:
+    """The class of the TRL trainer that is computing its loss in this thread, if one is."""
+    frame = _computing_loss()
+    return None if frame is None else type(frame.f_locals["self"]).__name__
+
+
+def weighs_tokens_alike(device: torch.device) -> bool:
+    """Whether the running trainer's loss is a multiple of the sum of the log-probabilities that it asks for.
+
+    On a device without Triton, TRL asks for those of the masked tokens too, and gives them a weight of 0.
+    """
+    frame = _computing_loss()
+    if frame is None or frame.f_globals["__name__"] != "trl.trainer.sft_trainer":
+        return False
+    drops_masked = getattr(sys.modules[LOG_PROBS.module], "_use_triton", None)
+    return (
+        frame.f_locals["self"].args.loss_type == "nll" and drops_masked is not None and drops_masked(device)
+    )
