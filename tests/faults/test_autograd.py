@@ -176,5 +176,5 @@ def test_a_repeated_call_gives_the_same_bits_whatever_fresh_memory_holds(op, dty
 def test_a_second_derivative_is_refused(op, device):
     inputs = op.inputs(device)
     leaves = leaves_of(inputs)
-    with pytest.raises(RuntimeError, match=f"({op.function}|a fused layer or MLP) has no second"):
+    with pytest.raises(RuntimeError, match=f"({op.wraps or op.function}|a fused layer or MLP) has no second"):
         torch.autograd.grad(tree_leaves(op.ours(**inputs))[0].sum(), leaves[0], create_graph=True)

@@ -45,6 +45,15 @@ def statistic(name):
     return [lambda f=f, **inputs: getattr(f(**inputs), name) for f in pair("token_stats", stats=(name,))]
 
 
+def likeliest(student):
+    return student.topk(3).indices.flip(1)
+
+
+def with_top_k(student, teacher, target):
+    ids = likeliest(teacher)
+    return {**through_head(student), "ids": ids, "teacher_logp": teacher.log_softmax(-1).gather(1, ids)}
+
+
 def with_labels(x, weight, teacher_x, teacher_weight, target):
     return nn.LigerFusedLinearJSDLoss()(x, weight, teacher_x, teacher_weight, target)
 
@@ -79,6 +88,13 @@ OVER_A_SOFTMAX = {
         lambda s, t, y: {"logits": s, "teacher_logits": t, "target": y},
     ),
     "head": (*pair("linear_cross_entropy"), labelled),
+    "log_probs_at": (
+        *[lambda f=f, **inputs: f(**inputs)[:, -1] for f in pair("log_probs_at")],
+        lambda s, t, y: {**through_head(s), "ids": likeliest(s)},
+    ),
+    "top_k": (*pair("linear_topk_kl_div"), with_top_k),
+    "top_k_with_tail": (*pair("linear_topk_kl_div", tail=True), with_top_k),
+    "top_k_renormalized": (*pair("linear_topk_kl_div", renormalize=True), with_top_k),
     "logp": (*statistic("logp"), labelled),
     "entropy": (*statistic("entropy"), labelled),
 }

@@ -40,8 +40,10 @@ def assert_one_graph(op, backend, dynamic, device, launches):
         results = assert_right(compiled, op.formula, inputs, frozen=["cos", "sin"])
         assert op.kernels <= launches.keys()
         for name, expected in run(ours, inputs, frozen=["cos", "sin"]).items():
-            # Uncompiled, a lone `logp` keeps its logits for backward, and scales their gradient afterwards.
-            if expected.dim() and (name.startswith("output") or op is not OPS["token_logp"]):
+            # Uncompiled, these form their gradients in forward, and scale them afterwards.
+            if expected.dim() and (
+                name.startswith("output") or op not in (OPS["token_logp"], OPS["token_nll"])
+            ):
                 assert_identical(results[name], expected)
 
 

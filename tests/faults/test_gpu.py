@@ -80,7 +80,7 @@ def test_enough_rows_to_fill_the_device(op, dtype):
 
 
 OVER_A_VOCABULARY = {
-    name: op for name, op in OPS.items() if re.search("entropy|div|tvd|jsd|token_stats|max", op.function)
+    name: op for name, op in OPS.items() if re.search("entropy|div|tvd|jsd|token|probs|max", op.function)
 }
 
 
@@ -105,10 +105,13 @@ def test_past_2_to_the_31_elements_and_65535_sequences(op):
     """Many copies of one sequence: the last one's results must be those of that sequence alone."""
     if torch.cuda.mem_get_info()[1] < 70 << 30:
         pytest.skip("needs 70 GiB of device memory")
+    is_head = "vocabulary" in inspect.signature(op.make).parameters
     if "reduction" in inspect.signature(op.bare).parameters:
-        op = op._replace(options={**op.options, "reduction": "none" if "linear" in op.function else "sum"})
+        op = op._replace(options={**op.options, "reduction": "none" if is_head else "sum"})
     width = 1024 if op.function == "group_norm" else 2048  # it has six channels of that
     small = to(op.make((1, 4), width), "cuda", torch.bfloat16)
+    if op.function == "token_nll":
+        pytest.skip("its only result is a sum over the copies; `token_logp` runs its kernels")
     copies = 2**31 // next(iter(small.values())).numel() + 3
     shared = [name for name, t in op.make((2, 4), width).items() if len(t) == len(small[name])]
     huge = {

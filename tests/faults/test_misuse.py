@@ -38,7 +38,11 @@ ANY_WIDTH = ("group_norm", "poly_norm", "relu_squared", "softmax", "sparsemax")
 def test_shapes_that_disagree(op, triton_device):
     inputs = op.inputs(triton_device)
     for name, t in inputs.items():
-        if name == "logits" or (name == "x" and op.function in ANY_WIDTH):
+        if (
+            name == "logits"
+            or (name, op.function) == ("ids", "log_probs_at")
+            or (name == "x" and op.function in ANY_WIDTH)
+        ):
             continue
         with pytest.raises(ValueError, match=rf"\b{name}\b"):
             op.ours(**{**inputs, name: t[..., :-2]})
@@ -105,6 +109,12 @@ CASES = [
         for name in ("teacher_x", "teacher_weight", "teacher_bias")
     ),
     ("token_logp", {"stats": ["kl"]}, ValueError, "an entry of stats is 'kl', expected one of 'logp'"),
+    ("token_logp", {"skip_ignored": "yes"}, ValueError, "skip_ignored is 'yes', expected"),
+    ("log_probs_at", {"ids": torch.Tensor.float}, TypeError, "ids has dtype torch.float32"),
+    ("log_probs_at", {"ids": lambda t: t[..., :0]}, ValueError, r"ids has shape \(2, 5, 0\)"),
+    ("log_probs_at", {"ids": lambda t: t[..., 0]}, ValueError, r"ids has shape \(2, 5\)"),
+    ("topk_kl_div", {"renormalize": True}, ValueError, "renormalize and tail are both True"),
+    ("topk_kl_div", {"teacher_logp": torch.Tensor.requires_grad_}, RuntimeError, "teacher_logp requires a"),
     ("token_logp", {"temperature": 0}, ValueError, "temperature is 0.0"),
     ("head", {"weight": torch.Tensor.float}, TypeError, "weight has dtype torch.float32 but x"),
     ("head", {"bias": torch.Tensor.float}, TypeError, "bias has dtype torch.float32 but x"),

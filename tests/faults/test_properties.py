@@ -43,6 +43,7 @@ OPTIONS = {
     "temperature": [1.0, 0.6, 2.0],
     "beta": [0.0, 0.3, 1.0],
     "reverse": [False, True],
+    "tail": [False, True],
     "skip_ignored": [False, True],
     "accum_dtype": [None, torch.float32],
     "stats": [(), ("entropy",), ("lse", "mean_logit")],
@@ -68,7 +69,7 @@ def calls(draw, names, small):
         if name in ("target", "labels") and not is_float(inputs[name]):
             ignored = torch.rand(inputs[name].shape) < draw(st.sampled_from([0, 0.5, 0.95]))
             inputs[name].masked_fill_(ignored, -100).view(-1)[-1] = 1  # PyTorch's mean over none is NaN
-        if ours[name].default is None and draw(st.integers(0, 2)) == 0:
+        if name in ours and ours[name].default is None and draw(st.integers(0, 2)) == 0:
             del inputs[name]
     trained = [name for name, t in inputs.items() if takes_gradient(name, t)]
     return op, inputs, draw(st.lists(st.sampled_from(trained), unique=True, max_size=len(trained) - 1))

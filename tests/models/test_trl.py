@@ -13,7 +13,8 @@ from trl.models.activation_offloading import get_act_offloading_ctx_manager
 from trl.trainer import distillation_trainer, utils
 
 import liger
-from liger.core import activity
+from liger.core import activity, dispatch
+from liger.ops.head import chunks
 from support.compare import assert_identical, run
 from support.models import TRAINING, assert_same_step, batch, pair, small, step, tokenizer
 from support.table import head_inputs, to
@@ -132,15 +133,58 @@ def test_a_trainer_that_reads_the_logits_is_named(tmp_path, reference_device):
     assert reason_noted(model) == "it was called without labels"
 
 
-def test_a_call_that_goes_back_to_trl_is_noted(reference_device):
+def test_a_call_that_goes_back_to_trl_is_noted(reference_device, monkeypatch):
     model = small("llama", num_hidden_layers=1)
     liger.apply(model)
     liger.apply_to_trl()
-    utils.add_fused_lm_head(model)
+    utils.add_fused_lm_head(model, outputs=("entropy",))
+    monkeypatch.delitem(liger.integrations.trl._STATS, "entropy")
     ids = batch("cpu")["input_ids"]
-    with pytest.warns(UserWarning, match="because of support_ids"):
-        model(ids, labels=ids, fused_lm_head=True, support_ids=ids[..., None])
-    assert reason_noted(model) == "TRL's own head ran, because of support_ids"
+    with pytest.warns(UserWarning, match="because of the output 'entropy'"):
+        model(ids, labels=ids, fused_lm_head=True)
+    assert reason_noted(model) == "TRL's own head ran, because of the output 'entropy'"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "gemms"),
+    [
+        ("SFT", {"gradient_accumulation_steps": 2}, 3),
+        ("SFT", {"loss_type": "dft"}, 4),
+        ("DPO", {}, 4),
+        pytest.param("GRPO", {}, 4, marks=pytest.mark.long),
+    ],
+    ids=["nll", "dft", "dpo", "grpo"],
+)
+def test_a_trained_head_takes_three_gemms_under_nll_and_never_five(
+    kind, options, gemms, tmp_path, triton_device, monkeypatch
+):
+    """The CPU takes the PyTorch path, and drops the masked tokens as TRL does on a GPU."""
+    monkeypatch.setattr(dispatch, "_INTERPRET", False)
+    monkeypatch.setattr(utils, "_use_triton", lambda device: True)
+    monkeypatch.setattr(chunks, "tokens_per_chunk", lambda tokens, *_: (tokens + 1) // 2)
+    stock = trainer(kind, tmp_path, triton_device, **options)
+    expected, ours = train(stock), trainer(kind, tmp_path, triton_device, **options)
+    products, tokens, driver = [], [], chunks.run
+
+    def counted(head, needs, schedule, *rest):
+        multiplied = len(head.x) if schedule.used is None else int(schedule.used.sum())
+        if head.weight.requires_grad and head.x.requires_grad:
+            products.append(multiplied * (1 + sum(needs)))
+            tokens.extend([len(head.x)] * needs[0])
+        return driver(head, needs, schedule, *rest)
+
+    monkeypatch.setattr(chunks, "run", counted)
+    liger.apply_to_trl()
+    assert train(ours) == [pytest.approx(entry, rel=1e-4, abs=1e-5, nan_ok=True) for entry in expected]
+    torch.testing.assert_close(ours.model.state_dict(), stock.model.state_dict(), rtol=1e-4, atol=1e-5)
+    assert sum(products) == gemms * sum(tokens) > 0
+
+
+def test_trl_refuses_an_adapter_on_the_head(tmp_path, reference_device):
+    """So its seam never has one to pass on."""
+    parts = {"peft_config": LoraConfig(target_modules=["lm_head"])}
+    with pytest.raises(ValueError, match="adapter to `lm_head` is not supported"):
+        trainer("SFT", tmp_path, reference_device, parts=parts)
 
 
 def test_the_activation_offloader_does_not_cost_the_fused_head(device, built_logits):
@@ -220,12 +264,19 @@ def test_distillation_in_bf16_from_a_teacher_that_is_close(inputs, launches):
     assert launches["linear_divergence._distil"]
 
 
-def test_support_ids_go_back_to_trl_with_a_warning(inputs):
-    support = torch.stack((inputs["target"], (inputs["target"] + 1) % 300), 1)
+@pytest.mark.parametrize("scored", [False, True], ids=["alone", "with scores"])
+@pytest.mark.every_case
+def test_support_ids(scored, inputs, launches):
+    """With padding and repeats. The last token's support is its target alone, far below the other logits."""
+    support = (inputs["target"][:, None] + torch.tensor([3, 0, 7, 3, 9], device=inputs["x"].device)) % 300
+    support[::2, -1], support[-1, 2:], support[-1, 0] = -1, -1, -1
+    inputs["bias"][inputs["target"][-1]] = -200
+    ids = {"support_ids": support, "score_ids": support[:, 1:] if scored else None}
     liger.apply_to_trl()
-    with pytest.warns(UserWarning, match="leaves this call to TRL's own head, because of support_ids"):
-        ours = run(partial(through, utils._ChunkedLogProbFunction, support_ids=support), inputs)
-    assert_identical(ours, run(partial(through, ChunkedLogProbFunction, support_ids=support), inputs))
+    ours = run(partial(through, utils._ChunkedLogProbFunction, outputs=("entropy",), **ids), inputs)
+    assert launches["cross_entropy._gradient"]
+    stock = run(partial(through, ChunkedLogProbFunction, outputs=("entropy",), **ids), inputs)
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
 
 
 def test_a_partitioned_head_goes_back_to_trl_with_a_warning(inputs):

@@ -29,8 +29,16 @@ def check(name, inputs, frozen=(), **options):
 @pytest.mark.parametrize("rank", [1, 5, 16, 32, 72, 300])
 @pytest.mark.parametrize("skip", [False, True], ids=["dense", "skipping"])
 def test_any_rank_in_several_chunks(rank, skip, dtype, device):
-    inputs = adapted(device, dtype, rank)
+    inputs = adapted(device, dtype, rank, vocabulary=304)
     check("adapted_cross_entropy", inputs, ["weight"], skip_ignored=skip, scratch_bytes=budget(inputs, 5))
+
+
+@pytest.mark.every_case
+def test_a_thin_terms_gradients_read_those_of_the_logits_once(triton_device, launches):
+    inputs = adapted(triton_device, torch.bfloat16, 5, vocabulary=304)
+    check("adapted_cross_entropy", inputs, ["x", "weight", "bias"], skip_ignored=True)
+    assert launches["low_rank._contract"] == 1
+    assert not launches["gemm._outer"]
 
 
 OPTIONS = {
@@ -130,9 +138,9 @@ def test_a_vocabulary_parallel_weight_is_refused(mesh):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("rank", [16, 32, 200])
+@pytest.mark.parametrize(("rank", "vocabulary"), [(16, 50304), (3, 50304), (16, 50257), (200, 50304)])
 @pytest.mark.parametrize("skip", [False, True], ids=["dense", "skipping"])
-def test_a_real_head_with_most_tokens_ignored(rank, skip):
-    inputs = adapted("cuda", torch.bfloat16, rank, tokens=2000, width=1088, vocabulary=50257)
+def test_a_real_head_with_most_tokens_ignored(rank, vocabulary, skip):
+    inputs = adapted("cuda", torch.bfloat16, rank, tokens=2000, width=1088, vocabulary=vocabulary)
     inputs["target"][torch.rand(2000) < 0.6] = -100
     check("adapted_cross_entropy", inputs, ["weight"], skip_ignored=skip, scratch_bytes=budget(inputs, 512))

@@ -1,4 +1,5 @@
 import itertools
+import math
 from functools import partial
 
 import pytest
@@ -13,7 +14,7 @@ from support import formulas
 from support.budget import LiveLogits
 from support.compare import assert_identical, assert_right, in_float64, run, upstream_for
 from support.heads import EXTREMES, both_routes, make, on_hopper, spike, with_logits
-from support.table import every_dtype, floats_of
+from support.table import every_dtype, floats_of, to, with_low_rank
 
 
 def budget(inputs, tokens):
@@ -179,6 +180,76 @@ def test_logits_are_computed_again_only_when_they_must_be(
     assert launches["cross_entropy._statistics"] + fused == passes
 
 
+#: Losses of a head that was told to expect the first.
+LOSSES = {
+    "uniform": lambda s: s.logp.sum() / -7,
+    "zero": lambda s: 0 * s.logp.sum(),
+    "weighted": lambda s: s.logp @ torch.linspace(-1, 2, len(s.logp)).to(s.logp),
+    "the last differs": lambda s: s.logp.sum() + s.logp[-1],
+    "the first is masked": lambda s: s.logp[1:].sum(),
+    "with the entropy": lambda s: s.logp.sum() + s.entropy.sum(),
+    "the entropy alone": lambda s: s.entropy.sum(),
+}
+
+
+def expecting_a_uniform_gradient(loss, inputs, chunk, **options):
+    """Ours and the formula."""
+    options = {"stats": ("entropy", "is_top1"), "scratch_bytes": budget(inputs, chunk), **options}
+
+    def ours(low_x=None, low_weight=None, **inputs):
+        low_rank = None if low_x is None else (low_x, low_weight)
+        return loss(op.evaluate(**inputs, low_rank=low_rank, differentiable=True, uniform=True, **options)[0])
+
+    formula = formulas.adapted_token_stats if "low_x" in inputs else formulas.token_stats
+    return ours, lambda **inputs: loss(formula(**inputs, **options))
+
+
+@both_routes
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("chunk", [1, 5, 9], ids=["summed in fp32", "two chunks", "one chunk"])
+def test_any_loss_is_right_where_a_uniform_one_was_expected(loss, chunk, dtype, device):
+    inputs = make(device, dtype)
+    functions = expecting_a_uniform_gradient(loss, inputs, chunk, skip_ignored=chunk == 5)
+    assert_right(*functions, inputs, factors={"dweight": 2.5})
+
+
+@pytest.mark.parametrize("loss", ["uniform", "weighted"])
+def test_a_uniform_loss_with_a_low_rank_term_and_a_second_backward(loss, device):
+    inputs = to(with_low_rank(make("cpu", torch.float32, vocabulary=304)), device, torch.bfloat16)
+    ours, formula = expecting_a_uniform_gradient(LOSSES[loss], inputs, 5)
+    expected = list(assert_right(ours, formula, inputs, factors={"dweight": 2.5}).values())[1:]
+    leaves = [t.requires_grad_() for t in inputs.values() if t.is_floating_point()]
+    value = ours(**inputs)
+    for _ in range(2):
+        assert_identical(list(torch.autograd.grad(value, leaves, retain_graph=True)), expected)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_an_incoming_gradient_that_is_not_finite_comes_out(value, reference_device):
+    inputs = make(reference_device, torch.float32)
+    weights = torch.ones(9).index_fill(0, torch.tensor([4]), value)
+    ours, _ = expecting_a_uniform_gradient(lambda s: s.logp @ weights, inputs, 5)
+    assert not run(ours, inputs)["dweight"].isfinite().any()
+
+
+@both_routes
+@pytest.mark.every_case
+@pytest.mark.parametrize(("loss", "again"), [("uniform", 0), ("weighted", 7)])
+def test_backward_multiplies_no_token_if_the_gradient_is_uniform(
+    loss, again, dtype, triton_device, launches, monkeypatch
+):
+    inputs, multiplied, stock = make(triton_device, dtype), [], chunks.run
+
+    def counted(head, needs, schedule, *rest):
+        multiplied.append((len(head.x) if schedule.used is None else int(schedule.used.sum()), *needs[:2]))
+        return stock(head, needs, schedule, *rest)
+
+    monkeypatch.setattr(chunks, "run", counted)
+    run(expecting_a_uniform_gradient(LOSSES[loss], inputs, 5, skip_ignored=False)[0], inputs)
+    assert multiplied == [(9, True, True), (again, False, True)]
+    assert launches["gemm._outer"]
+
+
 @both_routes
 def test_a_statistic_that_is_not_asked_for_launches_nothing(dtype, triton_device, launches):
     inputs = make(triton_device, dtype)
@@ -203,6 +274,14 @@ def test_the_logits_stay_within_the_budget(gradients, one_chunk, dtype, device):
         assert logits.peak == 0
     else:
         assert limit / 4 < logits.peak <= limit
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loss", ["uniform", "weighted"])
+def test_a_real_head_that_expects_a_uniform_gradient(loss):
+    inputs = make("cuda", torch.bfloat16, tokens=2000, width=1088, vocabulary=50257)
+    functions = expecting_a_uniform_gradient(LOSSES[loss], inputs, 512, skip_ignored=False)
+    assert_right(*functions, inputs, factors={"dweight": 2.5})
 
 
 @pytest.mark.gpu

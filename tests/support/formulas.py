@@ -173,6 +173,43 @@ def adapted_token_stats(low_x, low_weight, **options):
     return token_stats(**options, low_rank=(low_x, low_weight))
 
 
+def token_nll(x, weight, target, bias=None, scratch_bytes=None):
+    return -token_stats(x, weight, target, bias=bias).logp.sum()
+
+
+def log_probs_at(
+    x, weight, ids, *, bias=None, low_rank=None, temperature=1.0, logit_scale=1.0, softcap=None,
+    ignore_index=-100, scratch_bytes=None, skip_ignored=None,
+):  # fmt: skip
+    logp = (logits_of(x, weight, bias, logit_scale, softcap, low_rank) / temperature).log_softmax(-1)
+    padding = ids.to(x.device) == ignore_index
+    return logp.gather(-1, ids.to(x.device).long().masked_fill(padding, 0)).masked_fill(padding, 0)
+
+
+def linear_topk_kl_div(
+    x, weight, ids, teacher_logp, *, labels=None, renormalize=False, tail=False, reduction="batchmean",
+    bias=None, low_rank=None, temperature=1.0, logit_scale=1.0, softcap=None, ignore_index=-100,
+    scratch_bytes=None, skip_ignored=None,
+):  # fmt: skip
+    logq = (logits_of(x, weight, bias, logit_scale, softcap, low_rank) / temperature).log_softmax(-1)
+    k, given = ids.shape[-1], ids != ignore_index
+    counted = given.any(-1) if labels is None else given.any(-1) & (labels != ignore_index)
+    if renormalize or tail:
+        given = given & ~(ids[..., None] == ids[..., None, :]).tril(-1).any(-1)
+    ids = ids.long().masked_fill(~given, 0)
+    s, t = (side.masked_fill(~given, -1e30) for side in (logq.gather(-1, ids), up(teacher_logp)))
+    if renormalize:
+        s, t = s.log_softmax(-1), t.log_softmax(-1)
+    losses = (t.exp() * (t - s)).sum(-1)
+    if tail:
+        listed = torch.zeros_like(logq).scatter_add(-1, ids, given.to(logq.dtype)) > 0
+        mass = (1 - t.exp().sum(-1)).clamp(min=0) * ~listed.all(-1)
+        losses = losses + mass.xlogy(mass) - mass * logq.masked_fill(listed, -1e30).logsumexp(-1)
+    losses = losses * counted
+    divisor = {"batchmean": counted.sum(), "mean": counted.sum() * k}.get(reduction, 1)
+    return losses if reduction == "none" else (losses / divisor).sum()
+
+
 def group_norm(x, num_groups, weight=None, bias=None, eps=1e-5):
     if x.shape[1] * x.shape[2:].numel() <= num_groups:  # PyTorch refuses a lone value in a group
         return (0 * x + 0 * weight.view(-1, *[1] * (x.dim() - 2)) + bias.view(-1, *[1] * (x.dim() - 2))).to(

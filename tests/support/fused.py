@@ -8,7 +8,9 @@ from liger.blocks.norms import NormRecipe
 from liger.blocks.rotation import Rotation
 from liger.blocks.stages import Normalize, Rotate
 from liger.core import checks
+from liger.core.dispatch import backend
 from liger.core.torch_private import untraced
+from liger.ops.head.token_stats.op import evaluate
 
 _ANY = torch.nn.Module()
 
@@ -60,3 +62,16 @@ def adapted_cross_entropy(low_x, low_weight, *, reduction="mean", scratch_bytes=
 
 def adapted_token_stats(low_x, low_weight, **options):
     return functional.token_stats(**options, low_rank=(low_x, low_weight))
+
+
+def token_nll(x, weight, target, bias=None, *, scratch_bytes=None):
+    """As `SFTTrainer` calls the head. Two chunks or more, or forward would keep the logits instead."""
+    if scratch_bytes is None and not torch.compiler.is_compiling():
+        tokens = max(1, (target.numel() + 1) // 2)
+        working = backend("head.token_stats", weight).WORKING_BYTES
+        scratch_bytes = min(tokens * -(-len(weight) // 64) * 64 * (weight.itemsize + working), 640 << 20)
+    found, _ = evaluate(
+        x, weight, target, ("entropy", "is_top1"), differentiable=True, uniform=True,
+        bias=bias, scratch_bytes=scratch_bytes, skip_ignored=False,
+    )  # fmt: skip
+    return -found.logp.sum()

@@ -4,6 +4,7 @@ It is the program that `compute-sanitizer` watches: `-m support.odd_sizes SHARE 
 reads one element too many, to show that such a read is reported.
 """
 
+import inspect
 import sys
 
 import torch
@@ -20,7 +21,7 @@ DEVICE = "cuda" if conftest.GPU else "cpu"
 
 def calls(op):
     """An odd width; one that TMA takes; and rows that are cut up."""
-    heads = op.function.startswith(("linear", "token"))
+    heads = "vocabulary" in inspect.signature(op.make).parameters
     for leading, width in (((3, 47), 37), ((131,), 72), ((3,), 33001)):
         if width < 100 or not (heads or RAGGED <= op.kernels):
             yield to(op.make(leading, width, *((301,) if heads else ())), DEVICE, torch.bfloat16)

@@ -156,6 +156,7 @@ def each_kernel(liger):
     both_ways(ops.sparsemax(x), ops.linear_kl_div(x, weight, x.detach(), weight.detach()))
     ops.token_stats(x.half(), weight.half(), LABELS)
     ops.token_stats(x, weight, LABELS)
+    both_ways(ops.linear_cross_entropy(x, weight.detach(), LABELS, low_rank=(leaf(16, 16), leaf(50257, 16))))
 
 
 def variants(liger):
@@ -186,6 +187,12 @@ def variants(liger):
     both_ways(*ops.token_stats(x, weight, LABELS, softcap=30.0)[:4])
     both_ways(*ops.token_stats(x.half(), weight.half(), LABELS)[:4])
     both_ways(ops.token_stats(x, weight.detach(), LABELS, bias=bias, temperature=0.7).logp)
+    for hidden, rank, softcap in ((2048, 16, None), (2048, 200, 30.0), (256, 1, None)):
+        head = leaf(16, hidden), leaf(32000, hidden).detach(), LABELS
+        options = {"low_rank": (leaf(16, rank), leaf(32000, rank)), "softcap": softcap}
+        both_ways(ops.linear_cross_entropy(*head, **options), *ops.token_stats(*head, **options)[:4])
+    ids = LABELS.view(16, 1).repeat(1, 4)
+    both_ways(ops.linear_topk_kl_div(x, weight, ids, -torch.ones(16, 4), tail=True, bias=bias, softcap=30.0))
     everything = liger.nn.LigerFusedLinearCrossEntropyLoss(
         torch.ones(50257),
         label_smoothing=0.1,

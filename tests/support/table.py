@@ -80,7 +80,8 @@ def with_low_rank(inputs, rank=16):
 
 
 def adapted_inputs(leading, width, vocabulary=None):
-    return with_low_rank(head_inputs(leading, width, vocabulary))
+    """Only a vocabulary that is a multiple of 16 gets dS and dB from one kernel."""
+    return with_low_rank(head_inputs(leading, width, vocabulary or default_vocabulary(width) // 16 * 16))
 
 
 def distillation_inputs(leading, width, vocabulary=None):
@@ -90,6 +91,21 @@ def distillation_inputs(leading, width, vocabulary=None):
         linear_inputs(leading, 24, vocabulary, "teacher_"),
     )
     return {**student, **teacher, "labels": labels_for(leading, vocabulary)}
+
+
+def ids_inputs(leading, width, vocabulary=None):
+    """Six ids a token. One repeats, some are padding, and some tokens have nothing else."""
+    vocabulary = vocabulary or default_vocabulary(width)
+    ids = torch.randint(vocabulary, (*leading, 6))
+    ids[..., 3] = ids[..., 1]
+    ids.view(-1)[4::7], ids.view(-1, 6)[3::7] = -100, -100
+    return {**linear_inputs(leading, width, vocabulary), "ids": ids}
+
+
+def topk_inputs(leading, width, vocabulary=None):
+    inputs = ids_inputs(leading, width, vocabulary)
+    teacher = {"teacher_logp": log_probabilities(leading, 6), "labels": labels_for(leading, 2)}
+    return {**inputs, **teacher}
 
 
 def logits_inputs(leading, width):
@@ -179,6 +195,7 @@ class Op(NamedTuple):
     make: Callable
     kernels: set  # launched in forward and backward, in every dtype
     keeps_output: bool = False  # for its backward
+    wraps: str = ""  # the function that its errors name, if that is another
 
     @property
     def bare(self):
@@ -251,10 +268,15 @@ OPS = {
     "head_per_token": Op("linear_cross_entropy", {"reduction": "none"}, head_inputs, {"scale._scale_rows"}),
     "head_skipping": Op("linear_cross_entropy", {"skip_ignored": True}, head_inputs, RAGGED),
     "head_smoothed": Op("linear_cross_entropy", HEAD_OPTIONS, head_inputs, ON_LOGITS),
+    "head_adapted": Op(
+        "adapted_cross_entropy", {}, adapted_inputs, {"scale._scale_rows"}, wraps="linear_cross_entropy"
+    ),
     "token_logp": Op("token_stats", {"stats": ()}, head_inputs, {"scale._scale_rows"}),
     "token_stats": Op(
         "token_stats", {"temperature": 0.7, "softcap": 5.0}, head_inputs, {"scale._scale_rows"}
     ),
+    "token_nll": Op("token_nll", {}, head_inputs, {"scale._scale_rows"}, wraps="token_stats"),
+    "log_probs_at": Op("log_probs_at", {"temperature": 0.7, "skip_ignored": True}, ids_inputs, ON_LOGITS),
     "cross_entropy": Op("cross_entropy", {}, logits_inputs, ON_LOGITS),
     "cross_entropy_smoothed": Op(
         "cross_entropy", {**HEAD_OPTIONS, "reduction": "none"}, logits_inputs, ON_LOGITS
@@ -266,6 +288,7 @@ OPS = {
     "jsd": Op("jsd", {"beta": 0.3}, jsd_inputs, DIVERGENCE),
     "linear_kl_div": Op("linear_kl_div", {}, distillation_inputs, DISTIL),
     "linear_jsd": Op("linear_jsd", {**DISTIL_OPTIONS, "reduction": "none"}, distillation_inputs, DISTIL),
+    "topk_kl_div": Op("linear_topk_kl_div", {"tail": True, "softcap": 5.0}, topk_inputs, ON_LOGITS),
 }
 
 OBJECTIVES = {

@@ -9,7 +9,8 @@ from .ops.glu.op import geglu, swiglu
 from .ops.group_norm.op import group_norm
 from .ops.head.linear_cross_entropy.op import linear_cross_entropy
 from .ops.head.linear_divergence.op import fused_kl_div_loss, linear_jsd, linear_kl_div
-from .ops.head.token_stats.op import TokenStats, token_stats
+from .ops.head.token_stats.op import TokenStats, log_probs_at, token_stats
+from .ops.head.topk_divergence.op import linear_topk_kl_div
 from .ops.modulated_norm.op import modulated_rms_norm
 from .ops.norm.add_norm import add_rms_norm
 from .ops.norm.op import layer_norm, rms_norm
@@ -34,6 +35,8 @@ __all__ = [
     "linear_cross_entropy",
     "linear_jsd",
     "linear_kl_div",
+    "linear_topk_kl_div",
+    "log_probs_at",
     "modulated_rms_norm",
     "poly_norm",
     "relu_squared",

@@ -21,8 +21,9 @@ from torch import Tensor, nn
 from ..core import activity
 from ..ops.head.arguments import cast_to
 from ..ops.head.linear_divergence.op import linear_jsd
+from ..ops.head.token_stats import support
 from ..ops.head.token_stats.op import evaluate, token_stats
-from .trl_private import DIVERGENCE, LOG_PROBS, Seam
+from .trl_private import DIVERGENCE, LOG_PROBS, Seam, weighs_tokens_alike
 
 _TESTED = "1.20"
 _STATS = {"entropy": "entropy", "log_sum_sq_probs": "lse", "mean_logits": "mean_logit", "is_top1": "is_top1"}
@@ -51,25 +52,28 @@ def _log_probs(
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
-    if support_ids is not None:
-        raise _NotOurs("support_ids")
     for name in outputs:
         if name not in ("log_probs", *_STATS):
             raise _NotOurs(f"the output {name!r}")
     weight, bias = _as_hidden(hidden, weight, bias)
-    head = partial(
+    head = partial(  # TRL has dropped the ignored tokens
         evaluate, hidden, weight, targets,
-        score_ids=score_ids, bias=bias, logit_scale=logit_scale, softcap=final_logit_softcapping,
+        bias=bias, logit_scale=logit_scale, softcap=final_logit_softcapping, skip_ignored=False,
     )  # fmt: skip
     wanted = [_STATS[name] for name in outputs if name in _STATS]
-    stats, scores = head(wanted, differentiable=True, temperature=temperature)
+    ids = score_ids if support_ids is None else support.ids_to_score(targets, support_ids, score_ids)
+    uniform = not torch.compiler.is_compiling() and weighs_tokens_alike(hidden.device)
+    stats, scores = head(wanted, differentiable=True, uniform=uniform, score_ids=ids, temperature=temperature)
+    logp = stats.logp
+    if support_ids is not None:
+        logp, scores = support.normalized(scores, ids, support_ids.shape[1])
     squares = None
     if stats.lse is not None:
         with torch.no_grad():  # Σ exp(z)² is Σ exp(z) at half the temperature
             sharper: Any = head(["lse"], temperature=temperature / 2)[0]
             squares = sharper.lse - 2 * stats.lse
     mean = None if stats.mean_logit is None else stats.mean_logit.detach()
-    return stats.logp, stats.entropy, squares, mean, stats.is_top1, scores
+    return logp, stats.entropy, squares, mean, stats.is_top1, None if score_ids is None else scores
 
 
 def _divergence(
@@ -95,6 +99,7 @@ def _divergence(
         "temperature": temperature,
         "logit_scale": student_logit_scale,
         "softcap": student_final_logit_softcapping,
+        "skip_ignored": False,
     }
     with torch.no_grad():
         any_class = student_hidden.new_zeros(student_hidden.shape[:-1], dtype=torch.long)

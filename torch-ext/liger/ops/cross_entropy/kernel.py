@@ -2,6 +2,7 @@
 
 The mathematics is in `reference.py`. `_statistics` reads the logits once, a program
 to a row. `_gradient` reads them again and writes the gradient, which may take their place.
+Neither reads the row of an ignored token.
 """
 
 from __future__ import annotations
@@ -72,23 +73,30 @@ def _statistics(
     predicted: tl.tensor,
     SMOOTH: tl.constexpr,
     BY_PROBABILITY: tl.constexpr,
+    HOLES: tl.constexpr,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     row = row_start(logits, token)
-    label = tl.maximum(tl.load(labels + token), 0).to(tl.int32)
+    label = tl.load(labels + token).to(tl.int32)
+    end = tl.where(label < 0, 0, VOCABULARY)
+    label = tl.maximum(label, 0)
     picked, _ = load_logits(row, label, transform, VOCABULARY)
+    if HOLES:
+        picked = tl.full((), -float("inf"), tl.float32)
 
     pivot = tl.where(picked > -float("inf"), picked, 0.0)  # keeps a common offset out of the sum
     peaks, sums = start_lanes(LANES)
     bests = tl.zeros((LANES,), tl.int32)
     class_totals = tl.zeros((LANES,), tl.float32)
     class_dots = tl.zeros((LANES,), tl.float32)
-    for start in range(0, VOCABULARY, 8 * LANES):
+    for start in range(0, end, 8 * LANES):
         cols = columns(start, LANES, VOCABULARY)
         z, _slope = load_logits(row, cols, transform, VOCABULARY)
         rivals = (cols < VOCABULARY) & (cols != label)
+        if HOLES:
+            rivals &= tl.load(row + cols, cols < VOCABULARY, other=0.0).to(tl.float32) != -float("inf")
         tops, sums = add_to_lanes(peaks, sums, z, rivals, None)
         if predicted is not None:
             first = tl.min(tl.where(rivals & (z == tops[:, None]), cols, VOCABULARY), 1)
@@ -137,15 +145,18 @@ def _gradient(
     BLOCK: tl.constexpr,
 ) -> None:
     token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
-    z, slope = load_logits(row_start(logits, token), cols, transform, VOCABULARY)
     label = tl.load(labels + token).to(tl.int32)
+    if label < 0:
+        tl.store(row_start(out, token) + cols, 0.0, cols < VOCABULARY)
+        return
+    z, slope = load_logits(row_start(logits, token), cols, transform, VOCABULARY)
     dz = label_gradient(z, cols, label, slopes + 4 * token)
     if tilts is not None:
         d = z - tl.load(slopes + 4 * token)
         dz += tl.load(tilts + token) * times_exp(d, exp(d))
     if SMOOTH:
         dz -= tl.load(slopes + 4 * token + 3) * _class_weights(class_weight, cols, VOCABULARY)
-    tl.store(row_start(out, token) + cols, tl.where(label < 0, 0.0, dz * slope), cols < VOCABULARY)
+    tl.store(row_start(out, token) + cols, dz * slope, cols < VOCABULARY)
 
 
 def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
@@ -154,7 +165,7 @@ def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Opt
     launch(
         _statistics, (len(tokens.labels),),
         as_long_rows(logits), tuple(transform), o.class_weight, *tokens,
-        o.smooth, o.by_probability, vocabulary, lanes, num_warps=num_warps,
+        o.smooth, o.by_probability, o.holes, vocabulary, lanes, num_warps=num_warps,
     )  # fmt: skip
 
 

@@ -13,6 +13,7 @@ soft * exp(z - shift) - flat * class_weight, with `hard` for the first product a
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class Options(NamedTuple):
     class_weight: Tensor | None = None  # fp32, dense
     smooth: bool = False  # whether the second term is wanted; it is 0 otherwise
     by_probability: bool = False  # multiply the terms by the label's probability, taken as a constant
+    holes: bool = False  # a raw logit of -inf leaves its class out, whatever the transform; the label is one
 
 
 class Tokens(NamedTuple):
@@ -48,6 +50,8 @@ def _class_weight(z: Tensor, o: Options) -> Tensor:
 def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
     """Fill the outputs in `tokens`."""
     z, _ = transformed(logits, transform)
+    if o.holes:
+        z.masked_fill_(logits == -math.inf, -math.inf)
     label = tokens.labels.clamp(min=0)[:, None]
     picked = z.gather(1, label)
     peak, best = z.max(1, keepdim=True)

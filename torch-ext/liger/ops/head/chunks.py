@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -119,6 +120,14 @@ class Schedule(NamedTuple):
         backend("scale", values).scale_rows(own, self.counted[rows], out)
         return out
 
+    @contextlib.contextmanager
+    def writing(self, values: Tensor, rows: slice) -> Iterator[Tensor]:
+        """Room for a chunk's rows, which end up in their tokens' places in `values`."""
+        out = values[rows] if self.order is None else torch.empty_like(values[rows])
+        yield out
+        if self.order is not None:
+            values.index_copy_(0, self.order[rows], out)
+
 
 def _totals(grads: Gradients, in_fp32: bool, add: bool) -> list[Any]:
     """Where dW, the bias's gradient and dB are summed. The last two are small, and always in fp32."""
@@ -169,17 +178,21 @@ def run(
             if groups is not None and factors is None:
                 factors = schedule.counted[rows]
             dlogits = LogitGradient(values, factors, groups)
-            for gradient, operand in ((dx, weight), (dlow_x, chunk.low_weight)):
-                if gradient is not None:
-                    out = gradient[rows] if groups is None else torch.empty_like(gradient[rows])
-                    dlogits.per_token(operand, out)
-                    if groups is not None:
-                        gradient.index_copy_(0, schedule.order[rows], out)
+            if dx is not None:
+                with schedule.writing(dx, rows) as out:
+                    dlogits.per_token(weight, out)
             if dw is not None:
                 dlogits.summed(chunk.x, dw, add)
             if db is not None:
                 dlogits.summed(x.new_ones((len(values), 1)), db[:, None], add)
-            if dlow is not None:
+            at_once = dlow_x is not None and dlow is not None and dlogits.reads_once_for(chunk.low_x)
+            if dlow_x is not None:
+                with schedule.writing(dlow_x, rows) as out:
+                    if at_once:
+                        dlogits.both(chunk.low_x, chunk.low_weight, out, dlow, add)
+                    else:
+                        dlogits.per_token(chunk.low_weight, out)
+            if dlow is not None and not at_once:
                 dlogits.summed(chunk.low_x, dlow, add)
 
     for gradient, total in zip(sums, totals):

@@ -5,13 +5,17 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.dispatch import backend
-from ...core.gemm import has_wide_products, multiply
+from ...core.dispatch import backend, runs_kernels
+from ...core.gemm import before_ampere, has_wide_products, multiply
 from ...core.tensors import Maybe, wide_dtype
 from ..gemm.dispatch import ragged_backend
 from ..gemm.reference import Groups
+from ..low_rank.reference import Contraction
+
+_THIN = 16  # the fewest columns that tensor cores take
 
 
 class Chunk(NamedTuple):
@@ -65,6 +69,30 @@ class LogitGradient(NamedTuple):
             ragged.multiply(self.values, weight[None], self.groups, parts)
             product = parts[0] if len(parts) == 1 else parts.sum(0)
         backend("scale", out).scale_rows(product, self.factors, out)
+
+    def reads_once_for(self, low_x: Tensor) -> bool:
+        """Whether `both` serves. At higher ranks its partial sums would outweigh a second reading, and its
+        loads are vectors only if the vocabulary is a multiple of 16.
+        """
+        kernels = runs_kernels(low_x) and not before_ampere(low_x.device)
+        return kernels and low_x.itemsize == 2 and low_x.shape[1] <= _THIN and self.values.shape[1] % 16 == 0
+
+    def both(self, low_x: Tensor, low_weight: Tensor, out: Tensor, total: Tensor, add: bool) -> None:
+        """`per_token` and `summed` for a thin term, whose two products are bound by reading dlogits."""
+        rank, scale_rows = low_x.shape[1], backend("scale", low_x).scale_rows
+        if self.factors is not None:
+            scale_rows(low_x, self.factors, low_x)
+        thin = low_x if rank == _THIN else F.pad(low_x, (0, _THIN - rank))
+        product, gradient = torch.empty_like(thin), torch.empty_like(total) if add else total
+        used = None if self.groups is None else self.groups.used
+        job = Contraction(self.values, low_weight, None, 1.0, thin, product, gradient, used)
+        backend("low_rank", low_x).contract([job], is_b=True)
+        if add:
+            total += gradient
+        if self.factors is None:
+            out.copy_(product[:, :rank])
+        else:
+            scale_rows(product[:, :rank], self.factors, out)
 
     def summed(self, x: Tensor, total: Tensor, add: bool) -> None:
         """total = dlogits.T @ x, which is dW, dB or the bias's gradient; or that is added. Overwrites `x`."""

@@ -53,7 +53,7 @@ def flat_ids(ids: Any, x: Tensor) -> Tensor:
     ids = classes_per_token("ids", ids, x)
     if ids.dim() != x.dim() or ids.shape[-1] == 0:
         raise ValueError(f"ids has shape {tuple(ids.shape)}, expected (..., k) with at least one class")
-    return ids.reshape(-1, ids.shape[-1])
+    return ids.reshape(math.prod(x.shape[:-1]), ids.shape[-1])
 
 
 def row_factors(counted: Tensor, width: int, reduction: str, dtype: torch.dtype) -> Tensor:

@@ -108,7 +108,7 @@ def _store_gradient(
     """The divergence's `dz` and the gradient of the labels' cross entropy, in the place of the logits."""
     if slopes is not None:
         dz += label_gradient(s, cols, label, slopes + 4 * token)
-    tl.store(student + cols, tl.where(label < 0, 0.0, dz * slope), mask)
+    tl.store(student + cols, dz * slope, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "weights", "losses"])
@@ -138,6 +138,12 @@ def _distil(
     student += token * student_stride
     teacher += token * teacher_stride
     label = tl.load(labels + token).to(tl.int32)
+    if label < 0:
+        if GRADIENT:
+            for first in range(0, STUDENT, 8 * LANES):
+                ignored = columns(first, LANES, VOCABULARY)
+                tl.store(student + ignored, 0.0, ignored < STUDENT)
+        return
 
     s_peaks, s_sums = start_lanes(LANES)
     t_peaks, t_sums = start_lanes(LANES)

@@ -19,10 +19,11 @@ from .reference import Moments
 WORKING_BYTES = 0
 
 
-@triton.jit(do_not_specialize_on_alignment=["moments"])
+@triton.jit(do_not_specialize_on_alignment=["labels", "moments"])
 def _add_up(
     logits: tl.tensor,
     transform: tl.tensor,
+    labels: tl.tensor,
     moments: tl.tensor,
     stride: tl.tensor,
     ENTROPY: tl.constexpr,
@@ -34,7 +35,7 @@ def _add_up(
     shift = tl.load(moments)
     tilted = tl.zeros((LANES,), tl.float32)
     summed = tl.zeros((LANES,), tl.float32)
-    for start in range(0, VOCABULARY, 8 * LANES):
+    for start in range(0, tl.where(tl.load(labels + token) < 0, 0, VOCABULARY), 8 * LANES):
         cols = columns(start, LANES, VOCABULARY)
         z, _slope = load_logits(logits + token * stride, cols, transform, VOCABULARY)
         summed += tl.sum(z, 1)
@@ -44,11 +45,11 @@ def _add_up(
     tl.store(moments + 3, tl.sum(summed))
 
 
-def add_up(logits: Tensor, transform: LogitTransform, moments: Moments) -> None:
+def add_up(logits: Tensor, transform: LogitTransform, labels: Tensor, moments: Moments) -> None:
     vocabulary = logits.shape[1]
     lanes, num_warps = walk(vocabulary)
     launch(
         _add_up, (len(logits),),
-        logits, tuple(transform), moments.values, logits.stride(0), moments.entropy, vocabulary, lanes,
-        num_warps=num_warps,
+        logits, tuple(transform), labels, moments.values, logits.stride(0), moments.entropy, vocabulary,
+        lanes, num_warps=num_warps,
     )  # fmt: skip

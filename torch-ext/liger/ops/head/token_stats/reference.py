@@ -23,8 +23,8 @@ class Moments(NamedTuple):
     mean: bool  # the same for the fourth
 
 
-def add_up(logits: Tensor, transform: LogitTransform, moments: Moments) -> None:
-    """Fill the third and the fourth, given the first."""
+def add_up(logits: Tensor, transform: LogitTransform, labels: Tensor, moments: Moments) -> None:
+    """Fill the third and the fourth, given the first. They are arbitrary where the label is negative."""
     z, _ = transformed(logits, transform)
     moments.values[:, 3] = z.sum(1)
     if moments.entropy:

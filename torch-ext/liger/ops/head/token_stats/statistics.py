@@ -40,7 +40,7 @@ def measure(logits: Tensor, transform: LogitTransform, tokens: Tokens, moments: 
     if tokens.predicted is not None:
         moments.values[:, 4] = tokens.predicted == tokens.labels
     if moments.entropy or moments.mean:
-        backend("head.token_stats", logits).add_up(logits, transform, moments)
+        backend("head.token_stats", logits).add_up(logits, transform, tokens.labels, moments)
 
 
 def label_the_likeliest(logits: Tensor, transform: LogitTransform, tokens: Tokens, ids: Tensor) -> None:
