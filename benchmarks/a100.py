@@ -1,4 +1,4 @@
-"""The experts with the code that an A100 or an RTX 4090 gets, run on whatever card is here."""
+"""The experts and the head with the code that an A100 or an RTX 4090 gets, run on whatever card is here."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .experts import TOKENS, both_ways, make_layer
+from .head import DISTILLATION_SHAPE, make_inputs, skipping, skipping_heads
 from .measure import Later, elapsed, error, require
 
 #: hidden size, experts, their inner size, choices
@@ -26,9 +27,8 @@ def emulated(liger: Any) -> Iterator[None]:
 
     PTX for sm80 runs on later cards. It is an error if no GEMM was compiled, or one with a later instruction.
     """
-    launch, gemm = (
-        importlib.import_module(name, liger.__name__) for name in (".core.kernels.launch", ".ops.gemm.kernel")
-    )
+    names = ".core.kernels.launch", ".ops.gemm.kernel", ".ops.head.linear_cross_entropy.kernel"
+    launch, gemm, epilogue = (importlib.import_module(name, liger.__name__) for name in names)
     stock, gemms = launch.launch, []
 
     def hardware(device: torch.device) -> Any:
@@ -43,6 +43,7 @@ def emulated(liger: Any) -> Iterator[None]:
     with (
         mock.patch.multiple(launch, launch=lowered, _compiled={}),
         mock.patch.object(gemm, "hardware", hardware),
+        mock.patch.object(epilogue, "hardware", hardware),
     ):
         yield
     listings = [compiled.asm["ptx"] for compiled in gemms]
@@ -70,6 +71,17 @@ def ours(liger: Any, layer: Any, *inputs: Tensor) -> Tensor:
     return liger.functional.experts(*inputs, layer.gate_up_proj, layer.down_proj)
 
 
+def run_head(liger: Any) -> dict[str, Any]:
+    """Without skipping the GEMMs are cuBLAS's, which keeps this card's faster instructions."""
+    print(f"\nSkipping at {DISTILLATION_SHAPE}, lowered for an A100: time over that without")
+    inputs, heads = make_inputs(DISTILLATION_SHAPE, False), skipping_heads(liger, DISTILLATION_SHAPE)
+    with emulated(liger):
+        return {
+            title: skipping(title, heads[title], inputs, (0, 0.4, 0.6, 0.85))
+            for title in ("cross entropy", "token_stats", "KL")
+        }
+
+
 def run(liger: Any, later: Later) -> dict[str, Any]:
     layer, inputs = make_layer(*OLMOE)
     wide = [t.detach().float().requires_grad_() if t.is_floating_point() else t for t in inputs]
@@ -85,4 +97,5 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     print(f"\nOLMoE's experts at {TOKENS} tokens, ours lowered for an A100: ms (error from fp32)")
     for name in works:
         print(f"  {name:20} {times[name]:6.2f} ({errors[name]:.1e})", flush=True)
-    return {name: {"ms": times[name], "error": errors[name]} for name in works}
+    experts = {name: {"ms": times[name], "error": errors[name]} for name in works}
+    return {**experts, "skipping": run_head(liger)}

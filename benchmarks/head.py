@@ -25,8 +25,14 @@ def logits_of(x: Tensor, weight: Tensor) -> Tensor:
     return (x @ weight.T).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    return F.cross_entropy(logits_of(x, weight), target)
+def cross_entropy(x: Tensor, weight: Tensor, target: Tensor, label_smoothing: float = 0.0) -> Tensor:
+    return F.cross_entropy(logits_of(x, weight), target, label_smoothing=label_smoothing)
+
+
+def pytorchs_own() -> dict[str, Loss]:
+    """Its chunked `linear_cross_entropy`, if this release has one."""
+    options = getattr(torch.nn, "LinearCrossEntropyOptions", None)
+    return {} if options is None else {"PyTorch": partial(F.linear_cross_entropy, options=options())}
 
 
 def _both_sides(divergence: Loss, x: Tensor, weight: Tensor, teacher_x: Tensor, teacher: Tensor) -> Tensor:
@@ -104,16 +110,6 @@ def _measure(
     return {"gemms_ms": times["gemms"], "contenders": figures}
 
 
-def _mostly_ignored(losses: dict[str, Loss], inputs: list[Tensor]) -> float:
-    """The time with the ignored tokens skipped, over that without."""
-    inputs[2].masked_fill_(torch.rand_like(inputs[2], dtype=torch.float32) < 0.6, -100)
-    works = {name: partial(_both_ways, losses[name], inputs) for name in ("ours", "ours skipping")}
-    require("skipping", max(map(error, works["ours skipping"](), works["ours"]())), 1e-2)
-    times = elapsed(works, rounds=3, repeats=3)
-    print(f"  60% ignored, skipped: {times['ours skipping'] / times['ours']:.2f} of the dense time")
-    return times["ours skipping"] / times["ours"]
-
-
 def _ten_times(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
     """The short call is repeated ten times, so that the card is as hot for the one as for the other."""
     x, weight, target = inputs
@@ -144,11 +140,13 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         losses = {
             "liger-kernel": peer,
             "liger-kernel tuned": partial(peer, chunk_mem_const=peer_chunk_constant(*shape)),
+            **pytorchs_own(),
             "ours": partial(liger.functional.linear_cross_entropy, skip_ignored=False),
             "ours skipping": partial(liger.functional.linear_cross_entropy, skip_ignored=True),
         }
         figures[title] = _measure(title, cross_entropy, losses, partial(make_inputs, shape, False), later)
-        figures[title]["60% ignored"] = _mostly_ignored(losses, make_inputs(shape, False))
+        ours = liger.functional.linear_cross_entropy
+        figures[title].update(skipping("skipping", ours, make_inputs(shape, False), (0.6,)))
     figures["ten times the tokens"] = _ten_times(losses["ours"], make_inputs(SHAPES[1], False))
     return figures
 
@@ -186,3 +184,41 @@ def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
         title: _measure(title, partial(_both_sides, divergence), losses, fresh_inputs, later)
         for title, (divergence, losses) in cases.items()
     }
+
+
+def skipping_heads(liger: Any, shape: Shape) -> dict[str, Loss]:
+    """Each head as a function of (x, weight, target, skip_ignored)."""
+    ops, (tokens, hidden, vocabulary) = liger.functional, shape
+    teacher = noise(tokens, hidden), noise(vocabulary, hidden, scale=4 / hidden**0.5)
+    ids = torch.randint(vocabulary, (tokens, 64), device=teacher[0].device)
+    top_k = ids, noise(tokens, 64).float().log_softmax(1)
+    return {
+        "cross entropy": ops.linear_cross_entropy,
+        "label smoothing": partial(ops.linear_cross_entropy, label_smoothing=0.1),
+        "token_stats": lambda *head, **skip: ops.token_stats(*head, stats=(), **skip).logp.mean(),
+        "KL": lambda x, w, target, **skip: ops.linear_kl_div(x, w, *teacher, labels=target, **skip),
+        "top-k": lambda x, w, target, **skip: ops.linear_topk_kl_div(x, w, *top_k, labels=target, **skip),
+    }
+
+
+def skipping(title: str, head: Loss, inputs: list[Tensor], shares: tuple[float, ...]) -> dict[str, float]:
+    """The time with each share of the tokens ignored and skipped, over the time without skipping."""
+    x, weight, target = inputs
+    draws, figures = torch.rand_like(target, dtype=torch.float32), {}
+    for share in shares:
+        masked = [x, weight, target.masked_fill(draws < share, -100)]
+        works = {
+            name: partial(_both_ways, partial(head, skip_ignored=name == "skipping"), masked)
+            for name in ("dense", "skipping")
+        }
+        require(f"{title}, skipping,", max(map(error, works["skipping"](), works["dense"]())), 1e-2)
+        times = elapsed(works, rounds=2, repeats=3)
+        figures[f"{share:.0%} ignored"] = times["skipping"] / times["dense"]
+    print(f"  {title:20}", ", ".join(f"{name}: {ratio:.2f}" for name, ratio in figures.items()), flush=True)
+    return figures
+
+
+def run_skipping(liger: Any, later: Later) -> dict[str, Any]:
+    print(f"\nSkipping the ignored tokens at {DISTILLATION_SHAPE}: time over that without")
+    inputs, heads = make_inputs(DISTILLATION_SHAPE, False), skipping_heads(liger, DISTILLATION_SHAPE)
+    return {title: skipping(title, head, inputs, (0, 0.6)) for title, head in heads.items()}

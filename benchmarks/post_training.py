@@ -1,7 +1,8 @@
-"""Token statistics, GRPO and DPO through the head, in bf16, against their bare GEMMs."""
+"""The losses of fine-tuning and post-training through the head, in bf16, against their bare GEMMs."""
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .head import DISTILLATION_SHAPE, logits_of, make_inputs
+from .head import DISTILLATION_SHAPE, cross_entropy, logits_of, make_inputs, peer_chunk_constant, pytorchs_own
 from .measure import Later, elapsed, error, kernel_times, noise, peak_bytes, require
 
-SEQUENCES = 8
+SEQUENCES, RANK, TOP_K = 8, 16, 64
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # of x and the weight
+Loss = Callable[..., Any]  # of x, the weight and any adapter; gives the loss, or that and its metrics
 Head = Callable[
     [Tensor, Tensor, Tensor, bool], Any
 ]  # of those, the target and `entropy`; gives logp and that
@@ -24,6 +25,7 @@ Head = Callable[
 class Case(NamedTuple):
     gemms: int  # with 1 nothing takes a gradient, and with 2 only x; the fourth is a reference's
     losses: dict[str, Loss]
+    adapter: tuple[Tensor, ...] = ()  # trained too
 
 
 def _eager(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
@@ -31,13 +33,18 @@ def _eager(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
     return logp.gather(1, target[:, None])[:, 0], -(logp.exp() * logp).sum(1) if entropy else None
 
 
-def _trl(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
+def _trls_head(
+    x: Tensor, weight: Tensor, target: Tensor, outputs: tuple[str, ...], score_ids: Tensor | None = None
+) -> Any:
     from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE, _ChunkedLogProbFunction
 
-    outputs = ("entropy",) if entropy else ()
     return _ChunkedLogProbFunction.apply(
-        x, weight, None, target, 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, outputs, None, None
-    )[:2]
+        x, weight, None, target, 1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, outputs, None, score_ids
+    )
+
+
+def _trl(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
+    return _trls_head(x, weight, target, ("entropy",) if entropy else ())[:2]
 
 
 def _cases(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> dict[str, Case]:
@@ -100,16 +107,125 @@ def _cases(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> dict[str, C
     }
 
 
-def _step(loss: Loss, x: Tensor, weight: Tensor, gemms: int) -> tuple[Tensor, ...]:
+def _beside(formula: Loss, others: dict[str, Loss]) -> dict[str, Loss]:
+    return {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False), **others}
+
+
+def _cross_entropy_peers(x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> dict[str, Loss]:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
+
+    tuned = peer_chunk_constant(*x.shape, len(weight))
+    heads = {
+        "liger-kernel": peer,
+        "liger-kernel tuned": partial(peer, chunk_mem_const=tuned),
+        **pytorchs_own(),
+    }
+    return {name: partial(head, target=target, **options) for name, head in heads.items()}
+
+
+def _sft(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
+    """The loss, the mean entropy and the accuracy. liger-kernel and PyTorch are spared the two metrics."""
+    evaluate = importlib.import_module(".ops.head.token_stats.op", liger.__name__).evaluate
+
+    def logged(logp: Tensor, entropy: Tensor, is_top1: Tensor) -> Any:
+        return -logp.sum() / len(logp), entropy.detach().mean(), is_top1.float().mean()
+
+    def eager(x: Tensor, weight: Tensor) -> Any:
+        logp = logits_of(x, weight).log_softmax(-1)
+        with torch.no_grad():
+            metrics = -(logp.exp() * logp).sum(1), logp.argmax(1) == target
+        return logged(logp.gather(1, target[:, None])[:, 0], *metrics)
+
+    def trl(x: Tensor, weight: Tensor) -> Any:
+        logp, entropy, _, _, is_top1, _ = _trls_head(x, weight, target, ("entropy", "is_top1"))
+        return logged(logp, entropy, is_top1)
+
+    def ours(uniform: bool, x: Tensor, weight: Tensor) -> Any:  # as `integrations/trl.py` calls it
+        options = {"differentiable": True, "uniform": uniform, "skip_ignored": False}
+        stats = evaluate(x, weight, target, ("entropy", "is_top1"), **options)[0]
+        return logged(stats.logp, stats.entropy, stats.is_top1)
+
+    own = {"ours": partial(ours, True), "ours, recomputing": partial(ours, False)}
+    return Case(3, _beside(eager, {"trl": trl, **_cross_entropy_peers(x, weight, target), **own}))
+
+
+def _lora(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
+    """The fused peers take no adapter, so it is merged into their weight. TRL refuses one."""
+
+    def eager(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return F.cross_entropy((x @ weight.T + x @ a.T @ b.T).float(), target)
+
+    def merged(head: Loss, x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        return head(x, torch.addmm(weight, b, a))
+
+    def ours(x: Tensor, weight: Tensor, a: Tensor, b: Tensor, **options: Any) -> Tensor:
+        return liger.functional.linear_cross_entropy(x, weight, target, low_rank=(x @ a.T, b), **options)
+
+    peers = {name: partial(merged, head) for name, head in _cross_entropy_peers(x, weight, target).items()}
+    own = {"ours": ours, "ours, not skipping": partial(ours, skip_ignored=False)}
+    adapter = noise(RANK, x.shape[1], scale=x.shape[1] ** -0.5), noise(len(weight), RANK, scale=0.1)
+    return Case(2, _beside(eager, {**peers, **own}), adapter)
+
+
+def _smoothed(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
+    options = {"target": target, "label_smoothing": 0.1}
+    ours = partial(liger.functional.linear_cross_entropy, **options)
+    own = {"ours": ours, "ours, skipping": partial(ours, skip_ignored=True)}
+    return Case(
+        3, _beside(partial(cross_entropy, **options), {**_cross_entropy_peers(x, weight, **options), **own})
+    )
+
+
+def _top_k(liger: Any, x: Tensor, weight: Tensor, target: Tensor, tail: bool = False) -> Case:
+    """The teacher is the student with noise on its hidden states. TRL's head gives the scores alone."""
+    taught = (x + noise(*x.shape, scale=0.3)).split(2048)
+    logp, ids = map(torch.cat, zip(*(logits_of(t, weight).log_softmax(1).topk(TOP_K) for t in taught)))
+
+    def divergence(scores: Tensor) -> Tensor:
+        losses = (logp.exp() * (logp - scores)).sum(1)
+        if tail:
+            p, q = ((1 - side.exp().sum(1)).clamp(min=1e-7) for side in (logp, scores))
+            losses = losses + p * (p / q).log()
+        return losses.mean()
+
+    def eager(x: Tensor, weight: Tensor) -> Tensor:
+        return divergence(logits_of(x, weight).log_softmax(1).gather(1, ids))
+
+    others: dict[str, Loss] = {
+        "trl": lambda x, weight: divergence(_trls_head(x, weight, target, (), ids)[5]),
+        "ours": partial(liger.functional.linear_topk_kl_div, ids=ids, teacher_logp=logp, tail=tail),
+        "ours, log_probs_at": lambda x, weight: divergence(liger.functional.log_probs_at(x, weight, ids)),
+    }
+    return Case(3, _beside(eager, others))
+
+
+LOSSES: dict[str, Callable[..., Case]] = {
+    "SFTTrainer's loss and metrics": _sft,
+    f"cross entropy, LoRA of rank {RANK} on the head": _lora,
+    "cross entropy with label smoothing": _smoothed,
+    f"top-{TOP_K} distillation": _top_k,
+    f"top-{TOP_K} distillation with the tail": partial(_top_k, tail=True),
+}
+
+
+def _step(loss: Loss, x: Tensor, weight: Tensor, gemms: int, *adapter: Tensor) -> tuple[Tensor, ...]:
+    """The loss, its gradients, and its metrics."""
     x, weight = x.detach().requires_grad_(gemms > 1), weight.detach().requires_grad_(gemms > 2)
-    value = loss(x, weight)
-    return value.detach(), *(torch.autograd.grad(value, (x, weight)[: gemms - 1]) if gemms > 1 else ())
+    adapter = tuple(t.detach().to(x.dtype).requires_grad_() for t in adapter)
+    found = loss(x, weight, *adapter)
+    value, *metrics = found if isinstance(found, tuple) else (found,)
+    leaves = *(x, weight)[: gemms - 1], *adapter
+    return value.detach(), *(torch.autograd.grad(value, leaves) if leaves else ()), *metrics
 
 
 def _measure(title: str, case: Case, x: Tensor, weight: Tensor, later: Later) -> dict[str, Any]:
-    works = {name: partial(_step, loss, x, weight, case.gemms) for name, loss in case.losses.items()}
-    truth = [t.float() for t in _step(case.losses["eager"], x.float(), weight.float(), case.gemms)]
-    gradient_bytes = sum(t.nbytes for t in (x, weight)[: case.gemms - 1])
+    works = {
+        name: partial(_step, loss, x, weight, case.gemms, *case.adapter) for name, loss in case.losses.items()
+    }
+    truth = [
+        t.float() for t in _step(case.losses["eager"], x.float(), weight.float(), case.gemms, *case.adapter)
+    ]
+    gradient_bytes = sum(t.nbytes for t in (*(x, weight)[: case.gemms - 1], *case.adapter))
     figures: dict[str, Any] = {}
     for name, work in works.items():
         worst = max(map(error, work(), truth))
@@ -137,4 +253,13 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     return {
         title: _measure(title, case, x, weight, later)
         for title, case in _cases(liger, x, weight, target).items()
+    }
+
+
+def run_losses(liger: Any, later: Later) -> dict[str, Any]:
+    print(f"\nLosses at {DISTILLATION_SHAPE}: time over the bare GEMMs (scratch in MiB; error from fp32)")
+    x, weight, target = (t.detach() for t in make_inputs(DISTILLATION_SHAPE, teacher=False))
+    return {
+        title: _measure(title, make(liger, x, weight, target), x, weight, later)
+        for title, make in LOSSES.items()
     }
