@@ -37,6 +37,8 @@ SUITES = {
     "head": head.run,
     "distillation": head.run_distillation,
     "post-training": post_training.run,
+    "losses": post_training.run_losses,
+    "skipping": head.run_skipping,
     "experts": experts.run,
     "a100": a100.run,
     "rows": rows.run,

@@ -75,7 +75,7 @@ def draw(figures: dict[str, Any], folder: Path) -> None:
         {title: f for title, f in figures.get("rows", {}).items() if isinstance(f, dict)},
         lambda f, name: f[name]["share"],
     )
-    for suite in ("head", "distillation", "post-training", "experts"):
+    for suite in ("head", "distillation", "post-training", "losses", "experts"):
         cases = {
             f"{suite}: {title}": f["contenders"]
             for title, f in figures.get(suite, {}).items()
