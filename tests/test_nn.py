@@ -165,3 +165,24 @@ def test_llama4s_tables_in_liger_kernels_forms(device):
     for form in (table, table[None, :3], reals, reals.flatten(1)):
         torch.testing.assert_close(nn.liger_llama4_text_rotary_pos_emb(q, k, form), expected)
     torch.testing.assert_close(nn.liger_llama4_vision_rotary_pos_emb(q, k, table[:3, None]), expected)
+
+
+@pytest.mark.parametrize("name", ["JSD", "JSDLoss", "KLDivLoss", "CosineSimilarityLoss"])
+def test_distillation_does_not_round_its_logits(name, device):
+    """The teacher differs from the student by about as much as 16 bits round a logit."""
+    x, weight = torch.randn(6, 32).bfloat16(), torch.randn(203, 32).bfloat16()
+    teacher_x, labels = x * (1 + torch.randn_like(x) / 64), torch.zeros(6, dtype=torch.long)
+    options = {"weight_hard_loss": 0.0} if name in ("JSDLoss", "CosineSimilarityLoss") else {}
+
+    def gradient(dtype, **more):
+        student, head, teacher = (t.to(device, dtype).detach() for t in (x, weight, teacher_x))
+        taught = (teacher, head)
+        if name == "KLDivLoss":
+            taught = ((teacher.float() @ head.float().T).softmax(-1),)
+        module = getattr(nn, f"LigerFusedLinear{name}")(**options, **more)
+        loss = module(student, head.requires_grad_(), *taught, labels.to(device))
+        return torch.autograd.grad(loss, head)[0].float()
+
+    truth = gradient(torch.float32)
+    assert (gradient(torch.bfloat16) - truth).norm() < 0.01 * truth.norm()
+    assert (gradient(torch.bfloat16, fp32_logits=False) - truth).norm() > 0.05 * truth.norm()

@@ -1,4 +1,8 @@
-"""Distillation through the head, as modules. Those with Liger's names detach the teacher."""
+"""Distillation through the head, as modules. Those with Liger's names detach the teacher.
+
+They also keep a 16-bit head's logits in fp32, as liger-kernel's `LigerFusedLinearJSD` does.
+`fp32_logits=False` rounds the logits, which is faster and takes less memory for each token.
+"""
 
 from __future__ import annotations
 
@@ -52,6 +56,7 @@ class LigerFusedLinearJSD(Configured):
     accum_dtype: torch.dtype | None = None
     _: KW_ONLY
     scratch_bytes: int | None = None
+    fp32_logits: bool = True
 
     def _check(self) -> None:
         checks.positive("temperature", self.temperature)
@@ -69,6 +74,7 @@ class LigerFusedLinearJSD(Configured):
             student_input, student_weight, _detached(teacher_input), _detached(teacher_weight),
             labels=shift_labels, temperature=self.temperature, beta=self.jsd_beta,
             ignore_index=self.ignore_index, scratch_bytes=self.scratch_bytes, accum_dtype=self.accum_dtype,
+            fp32_logits=self.fp32_logits,
         )  # fmt: skip
 
 
@@ -86,6 +92,7 @@ class LigerFusedLinearKLDivLoss(Configured):
     accum_dtype: torch.dtype | None = None
     _: KW_ONLY
     scratch_bytes: int | None = None
+    fp32_logits: bool = True
 
     def _check(self) -> None:
         checks.positive("temperature", self.temperature)
@@ -99,7 +106,9 @@ class LigerFusedLinearKLDivLoss(Configured):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         sides = Head(student_input, student_weight), Head(_detached(target), None)
-        s = DistillationSettings(self.ignore_index, self.reduction, self.temperature)
+        s = DistillationSettings(
+            self.ignore_index, self.reduction, self.temperature, fp32_logits=bool(self.fp32_logits)
+        )
         memory = Memory.of(self.scratch_bytes, self.accum_dtype, 2)
         return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), s, memory)[0]
 
@@ -116,6 +125,7 @@ class _HardAndSoft(Configured):
     return_soft_hard_loss: bool = False
     _: KW_ONLY
     scratch_bytes: int | None = None
+    fp32_logits: bool = True
 
     def _check(self) -> None:
         checks.positive("temperature", self.temperature)
@@ -143,8 +153,9 @@ class _HardAndSoft(Configured):
         hard_weight = self.weight_hard_loss if self.weight_hard_loss or self.return_soft_hard_loss else None
         student = Head(student_input, student_weight, student_bias)
         teacher = Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias))
+        weights = self.weight_soft_loss * factor, hard_weight
         s = DistillationSettings(
-            self.ignore_index, "batchmean", self.temperature, self.weight_soft_loss * factor, hard_weight
+            self.ignore_index, "batchmean", self.temperature, *weights, bool(self.fp32_logits)
         )
         memory = Memory.of(self.scratch_bytes, None, 2)
         loss, soft, hard = evaluate(
