@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.cross_entropy import op as cross_entropy
+from ..ops.cross_entropy.terms import Result
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import as_count
+from .cross_entropy import output_of
 
 
 def LigerForCausalLMLoss(
@@ -29,26 +31,36 @@ def LigerForCausalLMLoss(
     The keywords hold whatever the model was called with. Of those it reads `ce_weight`,
     `label_smoothing`, `lse_square_scale` and `use_token_scaling`, and for the fused head alone
     `logit_scale`, `final_logit_softcapping`, `scratch_bytes`, `accum_dtype` and `skip_ignored`.
+    A dictionary in `metrics_out` receives `token_accuracy` and `predicted_tokens`.
     """
     if kwargs.get("return_z_loss"):
         raise ValueError("return_z_loss is True, but a model takes one loss: use nn.LigerCrossEntropyLoss")
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+    metrics = kwargs.get("metrics_out")
     s = cross_entropy.CrossEntropySettings(
         ignore_index,
         "mean" if num_items_in_batch is None else "sum",
         kwargs.get("label_smoothing", 0.0),
         kwargs.get("lse_square_scale", 0.0),
         by_probability=kwargs.get("use_token_scaling", False),
+        predict=metrics is not None,
     )
     class_weight = kwargs.get("ce_weight")
+
+    def loss_of(result: Result, target: Tensor) -> Tensor:
+        if metrics is not None:
+            output: Any = output_of(result, target, s.reduction, (False, True, True))
+            metrics.update(
+                token_accuracy=output.token_accuracy, predicted_tokens=output.predicted_tokens.flatten()
+            )
+        return result.loss
 
     if logits is not None:
         if logits.shape[-1] != vocab_size:
             raise ValueError(f"logits has {logits.shape[-1]} columns but vocab_size is {vocab_size}")
-        loss = cross_entropy.evaluate(
-            logits, shift_labels.reshape(logits.shape[:-1]), class_weight, None, s
-        ).loss
+        target = shift_labels.reshape(logits.shape[:-1])
+        loss = loss_of(cross_entropy.evaluate(logits, target, class_weight, None, s), target)
         return loss if num_items_in_batch is None else loss / as_count(num_items_in_batch, loss)
 
     if hidden_states is None or lm_head_weight is None:
@@ -58,6 +70,10 @@ def LigerForCausalLMLoss(
     share = None if num_items_in_batch is None else (1 / as_count(num_items_in_batch, x)).expand(x.shape[:-1])
     s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
     memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"), kwargs.get("skip_ignored"))
-    return linear_cross_entropy.evaluate(
-        x, lm_head_weight, shift_labels.reshape(x.shape[:-1]), lm_head_bias, class_weight, share, s, *memory
-    ).loss
+    target = shift_labels.reshape(x.shape[:-1])
+    return loss_of(
+        linear_cross_entropy.evaluate(
+            x, lm_head_weight, target, lm_head_bias, class_weight, share, s, *memory
+        ),
+        target,
+    )
