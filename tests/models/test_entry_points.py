@@ -133,5 +133,5 @@ def test_options_reach_a_loss_that_the_model_does_not_hand_them_to(reference_dev
 
 def test_an_option_that_is_not_served_is_refused(reference_device):
     model = liger.AutoLigerKernelForCausalLM.from_config(transformers.Qwen2Config(**SIZES))
-    with pytest.raises(ValueError, match="does not serve return_token_accuracy"):
-        model(**batch("cpu"), return_token_accuracy=True)
+    with pytest.raises(ValueError, match="does not serve return_z_loss"):
+        model(**batch("cpu"), return_z_loss=True)

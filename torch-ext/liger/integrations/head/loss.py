@@ -27,13 +27,7 @@ _SERVED = (
     "use_token_scaling",
     "accum_dtype",
 )
-_REFUSED = (
-    "bias",
-    "final_logit_softcapping",
-    "return_z_loss",
-    "return_token_accuracy",
-    "return_predicted_tokens",
-)
+_REFUSED = ("bias", "final_logit_softcapping", "return_z_loss")
 
 
 def loss_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -132,6 +126,8 @@ def loss_function(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     if "shift_labels" in options and len(args) < 6:
         kwargs["shift_labels"] = options["shift_labels"]
     options.pop("shift_labels", None)
+    if state.metrics is not None:
+        options["metrics_out"] = state.metrics
     if (reason := untraced(why_changed, model)) is not None:
         activity.note(model, CROSS_ENTROPY, reason)
         kwargs.update(options)

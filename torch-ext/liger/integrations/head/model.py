@@ -14,7 +14,7 @@ from ...core import activity
 from ...core.modules import is_defined_in
 from ...core.torch_private import is_under_fsdp, untraced
 from .. import swaps
-from . import armed, loss, under_trl
+from . import armed, loss, results, under_trl
 from .call import HeadCall, WatchedHeadCall
 from .lazy_logits import LazyLogits
 from .state import FUSED, STATE, ModelState, state_of, warn_once
@@ -122,7 +122,7 @@ def _with_labels(model: nn.Module, run: Callable[[], Any]) -> Any:
 
 
 def _forward_like(stock: Callable[..., Any]) -> Callable[..., Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def with_head(self: Any, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
             return type(self).forward(self, *args, **kwargs)
 
@@ -147,6 +147,12 @@ def _forward_like(stock: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             if state.takes_loss_keywords:
                 state.call_keywords = {}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = state_of(self)
+        if state is None or not state.takes_loss_keywords:
+            return with_head(self, *args, **kwargs)
+        return results.as_asked(lambda **rest: with_head(self, *args, **rest), state, self.training, kwargs)
 
     # Trainers and `generate` read the signature. No `__wrapped__`: accelerate would unwrap past us.
     vars(forward)["__signature__"] = inspect.signature(stock)
@@ -181,10 +187,10 @@ def swap(
     return unfused, left
 
 
-def serve_loss_keywords(model: nn.Module) -> None:
+def serve_loss_keywords(model: nn.Module, skips_logits: bool = False) -> None:
     """After `apply`: let calls of the model carry options for its loss, as they may in liger-kernel."""
     for module in model.modules():
         state = vars(module).get(STATE)
         if state is not None and state.checked_loss is not None:
-            state.takes_loss_keywords = True
+            state.takes_loss_keywords, state.skips_logits = True, skips_logits
             _swap_forward(module)

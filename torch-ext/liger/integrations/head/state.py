@@ -26,6 +26,8 @@ class ModelState:
     checked_loss: int | None = None  # a hash of the loss's code, as it was when it was recognised
     takes_loss_keywords: bool = False  # as in liger-kernel; the stock model ignores them
     call_keywords: dict[str, Any] = field(default_factory=dict)  # those of the call that is under way
+    skips_logits: bool = False  # whether a training call with labels returns none, as in liger-kernel
+    metrics: dict[str, Any] | None = None  # receives those of the call that is under way, if it asks for any
     warned: set[str] = field(default_factory=set)
 
 
