@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class _Steps:
     count = 0
     ended = False
     probing = False
+    check: Callable[[nn.Module], None] | None = None
 
 
 _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.WeakKeyDictionary()
@@ -45,6 +46,8 @@ def record(module: nn.Module, op: str, reason: str | None, parts: tuple[Part, ..
         return
     if _Steps.ended:
         _Steps.count, _Steps.ended = _Steps.count + 1, False
+        if _Steps.check is not None:
+            _Steps.check(module)
     outcomes, training = _outcomes.setdefault(module, {}), module.training or torch.is_grad_enabled()
     if training or op not in outcomes or not outcomes[op].training:  # evaluation does not hide the last step
         outcomes[op] = Outcome(_Steps.count, reason, training, parts)
@@ -58,6 +61,12 @@ def note(module: nn.Module, op: str, reason: str | None = None) -> None:
 def end_step() -> None:
     if not torch.compiler.is_compiling() and not _Steps.probing:
         _Steps.ended = True
+
+
+def at_each_step(check: Callable[[nn.Module], None]) -> None:
+    """Call `check` with the module of the next note, and then with the first of each step."""
+    _Steps.check = check
+    end_step()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from ..recognition import attention, formulas, gated_norm, glu, layer, norm
 from ..recognition import experts as known_experts
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
-from . import experts, head, planned, planning, swaps, trainers, trl
+from . import experts, head, original, planned, planning, swaps, trainers, trl
 from . import unpad as packing
 from .checkpointing import ACTIVATION_BYTES, SHARE, Share
 from .report import DECIDED, Entry, Report, report_of
@@ -164,6 +164,7 @@ def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = 
     if trained and switches.activation_bytes is not None:
         _share_budget(model, switches.activation_bytes)
     swaps.hold(model)
+    original.watch(model)
     return report_of(
         model,
         (
@@ -259,6 +260,7 @@ def apply(
 
 def _revert(model: nn.Module) -> None:
     packing.release_graphs(model)
+    original.forget(model)
     for module in model.modules():
         swaps.strip(module)
 
