@@ -5,6 +5,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -16,3 +19,27 @@ CONVERTS_OUTPUTS = "accelerate.utils.operations"
 def placement_hook(module: nn.Module) -> Any:
     """The hook with which `device_map` wraps the module's `forward`, or None."""
     return vars(module).get("_hf_hook")
+
+
+@contextlib.contextmanager
+def outside_autocast(model: nn.Module, accelerator: Any) -> Iterator[None]:
+    """A `forward` that the model is given meanwhile ends up inside accelerate's mixed precision.
+
+    Its `unwrap_model` would strip the class's decorators too, and `prepare_model` wraps a model only once.
+    """
+    from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
+
+    state = vars(model)
+    inner = getattr(state.get("_original_forward"), "__func__", None)
+    outer = getattr(state.get("forward"), "__globals__", {}).get("__name__")
+    if not accelerator.native_amp or inner is not type(model).forward or outer != CONVERTS_OUTPUTS:
+        yield
+        return
+    del state["forward"]
+    try:
+        yield
+    finally:
+        forward: Any = model.forward
+        autocast = get_mixed_precision_context_manager(True, accelerator.autocast_handler)
+        state["_original_forward"] = forward
+        state["forward"] = MethodType(convert_outputs_to_fp32(autocast(forward.__func__)), model)

@@ -151,6 +151,10 @@ def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
         trainer.call_model_init = call_model_init
 
 
+def is_served(trainer: Any) -> bool:
+    return any(isinstance(callback, _callback_class()) for callback in trainer.callback_handler.callbacks)
+
+
 def release(trainer: Any) -> None:
     if trainer.pop_callback(_callback_class()) is not None:
         trl.release(trainer)

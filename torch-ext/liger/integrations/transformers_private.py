@@ -16,6 +16,16 @@ import torch.nn.functional as F
 from ..core.modules import is_defined_in
 from ..core.torch_private import hooks_of
 
+
+def forget_that_liger_kernel_was_missing() -> None:
+    """transformers remembers whether it is installed: 4.x at import, and 5.x at the first check."""
+    utilities = sys.modules.get("transformers.utils.import_utils")
+    if utilities is not None:
+        if "_liger_kernel_available" in vars(utilities):
+            vars(utilities)["_liger_kernel_available"] = True
+        getattr(utilities.is_liger_kernel_available, "cache_clear", lambda: None)()
+
+
 # The loss
 
 #: The attribute of a model that its property `loss_function` prefers to the table of losses.
