@@ -7,6 +7,7 @@ from .integrations.entry_points import entry_point as __getattr__  # noqa: F401
 from .integrations.experts import register_experts
 from .integrations.hub import kernel_mapping, kernelize
 from .integrations.report import Report, report
+from .integrations.stand_in import replace_liger_kernel
 from .integrations.trl import apply_to_trl, revert_trl
 from .layers import LigerForCausalLMLoss, liger_rotary_pos_emb
 
@@ -24,6 +25,7 @@ __all__ = [
     "liger_rotary_pos_emb",
     "nn",
     "register_experts",
+    "replace_liger_kernel",
     "report",
     "revert",
     "revert_trl",

@@ -15,8 +15,8 @@ from . import head
 from .apply import apply
 from .report import Report
 
-_PREFIX = "apply_liger_kernel_to_"
-_SWITCHES = tuple(inspect.signature(apply).parameters)[1:]
+PREFIX = "apply_liger_kernel_to_"
+SWITCHES = tuple(inspect.signature(apply).parameters)[1:]
 
 #: A family -> the switches for its models that are yet to be built.
 _awaited: dict[str, dict[str, Any]] = {}
@@ -52,9 +52,21 @@ def _watch_new_models() -> None:
     PreTrainedModel.post_init = post_init
 
 
-def _with_experts(switches: dict[str, Any]) -> dict[str, Any]:
-    """As in liger-kernel, `swiglu=False` leaves the experts too."""
+def switches_of(given: dict[str, Any]) -> dict[str, Any]:
+    """None stands for a switch's default. As in liger-kernel, `swiglu=False` leaves the experts too."""
+    switches = {name: value for name, value in given.items() if value is not None or name not in SWITCHES}
     return {"experts": switches.get("swiglu", True), **switches}
+
+
+def _signature(family: str) -> inspect.Signature:
+    """Frameworks pass only the switches that they see, and give one setting to the first GLU that they find.
+
+    So each family shows the GLU that liger-kernel does. The other is taken as a keyword all the same.
+    """
+    hidden = "swiglu" if "gemma" in family else "geglu"
+    shown = [p for p in inspect.signature(apply).parameters.values() if p.name not in ("model", hidden)]
+    model = inspect.Parameter("model", inspect.Parameter.KEYWORD_ONLY, default=None)
+    return inspect.Signature([model, *shown, inspect.Parameter("switches", inspect.Parameter.VAR_KEYWORD)])
 
 
 def _await(family: str, switches: dict[str, Any]) -> None:
@@ -71,22 +83,24 @@ def _await(family: str, switches: dict[str, Any]) -> None:
 
 def entry_point(name: str) -> Callable[..., Report | None]:
     """`apply_liger_kernel_to_<family>`, for any family: the package's `__getattr__`."""
-    if not name.startswith(_PREFIX):
+    if not name.startswith(PREFIX):
         raise AttributeError(f"liger has no attribute {name!r}")
 
     def to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
         """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
 
+        A switch that is None has its default.
         As in liger-kernel, `swiglu=False` leaves the experts too, and a call of the model may carry
         `label_smoothing`, `lse_square_scale`, `use_token_scaling`, `ce_weight`, or `shift_labels` alone.
         """
-        switches = _with_experts(switches)
+        switches = switches_of(switches)
         if model is not None:
             return _apply(model, switches)
-        _await(name[len(_PREFIX) :], switches)
+        _await(name[len(PREFIX) :], switches)
         return None
 
     to_family.__name__ = to_family.__qualname__ = name
+    vars(to_family)["__signature__"] = _signature(name[len(PREFIX) :])
     return to_family
 
 
@@ -97,7 +111,7 @@ def is_transformers_available() -> bool:
 def _built(method: str, *args: Any, **kwargs: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
-    switches = _with_experts({name: kwargs.pop(name) for name in _SWITCHES if name in kwargs})
+    switches = switches_of({name: kwargs.pop(name) for name in SWITCHES if name in kwargs})
     apply(nn.Module(), **switches)  # before the download
     model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
     _apply(model, switches)

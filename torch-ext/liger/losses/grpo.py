@@ -114,18 +114,30 @@ def _average(losses: Tensor, b: Batch, o: Grpo) -> Tensor:
     )
 
 
-def grpo(b: Batch, o: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
+class TokenTerms(NamedTuple):
+    """Each broadcasts to (sequences, tokens)."""
+
+    loss: Tensor
+    kl: Tensor | None  # unless beta is 0; without a gradient
+    clipped: Tensor
+
+
+def token_terms(b: Batch, o: Grpo) -> TokenTerms:
     surrogate, clipped = _surrogate(b, o)
     if b.entropy is not None:
         surrogate = surrogate * highest(b.entropy, b.mask != 0, o.top_entropy_quantile)
     if b.engine_ratio is not None and o.loss_type != "vespo":
         surrogate = surrogate * b.engine_ratio
-    clip_share = token_mean(clipped, b.mask)
     if o.beta == 0:
-        return _average(-surrogate, b, o), (clip_share,)
+        return TokenTerms(-surrogate, None, clipped)
     gap = b.ref_logp - b.logp
     kl = torch.expm1(gap) - gap
     if o.use_bias_correction_kl:
         kl = kl * (b.logp - b.old_logp).exp()
-    return _average(o.beta * kl - surrogate, b, o), (token_mean(kl.detach(), b.mask), clip_share)
+    return TokenTerms(o.beta * kl - surrogate, kl.detach(), clipped)
+
+
+def grpo(b: Batch, o: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
+    losses, *metrics = token_terms(b, o)
+    return _average(losses, b, o), tuple(token_mean(m, b.mask) for m in metrics if m is not None)

@@ -16,16 +16,16 @@ from ..ops.logits.labels import as_count, classes_per_token
 from .sequences import SequenceLoss, given, head_operands, token_ids
 
 # Only the mask ignores a token. An id of -100 that it lets through is out of range, like any other.
-_MASKED = -(2**62)
+MASKED = -(2**62)
 
 
-class _Completions:
+class Completions:
     """A batch's mask and target, and the tensors that go with them."""
 
     def __init__(self, x: Tensor, ids: Tensor, mask: Tensor) -> None:
         ids = token_ids("selected_token_ids", ids, x)
         self.mask = given("attention_mask", mask, x, ids.shape)
-        self.target = ids.masked_fill(self.mask == 0, _MASKED)
+        self.target = ids.masked_fill(self.mask == 0, MASKED)
 
     def per_token(self, name: str, value: Any) -> Tensor:
         return given(name, value, self.mask, self.mask.shape).masked_fill(self.mask == 0, 0)
@@ -69,7 +69,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
     vespo_lambda_neg: float = 2.0
     _: KW_ONLY
     top_entropy_quantile: float = 1.0
-    ignore_index = _MASKED
+    ignore_index = MASKED
 
     def _check(self) -> Grpo:
         checks.positive("temperature", self.temperature)
@@ -94,7 +94,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
         operands = head_operands(_input, lin_weight, bias)
-        o, c = self._check(), _Completions(_input, selected_token_ids, attention_mask)
+        o, c = self._check(), Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
         old = None if old_per_token_logps is None else c.per_token("old_per_token_logps", old_per_token_logps)
@@ -124,7 +124,7 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
     temperature: float = 1.0
     eps: float = 1e-6
     chunk_size: int | None = None
-    ignore_index = _MASKED
+    ignore_index = MASKED
 
     def _check(self) -> None:
         checks.positive("temperature", self.temperature)
@@ -145,7 +145,7 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         operands = head_operands(_input, lin_weight, bias)
-        c = _Completions(_input, selected_token_ids, attention_mask)
+        c = Completions(_input, selected_token_ids, attention_mask)
         advantages = c.per_token_or_sequence("advantages", advantages)
         logq = c.per_token("sampler_token_logps", sampler_token_logps)
         ids = classes_per_token("sampler_topk_ids", sampler_topk_ids, _input)

@@ -1,0 +1,88 @@
+"""GRPO on logits that exist: (sequences, tokens + 1, vocabulary), whose last position predicts nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...core import checks
+from ...functional import cross_entropy
+from ...losses.grpo import Batch, Grpo, grpo, token_terms
+from ...nn.policy import MASKED, Completions
+
+
+def _completions(logits: Tensor, ids: Tensor, mask: Tensor | None) -> Completions:
+    checks.floating("logits", logits)
+    if logits.dim() != 3:
+        raise ValueError(f"logits has shape {tuple(logits.shape)}, expected (sequences, tokens + 1, classes)")
+    return Completions(logits[:, :-1], ids, torch.ones_like(ids) if mask is None else mask)
+
+
+def _log_probs(logits: Tensor, c: Completions, temperature: float) -> Tensor:
+    """The last position is ignored, not sliced off: a slice's backward would copy the gradient."""
+    target, scale = pad(c.target, (0, 1), value=MASKED), 1 / checks.positive("temperature", temperature)
+    return -cross_entropy(logits, target, ignore_index=MASKED, reduction="none", logit_scale=scale)[:, :-1]
+
+
+@torch.no_grad()
+def fused_selective_log_softmax(
+    logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Tensor | None = None
+) -> Tensor:
+    """The log-probabilities of the last ids, and 0 where they are masked."""
+    start = input_ids.shape[1] - (logits.shape[1] - 1)
+    c = _completions(logits, input_ids[:, start:], None if mask is None else mask[:, 1 - logits.shape[1] :])
+    return _log_probs(logits, c, temperature)
+
+
+def triton_grpo_loss(
+    logits: Tensor, old_logp: Tensor | None, ref_logp: Tensor | None, completion_ids: Tensor,
+    advantages: Tensor, completion_mask: Tensor | None = None, temperature: float = 0.9, beta: float = 0.04,
+    eps_low: float = 0.2, eps_high: float = 0.4, inplace: bool = True, loss_type: str = "dapo",
+    max_completion_length: int | None = None, importance_sampling_level: str = "token", reduce: bool = False,
+    sapo_temperature_pos: float = 1.0, sapo_temperature_neg: float = 1.05,
+    vllm_is_ratio: Tensor | None = None, delta: float | None = None, use_bias_correction_kl: bool = False,
+    num_items_in_batch: Tensor | int | None = None, vespo_k_pos: float = 2.0, vespo_lambda_pos: float = 3.0,
+    vespo_k_neg: float = 3.0, vespo_lambda_neg: float = 2.0,
+) -> tuple[Any, ...]:  # fmt: skip
+    """Each token's loss, its KL (None if `beta` is 0) and whether it was clipped; all 0 where it is masked.
+
+    With `reduce`, the loss and the metrics of `LigerFusedLinearGRPOLoss`. `inplace` has no effect.
+    """
+    c = _completions(logits, completion_ids, completion_mask)
+    length = c.mask.shape[1] if max_completion_length is None else max_completion_length
+    o = Grpo(
+        loss_type, beta, eps_low, eps_high, delta, length, importance_sampling_level, use_bias_correction_kl,
+        1.0, sapo_temperature_pos, sapo_temperature_neg,
+        vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg,
+    )  # fmt: skip
+    o.check()
+    advantages = c.per_token_or_sequence("advantages", advantages)
+    ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
+    old = None if old_logp is None else c.per_token("old_logp", old_logp)
+    ref = None if beta == 0 else c.per_token("ref_logp", ref_logp)
+    logp = _log_probs(logits, c, temperature)
+    old, ref = (logp.detach() if given is None else given for given in (old, ref))
+    batch = Batch(logp, old, ref, None, advantages, c.mask, ratio, c.count(num_items_in_batch))
+    if reduce:
+        loss, metrics = grpo(batch, o)
+        return loss, list(metrics)
+    return tuple(None if term is None else term * c.mask for term in token_terms(batch, o))
+
+
+def grpo_loss(
+    logits: Tensor, old_logp: Tensor | None, ref_logp: Tensor | None, completion_ids: Tensor,
+    advantages: Tensor, completion_mask: Tensor | None, temperature: float, beta: float, eps_low: float,
+    eps_high: float, inplace: bool, loss_type: str = "grpo", max_completion_length: int | None = None,
+    reduce: bool = True, importance_sampling_level: str = "token", sapo_temperature_pos: float = 1.0,
+    sapo_temperature_neg: float = 1.05, vllm_is_ratio: Tensor | None = None, delta: float | None = None,
+    use_bias_correction_kl: bool = False, num_items_in_batch: Tensor | int | None = None, phi_seq: Any = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """`GrpoLossFunction.apply`: the loss, the KL and the clipping, for each token or reduced."""
+    given = dict(locals())
+    if given.pop("phi_seq") is not None:
+        raise ValueError("phi_seq is given, expected None: triton_grpo_loss computes vespo's weights itself")
+    result = triton_grpo_loss(**given)
+    return (result[0], result[1][0] if beta else None, result[1][-1]) if reduce else result
