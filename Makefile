@@ -49,6 +49,17 @@ test-oldest: .venv-oldest/installed
 test-legacy: .venv-legacy/installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(<D)/bin/python -m pytest tests/legacy $(ARGS)
 
+# liger-kernel's own tests of its ops and losses, with us in its place. They need a GPU.
+.PHONY: test-liger-kernel
+LIGER_KERNEL := .tools/liger_kernel-0.8.7
+test-liger-kernel: build $(ENVIRONMENT) $(LIGER_KERNEL)/PKG-INFO
+	PYTHONPATH="$(BUILD)/torch-cuda:tests$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(PYTHON) -m support.liger_kernel_tests $(LIGER_KERNEL) $(ARGS)
+
+.tools/liger_kernel-%/PKG-INFO: | $(ENVIRONMENT)
+	$(PYTHON) -m pip download --quiet --no-deps --no-binary liger-kernel --dest .tools liger-kernel==$*
+	tar -xzf .tools/liger_kernel-$*.tar.gz -C .tools
+
 sweep: build $(ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" PYTHONPATH=tests $(PYTHON) -m support.sweep $(ARGS)
 

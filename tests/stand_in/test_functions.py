@@ -282,3 +282,10 @@ def test_the_rotations_of_single_families():
         lambda q, k: [turned(x, cos[:, None], sin[:, None]) for x in (q, k)],
         r(3, 2, 8), r(3, 2, 8),
     )  # fmt: skip
+
+
+def test_the_kl_keeps_its_digits_near_the_reference():
+    gap = torch.tensor([[1.0, -0.06, 0.04, 1e-3, -1e-4, 1e-6]])
+    logits, ids = torch.zeros(1, 7, 1, requires_grad=True), torch.zeros(1, 6, dtype=torch.long)
+    kl = table.PATHS["transformers"]["triton_grpo_loss"](logits, None, gap, ids, torch.ones(1))[1]
+    torch.testing.assert_close(kl.double(), gap.double().expm1() - gap.double(), rtol=1e-5, atol=0)

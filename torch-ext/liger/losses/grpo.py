@@ -40,8 +40,9 @@ class Grpo(NamedTuple):
         for name in ("beta", "epsilon_low", "epsilon_high"):
             checks.number(name, getattr(self, name), 0)
         checks.number("top_entropy_quantile", self.top_entropy_quantile, 0, 1)
-        checks.positive("sapo_temperature_pos", self.sapo_temperature_pos)
-        checks.positive("sapo_temperature_neg", self.sapo_temperature_neg)
+        if self.loss_type == "sapo":
+            checks.positive("sapo_temperature_pos", self.sapo_temperature_pos)
+            checks.positive("sapo_temperature_neg", self.sapo_temperature_neg)
         if self.delta is not None:
             checks.positive("delta", self.delta)
         if self.loss_type == "dr_grpo" and not (self.max_completion_length or 0) > 0:
@@ -114,6 +115,16 @@ def _average(losses: Tensor, b: Batch, o: Grpo) -> Tensor:
     )
 
 
+def _kl_estimate(gap: Tensor) -> Tensor:
+    """exp(gap) - 1 - gap. Near the reference, where training starts, those terms cancel: take the series."""
+    g = gap.clamp(-0.05, 0.05)
+    return torch.where(
+        g == gap,
+        g * g * (1 + g / 3 * (1 + g / 4 * (1 + g / 5 * (1 + g / 6 * (1 + g / 7))))) / 2,
+        torch.expm1(gap) - gap,
+    )
+
+
 class TokenTerms(NamedTuple):
     """Each broadcasts to (sequences, tokens)."""
 
@@ -130,8 +141,7 @@ def token_terms(b: Batch, o: Grpo) -> TokenTerms:
         surrogate = surrogate * b.engine_ratio
     if o.beta == 0:
         return TokenTerms(-surrogate, None, clipped)
-    gap = b.ref_logp - b.logp
-    kl = torch.expm1(gap) - gap
+    kl = _kl_estimate(b.ref_logp - b.logp)
     if o.use_bias_correction_kl:
         kl = kl * (b.logp - b.old_logp).exp()
     return TokenTerms(o.beta * kl - surrogate, kl.detach(), clipped)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import functional as ops
+from ..core import checks
 from ..ops.cross_entropy import op as cross_entropy
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.head.token_stats.split import split_token_stats
@@ -31,6 +32,7 @@ def liger_cross_entropy(
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None, in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
+    checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))
     returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     s = settings_of(ignore_index, reduction, label_smoothing, lse_square_scale, softcap, False, returns)
     return output_of(cross_entropy.evaluate(input, target, weight, None, s), target, reduction, returns)

@@ -1,0 +1,5 @@
+ROWS = {}
+
+
+def row_of(case, error):
+    return None
