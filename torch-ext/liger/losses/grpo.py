@@ -40,8 +40,9 @@ class Grpo(NamedTuple):
         for name in ("beta", "epsilon_low", "epsilon_high"):
             checks.number(name, getattr(self, name), 0)
         checks.number("top_entropy_quantile", self.top_entropy_quantile, 0, 1)
-        checks.positive("sapo_temperature_pos", self.sapo_temperature_pos)
-        checks.positive("sapo_temperature_neg", self.sapo_temperature_neg)
+        if self.loss_type == "sapo":
+            checks.positive("sapo_temperature_pos", self.sapo_temperature_pos)
+            checks.positive("sapo_temperature_neg", self.sapo_temperature_neg)
         if self.delta is not None:
             checks.positive("delta", self.delta)
         if self.loss_type == "dr_grpo" and not (self.max_completion_length or 0) > 0:
@@ -114,18 +115,39 @@ def _average(losses: Tensor, b: Batch, o: Grpo) -> Tensor:
     )
 
 
-def grpo(b: Batch, o: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
+def _kl_estimate(gap: Tensor) -> Tensor:
+    """exp(gap) - 1 - gap. Near the reference, where training starts, those terms cancel: take the series."""
+    g = gap.clamp(-0.05, 0.05)
+    return torch.where(
+        g == gap,
+        g * g * (1 + g / 3 * (1 + g / 4 * (1 + g / 5 * (1 + g / 6 * (1 + g / 7))))) / 2,
+        torch.expm1(gap) - gap,
+    )
+
+
+class TokenTerms(NamedTuple):
+    """Each broadcasts to (sequences, tokens)."""
+
+    loss: Tensor
+    kl: Tensor | None  # unless beta is 0; without a gradient
+    clipped: Tensor
+
+
+def token_terms(b: Batch, o: Grpo) -> TokenTerms:
     surrogate, clipped = _surrogate(b, o)
     if b.entropy is not None:
         surrogate = surrogate * highest(b.entropy, b.mask != 0, o.top_entropy_quantile)
     if b.engine_ratio is not None and o.loss_type != "vespo":
         surrogate = surrogate * b.engine_ratio
-    clip_share = token_mean(clipped, b.mask)
     if o.beta == 0:
-        return _average(-surrogate, b, o), (clip_share,)
-    gap = b.ref_logp - b.logp
-    kl = torch.expm1(gap) - gap
+        return TokenTerms(-surrogate, None, clipped)
+    kl = _kl_estimate(b.ref_logp - b.logp)
     if o.use_bias_correction_kl:
         kl = kl * (b.logp - b.old_logp).exp()
-    return _average(o.beta * kl - surrogate, b, o), (token_mean(kl.detach(), b.mask), clip_share)
+    return TokenTerms(o.beta * kl - surrogate, kl.detach(), clipped)
+
+
+def grpo(b: Batch, o: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
+    losses, *metrics = token_terms(b, o)
+    return _average(losses, b, o), tuple(token_mean(m, b.mask) for m in metrics if m is not None)

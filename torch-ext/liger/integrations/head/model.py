@@ -14,7 +14,7 @@ from ...core import activity
 from ...core.modules import is_defined_in
 from ...core.torch_private import is_under_fsdp, untraced
 from .. import swaps, trl_private
-from . import any_loss, armed, finding, loss, under_trl
+from . import any_loss, armed, finding, loss, results, under_trl
 from .adapted import AdaptedHeadCall
 from .call import HeadCall, WatchedHeadCall
 from .lazy_logits import LazyLogits
@@ -165,7 +165,7 @@ def _with_any_loss(model: Any, found: dict[nn.Module, Any], stock_loss: bool, ru
 
 
 def _forward_like(stock: Callable[..., Any], wraps_own: bool) -> Callable[..., Any]:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def with_head(self: Any, *args: Any, **kwargs: Any) -> Any:
         def run() -> Any:
             return (stock if wraps_own else type(self).forward)(self, *args, **kwargs)
 
@@ -199,6 +199,12 @@ def _forward_like(stock: Callable[..., Any], wraps_own: bool) -> Callable[..., A
         finally:
             if state.takes_loss_keywords:
                 state.call_keywords = {}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = state_of(self)
+        if state is None or not state.takes_loss_keywords:
+            return with_head(self, *args, **kwargs)
+        return results.as_asked(lambda **rest: with_head(self, *args, **rest), state, self.training, kwargs)
 
     # Trainers and `generate` read the signature. No `__wrapped__`: accelerate would unwrap past us.
     vars(forward).update(__signature__=inspect.signature(stock), wraps_trls=wraps_own)
@@ -256,10 +262,10 @@ def serve_any_loss(model: nn.Module, keywords: dict[str, Any]) -> dict[nn.Module
     return reasons
 
 
-def serve_loss_keywords(model: nn.Module) -> None:
+def serve_loss_keywords(model: nn.Module, skips_logits: bool = False) -> None:
     """After `apply`: let calls of the model carry options for its loss, as they may in liger-kernel."""
     for module in model.modules():
         state = vars(module).get(STATE)
         if state is not None and state.checked_loss is not None:
-            state.takes_loss_keywords = True
+            state.takes_loss_keywords, state.skips_logits = True, skips_logits
             _swap_forward(module)
