@@ -82,7 +82,7 @@ def _measure(
     model.train()
     require(f"the loss with dropout on {name}", error(step()[0], expected[0]), 2e-2)
     figures: dict[str, Any] = {
-        "ms": elapsed({name: step}, 1, 9)[name],
+        "ms": elapsed({name: step}, 4, 9)[name],
         "peak_gib": (weights + peak_bytes(step)) / 2**30,
     }
     if name == "ours":

@@ -72,11 +72,16 @@ def test_work_goes_to_the_tensors_device(op):
     op.check(op.inputs("cuda:1"))
 
 
+def loss_scaled(outputs):
+    """Without a loss scale, the fp16 gradients of a mean over thousands of tokens are nearly all subnormal."""
+    return [g if g.dim() else 16 * g for g in upstream_for(outputs)]
+
+
 @every_op
 @every_dtype
 def test_enough_rows_to_fill_the_device(op, dtype):
     # Alpha's gradient is one sum of two million terms that cancel. In `tests/ops` they do not.
-    op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576), frozen=["alpha"])
+    op.check(op.inputs("cuda", dtype, leading=(3, 1111), width=576), frozen=["alpha"], upstream=loss_scaled)
 
 
 OVER_A_VOCABULARY = {

@@ -96,7 +96,8 @@ class Schedule(NamedTuple):
             return Schedule(size, counted)
         starts = torch.arange(0, len(counted), size, device=counted.device)
         order = torch.argsort(~counted, stable=True)
-        return Schedule(size, counted[order], order, (counted.sum() - starts).clamp(0, size).int())
+        used = (counted.sum() - starts).clamp(0, size).int()
+        return Schedule(size, counted.index_select(0, order), order, used)
 
     def groups(self, rows: slice) -> Groups | None:
         return None if self.order is None else Groups(self.used[rows.start // self.size, None])

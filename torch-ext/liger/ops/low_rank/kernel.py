@@ -151,7 +151,8 @@ def _sum_parts(
 ) -> tl.tensor:
     """The sum of `count` vectors that lie `stride` apart."""
     total = tl.zeros(at.shape, tl.float32)
-    for start in range(0, count, 16):
+    # The grid covers the longest result, so most programs of a short one have nothing to sum.
+    for start in range(0, count * tl.max(inside.to(tl.int32)), 16):
         parts = start + tl.arange(0, 16).to(tl.int64)[:, None]
         total += tl.sum(tl.load(partial + parts * stride + at, (parts < count) & inside, other=0.0), 0)
     return total
