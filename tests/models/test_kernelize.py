@@ -191,8 +191,10 @@ def test_other_mathematics_under_our_name_keeps_its_own_forward(make, inputs, co
     assert not launches
 
 
-def test_a_forward_that_is_dropped_is_named():
+def test_a_forward_that_is_dropped_is_named(reference_device):
     model = small("llama")
     model.model.norm.forward = torch.relu
     with pytest.warns(UserWarning, match="drops the forward that a LlamaRMSNorm was given"):
         liger.kernelize(model)
+    step(model)
+    assert "model.norm" in {entry.name for entry in liger.report(model).swapped}

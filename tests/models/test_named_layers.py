@@ -1,6 +1,7 @@
 """`liger.kernelize` and `liger.kernel_config`: all that `apply` reaches, under layer names."""
 
 import copy
+import io
 import pickle
 import sys
 from collections import Counter
@@ -14,6 +15,8 @@ from datasets import Dataset
 from torch import nn
 
 import liger
+from liger.integrations.loader_private import function_layers
+from liger.integrations.naming import everywhere
 from support.models import (
     TRAINING,
     assert_planned,
@@ -50,7 +53,8 @@ def ran(model):
 
 def state(model):
     flags = {"_use_kernels", "_kernels_mode"}
-    return [(type(m), sorted(vars(m).keys() - flags)) for m in model.modules()], model.kernel_config
+    layers = [layer for m in model.modules() for layer in (m, *function_layers(m))]
+    return [(type(m), sorted(vars(m).keys() - flags), vars(m).get("kernel_config")) for m in layers]
 
 
 @pytest.mark.parametrize(
@@ -99,13 +103,35 @@ def test_other_experts_under_our_name_keep_their_own_forward():
         assert model(torch.tensor(2), None, torch.tensor(3)) == 6
 
 
-def test_a_pickle_has_none_of_the_layers_that_we_named():
-    stock, model = pair("gemma2")
+def test_another_signature_under_our_name_is_left(load):
+    @kernels.use_kernel_forward_from_hub("RMSNorm")
+    class WithResidual(nn.RMSNorm):
+        def forward(self, x, residual):
+            return super().forward(x + residual)
+
+    model, x = load(), torch.randn(2, 4)
+    model.extra = WithResidual(4)
+    expected = model.extra(x, x)
+    with pytest.warns(UserWarning, match="leaves WithResidual as it is"):
+        liger.kernelize(model)
+    torch.testing.assert_close(model.train().extra(x, x), expected)
+
+
+class WithoutLiger(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert not module.startswith("liger")
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("while_loading", [False, True])
+def test_a_pickle_is_the_stock_model(while_loading, load):
+    model = load(kernel_config=liger.kernel_config(True)) if while_loading else liger.kernelize(load(), True)
+    expected = ran(model)
     with pytest.warns(UserWarning, match="call liger.apply or liger.kernelize again"):
-        loaded = pickle.loads(pickle.dumps(liger.kernelize(model, head=True)))
-    assert not bound(loaded)
-    assert ran(liger.kernelize(loaded, head=True)) == ran(model)
-    assert_same_step(step(loaded), step(stock))
+        loaded = WithoutLiger(io.BytesIO(pickle.dumps(model))).load()
+    assert not ran(loaded.train())
+    assert ran(liger.kernelize(loaded, head=True)) == expected
+    assert_same_step(step(loaded), step(load()))
 
 
 def python_calls(model):
@@ -184,6 +210,70 @@ def test_applys_swaps_outlast_its_undoing(order, load):
     assert state(model) == state(load())
 
 
+@pytest.mark.parametrize("way_in", ["kernelize", "kernel_config", "after apply"])
+def test_applys_switches_hold_until_revert(way_in, load):
+    model = WAYS_IN[way_in](load) if way_in in WAYS_IN else load()
+    liger.apply(model, rms_norm=False, rope=False)
+    if way_in not in WAYS_IN:
+        liger.kernelize(model)
+    for mode in (False, True):
+        assert {op for op, _ in ran(model.train(mode))} == {FUSED, "fusions", "swiglu"}
+    liger.revert(model)
+    assert ("rms_norm", "model.norm") in ran(model.eval())
+    assert_planned(model)
+
+
+def test_a_later_config_stays_and_leaves_our_layers(load):
+    model, config = load(kernel_config=liger.kernel_config()), transformers.KernelConfig()
+    model.set_use_kernels(True, config)
+    assert ("rms_norm", "model.norm") in ran(model)
+    model.use_kernels = False
+    assert model.kernel_config is config
+
+
+def test_norms_that_another_pass_has_reset_come_back(load):
+    model = liger.kernelize(load())
+    with kernels.use_kernel_mapping({}, inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.TRAINING)
+    assert ("rms_norm", "model.norm") in ran(model.train())
+
+
+def test_a_request_for_a_part_is_undone_with_the_whole(load):
+    model = liger.kernelize(load())
+    liger.kernelize(model.model)
+    model.use_kernels = False
+    assert (ran(model.train()), state(model)) == (set(), state(load()))
+
+
+def test_a_module_around_a_model_has_its_own_parts_reached(load):
+    model = nn.ModuleDict({"language": load(), "projector": nn.Sequential(nn.LayerNorm(4))})
+    before = state(model)
+    assert bound(liger.kernelize(model))["LigerLayerNorm"] == 1
+    liger.apply(model)
+    liger.revert(model)
+    assert bound(model)["LigerLayerNorm"] == 1
+    model.set_use_kernels(False)
+    assert state(model) == before
+
+
+def test_a_mere_wrapper_keeps_nothing(load):
+    model = with_lora(load())
+    before = state(model)
+    liger.kernelize(model, head=True).get_base_model().use_kernels = False
+    assert state(model) == before
+
+
+def test_a_plain_module_keeps_the_kernels_that_we_lack():
+    class Doubled(nn.Module):
+        def forward(self, input):
+            return 2 * input
+
+    model = nn.Sequential(nn.LayerNorm(4), transformers.activations.SiLUActivation())
+    with kernels.use_kernel_mapping(everywhere({"SiLU": Doubled}), inherit_mapping=False):
+        kernels.kernelize(model, mode=kernels.Mode.TRAINING)
+    assert liger.kernelize(model)[1](torch.tensor(3)) == 6
+
+
 def test_offloaded_layers_keep_their_hooks(load, tmp_path):
     places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers": "disk"}
     options = {"device_map": {**places, "model.norm": "disk", "lm_head": "cpu"}}
@@ -211,6 +301,10 @@ def test_a_failure_leaves_the_model_as_it_was(load, monkeypatch):
     before = state(model)
     with pytest.raises(ValueError, match="head is 'yes'"):
         liger.kernelize(model, head="yes")
+    monkeypatch.setenv("USE_HUB_KERNELS", "NO")  # which only transformers' own pass heeds
+    with pytest.raises(ValueError, match="USE_HUB_KERNELS"):
+        liger.kernelize(model, head=True)
+    assert state(model) == before
     monkeypatch.setattr(kernels, "kernelize", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         liger.kernelize(model, head=True)

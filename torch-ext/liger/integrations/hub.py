@@ -7,6 +7,7 @@ the module is swapped to that layer as `apply` would swap it. So a step runs the
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import sys
 import warnings
@@ -21,6 +22,7 @@ from ..core import checks
 from ..recognition import gated_norm
 from . import naming, swaps
 from .apply import apply, is_applied
+from .loader_private import REPOSITORY, function_layers
 from .report import DECIDED, check_model
 
 #: A switch of `apply` -> the layer name of the modules that it swaps.
@@ -82,6 +84,18 @@ def _outermost_models(module: nn.Module) -> list[nn.Module]:
     return [model for child in module.children() for model in _outermost_models(child)]
 
 
+def _own_parts(module: nn.Module) -> list[nn.Module]:
+    """The largest ones that neither hold a transformers model nor belong to one, such as a projector."""
+    owned = {inner for owner in _outermost_models(module) for inner in owner.modules()}
+
+    def parts(of: nn.Module) -> list[nn.Module]:
+        if of in owned:
+            return []
+        return [part for child in of.children() for part in parts(child)] if _outermost_models(of) else [of]
+
+    return list(dict.fromkeys(parts(module)))
+
+
 def _chosen_in(config: Any) -> dict[str, type[nn.Module]]:
     """The layers of ours that a `KernelConfig` names, on whichever device and in whichever mode."""
     return {
@@ -93,10 +107,34 @@ def _chosen_in(config: Any) -> dict[str, type[nn.Module]]:
     }
 
 
+def _why_left(module: nn.Module, chosen: dict[str, Any]) -> str | None:
+    if DECIDED in vars(module):
+        return next(iter(vars(module)[DECIDED].values()), None)
+    name = naming.own_name(module)
+    if name in chosen and not naming.fits(module, chosen[name]):
+        return f"its forward takes other arguments than {chosen[name].__name__}'s"
+    return None
+
+
+def _spare(model: nn.Module, chosen: dict[str, Any]) -> set[nn.Module]:
+    """What is to get no layer, whatever its name: it is left, or `apply` has decided for its caller."""
+    spare = {layer for layer in naming.own_names(model) if _why_left(layer, chosen)}
+    for module in model.modules():
+        if is_applied(module) or (DECIDED in vars(module) and not _why_left(module, chosen)):
+            spare.update(function_layers(module))
+    return spare
+
+
 def _mapping(model: nn.Module, chosen: dict[str, Any], config: Any = None) -> dict[str, Any]:
     """The loader logs every name that it cannot find, so the model's other names get empty entries."""
-    others: dict[str, Any] = {name: {} for name in naming.own_names(model)}
-    return {**others, **(config.kernel_mapping if config else {}), **naming.everywhere(chosen)}
+    names, spare = naming.own_names(model), _spare(model, chosen)
+    wanted = {name for layer, name in names.items() if layer not in spare}
+    return {
+        **{name: {} for name in names.values()},
+        **(config.kernel_mapping if config else {}),
+        **naming.everywhere(chosen),
+        **naming.nowhere(chosen.keys() & set(names.values()) - wanted),
+    }
 
 
 def _names_by_swap(model: nn.Module, chosen: dict[str, Any]) -> dict[nn.Module, str]:
@@ -112,75 +150,125 @@ def _names_by_swap(model: nn.Module, chosen: dict[str, Any]) -> dict[nn.Module, 
     return names
 
 
-def _warn_of_named_modules(model: nn.Module, chosen: dict[str, Any]) -> None:
+def _named(model: nn.Module, chosen: dict[str, Any]) -> list[nn.Module]:
+    return [module for module in model.modules() if naming.own_name(module) in chosen]
+
+
+def _drop_own_forwards(model: nn.Module, chosen: dict[str, Any]) -> None:
+    """As the loader is about to. `apply` would leave those modules."""
+    replaced = list(filter(swaps.foreign_forward, _named(model, chosen)))
+    for kind in dict.fromkeys(type(module).__name__ for module in replaced):
+        warnings.warn(
+            f"liger.kernelize drops the forward that a {kind} was given; apply keeps it", stacklevel=5
+        )
+    for module in replaced:
+        with naming.under_placement_hooks(module):
+            del module.forward
+
+
+def _warn_of_left_modules(model: nn.Module, chosen: dict[str, Any]) -> None:
     """Whoever has named a class expects our layer there."""
-    messages = {}
-    for module in model.modules():
-        if naming.own_name(module) in chosen:
-            kind, reason = type(module).__name__, next(iter(vars(module).get(DECIDED, {}).values()), None)
-            if swaps.foreign_forward(module):
-                messages[kind] = f"liger.kernelize drops the forward that a {kind} was given; apply keeps it"
-            elif reason is not None:
-                messages[kind] = f"liger leaves {kind} as it is: {reason}"
-    for message in messages.values():
-        warnings.warn(message, stacklevel=5)
+    reasons = {type(m).__name__: reason for m in _named(model, chosen) if (reason := _why_left(m, chosen))}
+    for kind, reason in reasons.items():
+        warnings.warn(f"liger leaves {kind} as it is: {reason}", stacklevel=5)
 
 
 def _run_loader(model: nn.Module, chosen: dict[str, Any]) -> None:
-    """The layers of other names in a transformers model are left to its own pass, which follows."""
     import kernels
 
     device = next(model.parameters(), torch.empty(0)).device
-    with kernels.use_kernel_mapping(
-        _mapping(model, chosen), inherit_mapping=not _is_transformers_model(model)
+    mapping = {**naming.nowhere(naming.own_names(model).values()), **naming.everywhere(chosen)}
+    with (
+        kernels.use_kernel_mapping(mapping, inherit_mapping=False),
+        naming.keeping_other_layers(model, chosen),
     ):
         mode = kernels.Mode.TRAINING | kernels.Mode.TORCH_COMPILE
         kernels.kernelize(model, mode=mode, device="cpu" if device.type == "meta" else device)
 
 
+def _take_over(module: nn.Module) -> bool:
+    """Turn the loader's layer into a swap, which has the signature of the module's own `forward`."""
+    function = swaps.swap_of(module)
+    swaps.undo(module)
+    vars(module).pop("forward", None)
+    if function is not None:
+        swaps.put_forward(module, function)
+    return function is not None
+
+
 def _bind(model: nn.Module, chosen: dict[str, Any]) -> None:
-    names = _names_by_swap(model, chosen)
+    names, spare = _names_by_swap(model, chosen), _spare(model, chosen)
+    # The loader would refuse the signature of a class that computes something else under a name of ours.
+    left = {
+        layer: name for layer, name in naming.own_names(model).items() if layer in spare and name in chosen
+    }
     for module in names:
         swaps.undo(module)
     with naming.under_placement_hooks(model):
-        with naming.named(names, chosen):
+        with naming.named({**left, **names}, chosen):
             _run_loader(model, chosen)
+        for layer in left:
+            naming.unbind(layer)
         for module in names:
-            # The swap has the signature of the module's own `forward`, which the layer's cannot have.
-            function = swaps.swap_of(module)
-            vars(module).pop("forward", None)
-            if function is not None:
-                swaps.put_forward(module, function)
-            elif decided := vars(module).get(DECIDED):
+            if not _take_over(module) and (decided := vars(module).get(DECIDED)):
                 decided[next(iter(decided))] = "the loader has bound none of our layers to it"
+
+
+def _settle(model: nn.Module, chosen: dict[str, Any]) -> None:
+    """After transformers' pass, which goes by the name alone, and leaves its layer beneath each swap."""
+    spare = _spare(model, chosen)
+    with naming.under_placement_hooks(model):
+        for layer in naming.own_names(model):
+            if layer in spare:
+                naming.unbind(layer)
+            elif DECIDED in vars(layer) and naming.bound_layer(layer) is not None:
+                _take_over(layer)
+                if is_applied(layer):
+                    del vars(layer)[REPOSITORY]
+
+
+def _set_use_kernels(module: nn.Module, use_kernels: bool, *args: Any, **kwargs: Any) -> None:
+    """transformers' method, for a kernelized module that is not one of its models."""
+    for owner in _outermost_models(module):
+        owner.set_use_kernels(use_kernels, *args, **kwargs)  # type: ignore[operator]
+    if not use_kernels:
+        _undo(module, _not_applied(module))
 
 
 class _Request(NamedTuple):
     """What `kernelize` was asked for. It stays on the model, also under `apply`, until it is undone."""
 
     head: bool
-    chosen: dict[str, type[nn.Module]]
     config_before: Any
+    inherits: bool  # whether the model had transformers' own kernels, if it had no config
+
+    @property
+    def chosen(self) -> dict[str, type[nn.Module]]:
+        return {**naming.LAYERS, **_chosen_in(self.config_before)}
 
     def swap(self, model: nn.Module) -> None:
-        apply(model, fused_linear_cross_entropy=self.head, cross_entropy=self.head)
-        for module in model.modules():
-            if module is model or is_applied(module):
-                vars(module)[swaps.BY_NAME] = True
-        _warn_of_named_modules(model, self.chosen)
-        _bind(model, self.chosen)
+        vars(model)[swaps.BY_NAME] = True
+        for part in _parts(model):
+            _drop_own_forwards(part, self.chosen)
+            apply(part, fused_linear_cross_entropy=self.head, cross_entropy=self.head)
+            for module in part.modules():
+                if module is part or is_applied(module):
+                    vars(module)[swaps.BY_NAME] = True
+            _warn_of_left_modules(part, self.chosen)
+            _bind(part, self.chosen)
+        if not _is_transformers_model(model) and not swaps.is_held(model):
+            swaps.put(model, "set_use_kernels", _set_use_kernels)
+
+    def configure(self, model: Any) -> None:
+        """For transformers' own passes."""
+        model.kernel_config = _mapped_config_class()(_mapping(model, self.chosen, self.config_before), self)
 
     def resume(self, model: Any) -> None:
         """After `revert`."""
         self.swap(model)
         if _is_transformers_model(model):
+            self.configure(model)
             model.set_use_kernels(True)
-
-    def undo(self, model: Any, modules: list[nn.Module]) -> None:
-        for module in modules:
-            swaps.strip(module)
-        if vars(model).pop(swaps.KERNELIZED, None) is not None and _is_transformers_model(model):
-            model.kernel_config = self.config_before
 
     @contextlib.contextmanager
     def undone_if_switched_off(self, model: Any) -> Iterator[None]:
@@ -188,8 +276,32 @@ class _Request(NamedTuple):
         try:
             yield
         finally:
-            if not model.use_kernels:
-                self.undo(model, modules)
+            if model.use_kernels:
+                _settle(model, self.chosen)
+            else:
+                _undo(model, modules)
+
+
+def _parts(model: nn.Module) -> list[nn.Module]:
+    """Those that a request on this module is for. Each transformers model inside it has its own."""
+    return [model] if _is_transformers_model(model) else _own_parts(model)
+
+
+def _undo(model: Any, modules: list[nn.Module]) -> None:
+    """Of a request on this model, and of any on a part of it."""
+    for module in modules:
+        swaps.strip(module)
+    with naming.under_placement_hooks(model):
+        for layer in naming.own_names(model):
+            if not swaps.holds(layer, "forward"):
+                naming.unbind(layer)
+    for holder in model.modules():
+        request = vars(holder).pop(swaps.KERNELIZED, None)
+        if request is not None and _is_transformers_model(holder):
+            if isinstance(holder.kernel_config, _mapped_config_class()):
+                holder.kernel_config = request.config_before
+            if holder is not model:
+                holder.set_use_kernels(False)
 
 
 def _is_under_apply(model: nn.Module) -> bool:
@@ -200,46 +312,85 @@ def _not_applied(model: nn.Module) -> list[nn.Module]:
     return [m for m in model.modules() if not is_applied(m)] if swaps.BY_NAME in vars(model) else []
 
 
-def _request(model: Any, head: bool, config: Any, inherits: bool) -> None:
+def _has_ours(model: nn.Module, request: _Request) -> bool:
+    return any(
+        any(DECIDED in vars(module) for module in part.modules())
+        or not request.chosen.keys().isdisjoint(naming.own_names(part).values())
+        for part in _parts(model)
+    )
+
+
+@contextlib.contextmanager
+def _undone_on_failure(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _undo(model, _not_applied(model))
+        raise
+
+
+def _request(model: Any, head: bool, config: Any = None, inherits: bool = False) -> None:
     """All but transformers' own pass, which goes by the `kernel_config` that this leaves."""
     earlier = vars(model).get(swaps.KERNELIZED)
-    chosen = {**naming.LAYERS, **_chosen_in(config)}
-    request = _Request(head, chosen, config if earlier is None else earlier.config_before)
-    vars(model)[swaps.KERNELIZED] = request
-    try:
-        if not _is_under_apply(model):  # whose switches would hold until `revert`
-            request.swap(model)
-            ours = any(DECIDED in vars(module) for module in model.modules())
-            if not ours and chosen.keys().isdisjoint(naming.own_names(model)):
-                raise ValueError(f"model has no layer named {', '.join(chosen)}, and none that computes one")
-    except BaseException:
-        request.undo(model, _not_applied(model))
-        raise
-    if _is_transformers_model(model):
-        from transformers import KernelConfig
-
-        local, inherits = (config.use_local_kernel, config.inherit_mapping) if config else (False, inherits)
-        model.kernel_config = KernelConfig(_mapping(model, chosen, config), local, inherits)
+    if earlier is not None and (config is None or isinstance(config, _mapped_config_class())):
+        config, inherits = earlier.config_before, earlier.inherits
+    request = vars(model)[swaps.KERNELIZED] = _Request(head, config, inherits)
+    if not _is_under_apply(model):  # whose switches hold until `revert`
+        request.swap(model)
+    if _has_ours(model, request):
+        if _is_transformers_model(model):
+            request.configure(model)
+    elif model in _parts(model):
+        raise ValueError(f"model has no layer named {', '.join(request.chosen)}, and none that computes one")
+    else:  # a mere wrapper, such as PEFT's
+        del vars(model)[swaps.KERNELIZED]
+        for module in (model, *(inner for part in _parts(model) for inner in part.modules())):
+            if swaps.BY_NAME in vars(module):
+                swaps.strip(module)
 
 
 def kernelize(model: nn.Module, head: bool = False) -> nn.Module:
     """What `apply` swaps, as named layers through `kernels.kernelize`. `head` also fuses the head.
 
-    It outlasts `train()` and `eval()`, and `model.use_kernels = False` undoes it. Our layers serve training,
-    inference and compile alike, so there is no mode to choose. Those that the model's `KernelConfig` names
-    stay as chosen. Layers that we do not have keep whatever kernels they had. Returns `model`.
+    It outlasts `train()` and `eval()`, and `model.set_use_kernels(False)` undoes it. Our layers serve
+    training, inference and compile alike, so there is no mode to choose. Those that the model's
+    `KernelConfig` names stay as chosen. Layers that we do not have keep whatever kernels they had.
+    Returns `model`.
     """
     check_model(model)
     checks.one_of("head", head, (True, False))
-    owners: list[Any] = _outermost_models(model)
+    owners: list[Any] = list(dict.fromkeys(_outermost_models(model)))
     if owners:
         _check_versions()
-    else:
-        _request(model, bool(head), None, False)
-    for owner in dict.fromkeys(owners):
-        _request(owner, bool(head), owner.kernel_config, owner.use_kernels)
-        owner.set_use_kernels(True)
+    if model not in owners:
+        with _undone_on_failure(model):
+            _request(model, bool(head))
+    for owner in owners:
+        with _undone_on_failure(owner):
+            _request(owner, bool(head), owner.kernel_config, owner.use_kernels)
+            owner.set_use_kernels(True)
     return model
+
+
+@functools.cache
+def _mapped_config_class() -> Any:
+    from transformers import KernelConfig
+
+    class MappedKernelConfig(KernelConfig):
+        """That of a kernelized model. A pickle has the one from before, and so loads without liger."""
+
+        def __init__(self, mapping: dict[str, Any], request: _Request) -> None:
+            before = request.config_before or KernelConfig(inherit_mapping=request.inherits)
+            super().__init__(mapping, before.use_local_kernel, before.inherit_mapping)
+            self.request, self.before = request, before
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+            return type(self)(copy.deepcopy(self.kernel_mapping, memo), copy.deepcopy(self.request, memo))
+
+        def __reduce__(self) -> Any:
+            return copy.copy, (self.before,)
+
+    return MappedKernelConfig
 
 
 @functools.cache
@@ -257,7 +408,13 @@ def _config_class() -> Any:
             """There is nothing to check: the names follow from the model."""
 
         def create_compatible_mapping(self, model: nn.Module, compile: bool = False) -> None:
-            _request(model, self.head, None, True)
+            with _undone_on_failure(model):
+                _request(model, self.head, None, True)
+            # The pass is already under way, so no swap is set aside. One that equals its layer outlasts it.
+            for module in naming.own_names(model):
+                if swaps.holds(module, "forward") and (layer := naming.bound_layer(module)) is not None:
+                    swaps.undo(module)
+                    swaps.put(module, "forward", layer.forward)
 
         def __reduce__(self) -> Any:
             """A trainer pickles its arguments."""

@@ -10,14 +10,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from .. import layers
-from ..core.modules import forward_slot
-from .loader_private import function_layers
+from ..core.modules import forward_slot, own_forward
+from .loader_private import REPOSITORY, function_layers
 
 DEVICES = ("cpu", "cuda", "mps", "npu", "rocm", "xpu")
 
@@ -59,14 +59,50 @@ def everywhere(chosen: Mapping[str, type[nn.Module]]) -> dict[str, dict[str, Any
     return {name: dict.fromkeys(DEVICES, _Loaded(layer)) for name, layer in chosen.items()}
 
 
+def nowhere(names: Iterable[str]) -> dict[str, dict[str, Any]]:
+    """As a mapping that has no layer for these names, whatever it inherits."""
+    return {name: {device: {} for device in DEVICES} for name in names}
+
+
 def own_name(module: nn.Module) -> str | None:
     return getattr(type(module), "kernel_layer_name", None)
 
 
-def own_names(model: nn.Module) -> set[str]:
+def own_names(model: nn.Module) -> dict[nn.Module, str]:
     """Those that the classes of its modules have, and the functions that they call."""
-    found = (own_name(layer) for module in model.modules() for layer in (module, *function_layers(module)))
-    return {name for name in found if name is not None}
+    found = (layer for module in model.modules() for layer in (module, *function_layers(module)))
+    return {layer: name for layer in found if (name := own_name(layer)) is not None}
+
+
+def fits(module: nn.Module, layer: type[nn.Module]) -> bool:
+    """The loader checks that only for the first class that a layer is bound to in a process."""
+    own, ours = (inspect.signature(cls.forward).parameters.values() for cls in (type(module), layer))
+    return [p.kind for p in own] == [p.kind for p in ours]
+
+
+def bound_layer(module: nn.Module) -> type[nn.Module] | None:
+    """The layer that the loader has bound to the module from a mapping of ours."""
+    repository = vars(module).get(REPOSITORY)
+    return repository.layer if isinstance(repository, _Loaded) else None
+
+
+def unbind(module: nn.Module) -> None:
+    # kernels 0.18 resets a layer by binding its class's `forward`, which for a function cannot be pickled.
+    if bound_layer(module) is not None or own_forward(module) is None:
+        vars(module).pop("forward", None)
+        vars(module).pop(REPOSITORY, None)
+
+
+@contextlib.contextmanager
+def keeping_other_layers(model: nn.Module, ours: Collection[str]) -> Iterator[None]:
+    """The loader resets each layer for which its mapping has nothing."""
+    states = [vars(layer) for layer, name in own_names(model).items() if name not in ours]
+    kept = [{key: state[key] for key in ("forward", REPOSITORY) if key in state} for state in states]
+    try:
+        yield
+    finally:
+        for state, binding in zip(states, kept):
+            state.update(binding)
 
 
 @functools.lru_cache(256)
