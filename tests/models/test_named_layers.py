@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 import pickle
 import sys
 from collections import Counter
@@ -327,6 +328,8 @@ def test_trl_loads_a_model_with_our_kernel_config(load, tmp_path, request):
     assert logged == [pytest.approx(entry, rel=2e-4) for entry in expected]
     assert_planned(ours)
     ours.save_model()
+    logged_arguments = json.loads(ours.args.to_json_string())  # as for TensorBoard
+    assert logged_arguments["model_init_kwargs"]["kernel_config"] == "liger.kernel_config(head=True)"
     assert type(pickle.loads(pickle.dumps(ours.args)).model_init_kwargs["kernel_config"]) is type(
         liger.kernel_config()
     )

@@ -397,8 +397,14 @@ def _mapped_config_class() -> Any:
 def _config_class() -> Any:
     from transformers import KernelConfig
 
-    class LigerKernelConfig(KernelConfig):
-        """transformers hands the loaded model to these methods, and then runs its own pass of the loader."""
+    class LigerKernelConfig(KernelConfig, str):
+        """transformers hands the loaded model to these methods, and then runs its own pass of the loader.
+
+        It is a string too, because a trainer writes its arguments as JSON.
+        """
+
+        def __new__(cls, head: bool) -> Any:
+            return str.__new__(cls, f"liger.kernel_config(head={head})")
 
         def __init__(self, head: bool) -> None:
             super().__init__()
