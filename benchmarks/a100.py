@@ -29,7 +29,6 @@ def emulated(liger: Any) -> Iterator[None]:
     """
     names = ".core.kernels.launch", ".ops.gemm.kernel", ".ops.head.linear_cross_entropy.kernel"
     launch, gemm, epilogue = (importlib.import_module(name, liger.__name__) for name in names)
-    forget = importlib.import_module(".core.bound", liger.__name__).forget
     stock, gemms = launch.launch, []
 
     def hardware(device: torch.device) -> Any:
@@ -46,9 +45,7 @@ def emulated(liger: Any) -> Iterator[None]:
         mock.patch.object(gemm, "hardware", hardware),
         mock.patch.object(epilogue, "hardware", hardware),
     ):
-        forget()  # recorded launches hold their compiled kernels
         yield
-        forget()
     listings = [compiled.asm["ptx"] for compiled in gemms]
     if not listings or any("wgmma" in ptx or "cp.async.bulk" in ptx for ptx in listings):
         raise RuntimeError("the GEMMs were not lowered for sm80")

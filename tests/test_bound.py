@@ -22,7 +22,7 @@ from liger.core.bound import bound
 from liger.core.kernels import launch
 from liger.ops.gemm.dispatch import ragged_backend
 from liger.ops.gemm.reference import Groups
-from support import bodies, table
+from support import bodies
 from support.projections import Case, read
 
 pytestmark = pytest.mark.every_case
@@ -371,33 +371,6 @@ def test_adapters_are_replayed(dropout, triton_device, outcomes):
     for _ in range(2):
         check(both_ways, [case.inputs(triton_device)["x"], projection.new_seed(triton_device), *parameters])
     assert outcomes == {"recorded": 1, "replayed": 1}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(
-    "options", [{}, {"label_smoothing": 0.1, "z_loss": 1e-3}, {"reduction": "none", "skip_ignored": True}]
-)
-@pytest.mark.parametrize("make", [table.head_inputs, table.adapted_inputs])
-def test_the_head_is_replayed_whichever_tokens_are_ignored(make, options, dtype, outcomes, monkeypatch):
-    def step(inputs):
-        x, weight, bias, *low_rank = leaves = [
-            value.to("cuda", dtype).requires_grad_() for value in inputs.values() if value.is_floating_point()
-        ]
-        with torch.enable_grad():
-            loss = functional.linear_cross_entropy(
-                x, weight, inputs["target"], bias=bias, low_rank=tuple(low_rank) or None,
-                scratch_bytes=256 * len(weight) * x.itemsize, **options,
-            )  # fmt: skip
-            return loss, *torch.autograd.grad(loss.sum(), leaves)
-
-    batches = [make((600,), 64) for _ in range(3)]
-    batches[1]["target"][20:] = -100
-    found = [step(batch) for batch in batches]
-    assert outcomes.keys() == {"recorded", "replayed"}
-    module.forget()
-    monkeypatch.setattr(module, "RECURRENCES", 100)
-    torch.testing.assert_close(found, [step(batch) for batch in batches], rtol=0, atol=0)
 
 
 def test_the_cache_is_bounded_and_holds_no_tensor(triton_device, monkeypatch):

@@ -73,7 +73,7 @@ def test_work_goes_to_the_tensors_device(op):
 
 
 def loss_scaled(outputs):
-    """Without a loss scale, the fp16 gradients of a mean over thousands of tokens are nearly all subnormal."""
+    """Without a loss scale, the fp16 gradients of a mean over so many tokens are nearly all subnormal."""
     return [g if g.dim() else 16 * g for g in upstream_for(outputs)]
 
 

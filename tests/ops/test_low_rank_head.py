@@ -41,6 +41,13 @@ def test_a_thin_terms_gradients_read_those_of_the_logits_once(triton_device, lau
     assert not launches["gemm._outer"]
 
 
+@pytest.mark.long
+def test_a_thin_term_over_a_real_vocabulary(triton_device, launches):
+    inputs = adapted(triton_device, torch.bfloat16, vocabulary=65552)
+    check("adapted_cross_entropy", inputs, ["x", "weight", "bias"], skip_ignored=True)
+    assert launches["low_rank._add_up"] == 1
+
+
 OPTIONS = {
     "unreduced": {"reduction": "none", "softcap": 5.0, "logit_scale": 0.7},
     "smoothed": {"label_smoothing": 0.1, "z_loss": 0.01, "skip_ignored": True},

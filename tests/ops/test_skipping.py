@@ -1,15 +1,18 @@
-"""Every head but cross entropy with its ignored tokens skipped, over whole tiles and whole chunks of them."""
+"""Every head with its ignored tokens skipped, over whole tiles and whole chunks of them."""
 
 import math
 
 import pytest
 import torch
 
+from liger.core.reading import Reading
 from support.budget import budget
 from support.compare import assert_identical, run
 from support.table import OPS, RAGGED, to
 
 HEADS = {
+    "cross entropy": (OPS["head_skipping"], {}),
+    "smoothed": (OPS["head_smoothed"], {}),
     "logp": (OPS["token_logp"], {}),
     "logp, logits kept": (OPS["token_logp"], {"scratch_bytes": None}),
     "statistics": (OPS["token_stats"], {}),
@@ -21,9 +24,15 @@ HEADS = {
 }
 
 
+def count_after_waiting(reading, if_arrived=Reading.if_arrived):
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return if_arrived(reading)
+
+
 @pytest.mark.parametrize(("op", "options"), HEADS.values(), ids=HEADS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_few_tokens_count(op, options, dtype, device, launches, request):
+def test_few_tokens_count(op, options, dtype, device, launches, request, monkeypatch):
     interpreted = device.type == "cpu" and "triton" in request.node.name
     tokens, size = (12, 5) if interpreted else (290, 256)
     inputs = to(op.make((tokens,), 32), device, dtype)
@@ -34,10 +43,26 @@ def test_few_tokens_count(op, options, dtype, device, launches, request):
         options={**op.options, "skip_ignored": True, "scratch_bytes": budget(inputs, size), **options}
     )
     spoiled = {**inputs, "x": inputs["x"].masked_fill(~counted[:, None], math.nan)}
-    torch.use_deterministic_algorithms(True, warn_only=True)  # what is skipped then holds NaN
-    try:
-        results = run(ours.ours, spoiled)
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert_identical(results, ours.check(inputs))
-    assert "reference" in request.node.name or RAGGED <= launches.keys()
+    expected, counts = ours.check(inputs), []
+    for arrived in (lambda _: None, count_after_waiting):
+        monkeypatch.setattr(Reading, "if_arrived", arrived)
+        launches.clear()
+        torch.use_deterministic_algorithms(True, warn_only=True)  # what is skipped then holds NaN
+        try:
+            assert_identical(run(ours.ours, spoiled), expected)
+        finally:
+            torch.use_deterministic_algorithms(False)
+        counts.append(launches.total())
+    if "triton" in request.node.name:
+        assert RAGGED <= launches.keys()
+        assert counts[1] < counts[0] or "scratch_bytes" in options
+
+
+@pytest.mark.gpu
+def test_a_reading_is_not_waited_for():
+    number = torch.tensor(7, device="cuda")
+    count_after_waiting(Reading(number + 1))  # the first pinned allocation waits
+    torch.cuda._sleep(2_000_000_000)
+    reading = Reading(number + 1)
+    assert reading.if_arrived() is None
+    assert count_after_waiting(reading) == 8

@@ -188,8 +188,9 @@ def variants(liger):
     both_ways(*ops.token_stats(x.half(), weight.half(), LABELS)[:4])
     both_ways(ops.token_stats(x, weight.detach(), LABELS, bias=bias, temperature=0.7).logp)
     for hidden, rank, softcap in ((2048, 16, None), (2048, 200, 30.0), (256, 1, None)):
-        head = leaf(16, hidden), leaf(32000, hidden).detach(), LABELS
-        options = {"low_rank": (leaf(16, rank), leaf(32000, rank)), "softcap": softcap}
+        vocabulary = 32000 if hidden > 256 else 151936
+        head = leaf(16, hidden), leaf(vocabulary, hidden).detach(), LABELS
+        options = {"low_rank": (leaf(16, rank), leaf(vocabulary, rank)), "softcap": softcap}
         both_ways(ops.linear_cross_entropy(*head, **options), *ops.token_stats(*head, **options)[:4])
     ids = LABELS.view(16, 1).repeat(1, 4)
     both_ways(ops.linear_topk_kl_div(x, weight, ids, -torch.ones(16, 4), tail=True, bias=bias, softcap=30.0))

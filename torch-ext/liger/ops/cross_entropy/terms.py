@@ -101,7 +101,7 @@ def prepare_tokens(
     vocabulary = s.vocabulary(vocabulary)
     labels, counted, stray = classify_labels(target, vocabulary, s.ignore_index)
     ones = counted.to(wide_dtype(dtype))
-    nll = ones if class_weight is None else torch.where(counted, class_weight.index_select(0, labels), 0)
+    nll = ones if class_weight is None else torch.where(counted, class_weight[labels], 0)
     flat = square = ones
     if s.reduction == "mean":
         total = nll.sum()

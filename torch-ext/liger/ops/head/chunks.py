@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...core.autograd import gradient_like
 from ...core.dispatch import backend, runs_kernels
+from ...core.reading import Reading
 from ...core.tensors import Maybe, wide_dtype
 from ..cross_entropy.reference import Options
 from ..gemm.reference import Groups
@@ -83,21 +84,29 @@ class Schedule(NamedTuple):
     """The order in which the tokens are taken, `size` at a time. A step sees the tokens in that order.
 
     To skip the ignored tokens, those that count come first, and only the device knows how many a chunk has.
+    The host launches the empty chunks too, unless the device is ahead of it and has told it the count.
     """
 
     size: int
     counted: Tensor  # in that order
     order: Any = None  # the token in each place, if any are skipped
     used: Any = None  # for each chunk
+    count: Reading | None = None  # of the tokens that count
 
     @staticmethod
-    def of(counted: Tensor, size: int, skip: bool) -> Schedule:
+    def of(counted: Tensor, size: int, skip: bool, in_lockstep: bool = False) -> Schedule:
+        """Ranks whose steps hold a collective are `in_lockstep`: each must take every chunk."""
         if not skip:
             return Schedule(size, counted)
+        count = counted.sum()
+        reading = Reading(count) if len(counted) > size and not in_lockstep else None
         starts = torch.arange(0, len(counted), size, device=counted.device)
         order = torch.argsort(~counted, stable=True)
-        used = (counted.sum() - starts).clamp(0, size).int()
-        return Schedule(size, counted.index_select(0, order), order, used)
+        return Schedule(size, counted[order], order, (count - starts).clamp(0, size).int(), reading)
+
+    def is_known_empty_from(self, start: int) -> bool:
+        count = None if self.count is None else self.count.if_arrived()
+        return count is not None and count <= start
 
     def groups(self, rows: slice) -> Groups | None:
         return None if self.order is None else Groups(self.used[rows.start // self.size, None])
@@ -153,7 +162,7 @@ def run(
     """Run `step` on each chunk of the tokens, and return the needed gradients.
 
     Given gradients `onto`, it adds its sums over the tokens to those. A step need not write the rows of
-    `scratch` in the tiles that `schedule` skips.
+    `scratch` in the tiles that `schedule` skips, and may not be called for a chunk that it skips whole.
     """
     x, weight, _, low_x, low_weight = head
     dx, dweight, dbias, dlow_x, dlow_weight = grads = onto or gradients_like(head, needs)
@@ -169,6 +178,11 @@ def run(
     buffers: list[Any] = [None if t is None else t.new_empty((schedule.size, t.shape[1])) for t in (x, low_x)]
 
     for start in starts:
+        if start > 0 and schedule.is_known_empty_from(start):
+            for per_token in (dx, dlow_x):
+                if per_token is not None:
+                    per_token.index_fill_(0, schedule.order[start:], 0)
+            break
         rows, add = slice(start, min(start + schedule.size, len(x))), start > 0 or onto is not None
         own_low = None if low_x is None else schedule.gather(low_x, rows, buffers[1])
         groups = schedule.groups(rows)

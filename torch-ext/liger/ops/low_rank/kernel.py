@@ -26,6 +26,7 @@ from .reference import Contraction, Expansion, Mask
 Job = TypeVar("Job", Contraction, Expansion)
 
 _SLOTS = 3
+_SUMMED = tl.constexpr(8192)  # the elements that a program of `_add_up` loads at a time
 _ROUNDS = tl.constexpr(reference.ROUNDS)
 
 
@@ -147,15 +148,18 @@ def _contract(
 
 @triton.jit
 def _sum_parts(
-    partial: tl.tensor, count: tl.tensor, stride: tl.tensor, at: tl.tensor, inside: tl.tensor
-) -> tl.tensor:
-    """The sum of `count` vectors that lie `stride` apart."""
-    total = tl.zeros(at.shape, tl.float32)
-    # The grid covers the longest result, so most programs of a short one have nothing to sum.
-    for start in range(0, count * tl.max(inside.to(tl.int32)), 16):
-        parts = start + tl.arange(0, 16).to(tl.int64)[:, None]
-        total += tl.sum(tl.load(partial + parts * stride + at, (parts < count) & inside, other=0.0), 0)
-    return total
+    partial: tl.tensor, count: tl.tensor, stride: tl.tensor, out: tl.tensor, size: tl.tensor,
+    factor: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A block of out = factor * the sum of `count` vectors of `size` that lie `stride` apart."""
+    at = indices(tl.program_id(0), BLOCK)
+    if tl.program_id(0) * BLOCK < size:  # the grid covers the longest result
+        total = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, count, _SUMMED // BLOCK):
+            parts = start + tl.arange(0, _SUMMED // BLOCK).to(tl.int64)[:, None]
+            inside = (parts < count) & (at < size)
+            total += tl.sum(tl.load(partial + parts * stride + at, inside, other=0.0), 0)
+        tl.store(out + at, total * factor, at < size)
 
 
 @triton.jit(do_not_specialize=["first_kind", "tokens", "blocks", "spans"])
@@ -164,20 +168,21 @@ def _add_up(
     gradients: tl.tensor, gradient0: tl.tensor, gradient1: tl.tensor, gradient2: tl.tensor,
     first_kind: tl.tensor, tokens: tl.tensor, blocks: tl.tensor, spans: tl.tensor,
     widths: tl.tuple, sizes: tl.tuple, factors: tl.tuple,
-    RANK: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    RANK: tl.constexpr, COLUMNS: tl.constexpr, PRODUCT_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums what `_contract` has left: each slot's product (kind 0), and its gradient (kind 1) of `sizes`."""
-    at, slot = indices(tl.program_id(0), BLOCK), tl.program_id(1)
+    slot = tl.program_id(1)
     second, third = _first_blocks(widths, COLUMNS)
     first = _pick(slot, (0, second, third)).to(tl.int64)
     if first_kind + tl.program_id(2) == 0:
         size, count = tokens.to(tl.int64) * RANK, (_pick(slot, widths) + COLUMNS - 1) // COLUMNS
-        total = _sum_parts(products + first * size, count, size, at, at < size) * _pick(slot, factors)
-        tl.store(_pick(slot, (product0, product1, product2)) + at, total, at < size)
+        product = _pick(slot, (product0, product1, product2))
+        _sum_parts(products + first * size, count, size, product, size, _pick(slot, factors), PRODUCT_BLOCK)
     else:
-        inside, stride = at < _pick(slot, sizes), blocks * (COLUMNS * RANK)
-        total = _sum_parts(gradients + first * (COLUMNS * RANK), spans, stride, at, inside)
-        tl.store(_pick(slot, (gradient0, gradient1, gradient2)) + at, total, inside)
+        gradient, stride = _pick(slot, (gradient0, gradient1, gradient2)), blocks * (COLUMNS * RANK)
+        _sum_parts(
+            gradients + first * (COLUMNS * RANK), spans, stride, gradient, _pick(slot, sizes), 1.0, BLOCK
+        )
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "count", "threshold"])
@@ -304,18 +309,21 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     # The grid leaves out a kind that is not wanted, and tensors of the same dtypes stand in for its own, so
     # that forward and backward share one compiled kernel.
     sizes = [job.weight.numel() for job in batch]
-    extents = [tokens * rank] * (product is not None) + [max(sizes)] * (gradient is not None)
+    # Over a vocabulary, a short product has hundreds of parts: narrow blocks spread them over the processors.
+    block = 32 if blocks > 256 else 512
+    programs = [cdiv(tokens * rank, block)] * (product is not None)
+    programs += [cdiv(max(sizes), 512)] * (gradient is not None)
     thin_outs = [job.thin if product is None else job.product for job in batch]
     weight_outs = [job.weight if gradient is None else job.gradient for job in batch]
     launch_often(
-        _add_up, (cdiv(max(extents), 512), len(batch), len(extents)),
+        _add_up, (max(programs), len(batch), len(programs)),
         (
             gradients if products is None else products, *_slots(thin_outs),
             products if gradients is None else gradients, *_slots(weight_outs),
         ),
         int(product is None), tokens, blocks, spans,
-        _slots(widths), _slots(sizes), _slots([job.factor for job in batch]), rank, tiling.columns, 512,
-        num_warps=4,
+        _slots(widths), _slots(sizes), _slots([job.factor for job in batch]), rank, tiling.columns,
+        block, 512, num_warps=4,
     )  # fmt: skip
 
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....core import sharding
-from ....core.bound import bound
 from ....core.dispatch import backend
 from ....core.registry import op
 from ....core.tensors import Maybe
@@ -28,11 +26,13 @@ def _fake(x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Mayb
     return *terms.collected_like(target, x.dtype, s), *grads
 
 
-def _over_chunks(
-    settings: tuple[tuple[bool, ...], Memory, bool | None, CrossEntropySettings], tensors: Sequence[Any]
-) -> Any:
-    needs, memory, skip_ignored, s = settings
-    x, weight, bias, low_x, low_weight, target, class_weight, token_weight = tensors
+@op("linear_cross_entropy", _fake)
+def _op(
+    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe,
+    target: Tensor, class_weight: Maybe, token_weight: Maybe,
+    needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
+) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    """What `terms.collect` gives, and the five gradients."""
     part = s.part()
     widest = weight if part is None else weight[:1].expand(part.most, -1)  # all ranks cut the same chunks
     working = backend("cross_entropy", weight).WORKING_BYTES
@@ -40,7 +40,7 @@ def _over_chunks(
     transform, o = LogitTransform.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
     fused = chunks.epilogue_for(weight, o) if part is None and not s.predict else None
     skips = fused is not None if skip_ignored is None else skip_ignored
-    schedule = chunks.Schedule.of(target != s.ignore_index, size, skips)
+    schedule = chunks.Schedule.of(target != s.ignore_index, size, skips, in_lockstep=part is not None)
     tokens = weighted = terms.prepare_tokens(schedule.arranged(target), class_weight, len(weight), x.dtype, s)
     if token_weight is not None:
         weighted = tokens._replace(weights=tokens.weights * schedule.arranged(token_weight)[:, None])
@@ -59,21 +59,6 @@ def _over_chunks(
     grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_wide)
     losses, z_losses, predicted = map(schedule.restored, terms.collect(tokens))
     return losses, z_losses, predicted, *grads
-
-
-@op("linear_cross_entropy", _fake)
-def _op(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe,
-    target: Tensor, class_weight: Maybe, token_weight: Maybe,
-    needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
-) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    """What `terms.collect` gives, and the five gradients."""
-    settings = tuple(needs), memory, skip_ignored, s
-    tensors = x, weight, bias, low_x, low_weight, target, class_weight, token_weight
-    if x.is_cpu or s.group:  # a check of the labels on the host, or a collective, cannot be replayed
-        return _over_chunks(settings, tensors)
-    # The host launches every chunk, also those that turn out to hold only ignored tokens.
-    return bound(_over_chunks, settings, tensors)
 
 
 def evaluate(
