@@ -66,6 +66,13 @@ def in_place(z, m, _):
     return ce(early)
 
 
+def bias_that_changes(z, *_):
+    bias = torch.arange(V) / 4
+    biased = z.add(other=bias)
+    bias.zero_()
+    return ce(biased)
+
+
 def medusa(z, m, h):
     stacked = torch.stack([z, *(head(h) for head in m.heads)])
     return sum(0.8**i * ce(stacked[i, :, : -1 - i].contiguous(), Y[:, 1 + i :]) for i in range(3))
@@ -91,6 +98,7 @@ FUSABLE = {
     "some classes": lambda z, m, _: ce((z + m.offset)[..., 3:11], IDS % 8),
     "softcap": lambda z, *_: ce(torch.tanh(z / 3) * 3),
     "a bias after a scale": lambda z, m, _: ce(m.offset + -z / 2),
+    "a bias that changes": bias_that_changes,
     "in place": in_place,
     "options": lambda z, *_: ce(
         z, IDS, weight=torch.linspace(1, 2, V), label_smoothing=0.1, ignore_index=int(IDS[0, 0])
@@ -165,6 +173,12 @@ def written_after_a_copy(z, *_):
     return ce(before, Y[:, 1:]) + ce(z)
 
 
+def added_to_a_vector(z, *_):
+    total = torch.zeros(V)
+    total.add_(z[0, -1])
+    return total.square().sum()
+
+
 def hooked(z, *_):
     z.register_hook(lambda gradient: 2 * gradient)
     return ce(z)
@@ -195,6 +209,7 @@ NEED_LOGITS = {
     "a custom backward": lambda z, *_: ce(Reversed.apply(z)),
     "written through a view": written_through_a_view,
     "written after a copy": written_after_a_copy,
+    "added to a vector": added_to_a_vector,
     "hooked": hooked,
     "scaled without gradient": without_gradient,
     "detached": lambda z, m, h: ce(z.detach()) + h.sum(),
@@ -241,6 +256,14 @@ def test_evaluation(mode, loss, tiny, built_logits):
         assert built_logits == []
         torch.testing.assert_close(ours, theirs)
         assert type(tiny[1](IDS)) is type(tiny[1](IDS, None)) is torch.Tensor
+
+
+def test_a_step_that_is_given_its_output_writes_it(tiny):
+    outputs = torch.zeros(2, 6, 6, V)
+    for model, out in zip(tiny, outputs):
+        z = model.requires_grad_(False)(IDS)
+        torch.cat([z, z], out=out)
+    torch.testing.assert_close(*outputs)
 
 
 @pytest.mark.parametrize("how", ["autocast", "bfloat16"])

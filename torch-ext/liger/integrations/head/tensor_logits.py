@@ -182,13 +182,18 @@ def _plain_view(logits: TensorLogits) -> Tensor:
         return logits[...]
 
 
+def _writes_elsewhere(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return kwargs.get("out") is not None or (in_place and not isinstance(args[0], TensorLogits))
+
+
 def _can_wait(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """A step can if a loss may still come. Otherwise it is a reader's copy, which is taken at once."""
     if name not in _CAN_WAIT and name != "clone":
         return False
     given = [*args[0], *args[1:]] if args and isinstance(args[0], (list, tuple)) else args
     logits = [x for x in (*given, *kwargs.values()) if isinstance(x, TensorLogits)]
-    if not logits or not all(x.is_unread() for x in logits):
+    if not logits or not all(x.is_unread() for x in logits) or _writes_elsewhere(name, args, kwargs):
         return False
     if name == "clone":
         return caller() == "torch.nn.parallel.distributed"  # it passes on a copy of every output
@@ -205,13 +210,14 @@ def _can_wait(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _deferring(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function.__name__.strip("_") in ("add", "radd", "iadd"):  # the bias may change before they are read
-        args = [x.clone() if _is_vector(x) else x for x in args]
+        args, kwargs = torch_private.map_instances(Tensor, _copy_if_vector, (args, kwargs))
     with _deferral(), torch_private.outside_checkpoints():
         return function(*args, **kwargs)
 
 
-def _is_vector(x: Any) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 0 and x.numel() == x.shape[-1]
+def _copy_if_vector(x: Tensor) -> Tensor:
+    is_vector = type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 0 and x.numel() == x.shape[-1]
+    return x.clone() if is_vector else x
 
 
 def _deferred_result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
