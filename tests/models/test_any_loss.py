@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -103,6 +104,7 @@ FUSABLE = {
     "options": lambda z, *_: ce(
         z, IDS, weight=torch.linspace(1, 2, V), label_smoothing=0.1, ignore_index=int(IDS[0, 0])
     ),
+    "NumPy's numbers": lambda z, *_: ce(z, IDS, ignore_index=np.int64(3), label_smoothing=np.float32(0.1)),
     "summed": lambda z, *_: ce(z, reduction="sum"),
     "weighted by token": lambda z, *_: (
         F.cross_entropy(z.movedim(-1, 1), Y, reduction="none") * WEIGHTS
@@ -192,6 +194,8 @@ def without_gradient(z, m, h):
 
 NEED_LOGITS = {
     "soft targets": lambda z, *_: F.cross_entropy(z.view(-1, V), WEIGHTS.view(-1, 1).expand(-1, V)),
+    "a tensor as ignore_index": lambda z, *_: ce(z, IDS, ignore_index=IDS[0, 0]),
+    "a tensor as smoothing": lambda z, *_: ce(z, label_smoothing=torch.tensor(0.1)),
     "tokens as classes": lambda z, *_: F.cross_entropy(z, IDS[:, :1].expand(3, V) % 6),
     "classes cut in two": lambda z, *_: ce(z.view(3, 6, 2, V // 2), IDS[..., None].expand(3, 6, 2) % 12),
     "every other class": lambda z, *_: ce(z[..., ::2], IDS % 12),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -83,11 +84,14 @@ def _are_classes(target: Any, shape: tuple[int, ...], logits: Tensor) -> bool:
 
 
 def _loss(
-    logits: Any, recipe: Recipe | None, target: Any, weight: Any, reduction: str, **options: Any
+    logits: Any, recipe: Recipe, target: Any, weight: Any, ignore_index: Any, reduction: str, **options: Any
 ) -> Tensor | None:
     tokens = (*logits.shape[:1], *logits.shape[2:])
-    if recipe is None or not _are_classes(target, tokens, logits) or reduction not in ("mean", "sum", "none"):
+    if not _are_classes(target, tokens, logits) or reduction not in ("mean", "sum", "none"):
         return None
+    if not isinstance(ignore_index, Integral):  # PyTorch also takes a tensor
+        return None
+    options["ignore_index"] = int(ignore_index)
     dtype = (
         logits.dtype if autocast_dtype(logits) is None else torch.promote_types(logits.dtype, torch.float32)
     )
@@ -101,16 +105,16 @@ def _loss(
 
 def _cross_entropy(
     input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
+    reduce: Any = None, reduction: str = "mean", label_smoothing: Any = 0.0,
 ) -> Tensor | None:  # fmt: skip
-    if size_average is not None or reduce is not None or input.dim() < 2 or not 0 <= label_smoothing <= 1:
+    if size_average is not None or reduce is not None or input.dim() < 2:
+        return None
+    if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
         return None
     recipe = _recipe(input, 1)
     if recipe is None or recipe.log_prob_factor not in (None, 1):
         return None
-    return _loss(
-        input, recipe, target, weight, reduction, ignore_index=ignore_index, label_smoothing=label_smoothing
-    )
+    return _loss(input, recipe, target, weight, ignore_index, reduction, label_smoothing=label_smoothing)
 
 
 def _nll_loss(
@@ -122,7 +126,7 @@ def _nll_loss(
     recipe = _recipe(input, 1)
     if recipe is None or recipe.log_prob_factor != 1:
         return None
-    return _loss(input, recipe, target, weight, reduction, ignore_index=ignore_index)
+    return _loss(input, recipe, target, weight, ignore_index, reduction)
 
 
 def _gather(input: Any, dim: Any, index: Any) -> Tensor | None:
