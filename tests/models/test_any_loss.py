@@ -105,6 +105,7 @@ FUSABLE = {
         z, IDS, weight=torch.linspace(1, 2, V), label_smoothing=0.1, ignore_index=int(IDS[0, 0])
     ),
     "NumPy's numbers": lambda z, *_: ce(z, IDS, ignore_index=np.int64(3), label_smoothing=np.float32(0.1)),
+    "new tensors": lambda z, *_: z.new_zeros(()) + ce(z, weight=z.new_full((V,), 2)),
     "summed": lambda z, *_: ce(z, reduction="sum"),
     "weighted by token": lambda z, *_: (
         F.cross_entropy(z.movedim(-1, 1), Y, reduction="none") * WEIGHTS
@@ -198,6 +199,7 @@ NEED_LOGITS = {
     "a tensor as smoothing": lambda z, *_: ce(z, label_smoothing=torch.tensor(0.1)),
     "tokens as classes": lambda z, *_: F.cross_entropy(z, IDS[:, :1].expand(3, V) % 6),
     "classes cut in two": lambda z, *_: ce(z.view(3, 6, 2, V // 2), IDS[..., None].expand(3, 6, 2) % 12),
+    "picked with the classes second": lambda z, *_: ce(z.transpose(1, 2)[[2, 0]].mT.view(-1, V), Y[[2, 0]]),
     "every other class": lambda z, *_: ce(z[..., ::2], IDS % 12),
     "a bias after the softcap": lambda z, m, _: ce(z.tanh() + m.offset),
     "a trained scale": lambda z, m, _: ce(z * m.offset[0, 0]),

@@ -128,7 +128,7 @@ def _indexed(x: Deferred, indices: Sequence[Tensor | None]) -> Deferred | None:
     """Tokens that are picked by a mask or by their numbers."""
     *tokens, width = x.view.shape
     spans = [i.dim() if i is not None and i.dtype in (torch.bool, torch.uint8) else 1 for i in indices]
-    if sum(spans) > len(tokens):
+    if sum(spans) > len(tokens) or x.view.strides[-1] != 1:  # PyTorch's result keeps the order in memory
         return None
     numbers = torch.arange(torch.Size(tokens).numel(), device=x.device).view(tokens)
     rows = torch.ops.aten.index(numbers, indices)

@@ -38,6 +38,8 @@ _READ_NO_VALUES = frozenset(
     "__get__ __len__ size dim numel stride storage_offset element_size get_device is_contiguous "
     "is_floating_point is_complex is_inference register_hook retain_grad".split()
 )
+#: These take only the dtype and the device.
+_FACTORIES = frozenset("new_empty new_full new_ones new_tensor new_zeros".split())
 _AUTOGRADS_OWN = ("grad", "backward", "detach_", "requires_grad_", "__set__")
 
 
@@ -126,6 +128,8 @@ class TensorLogits(Tensor):
         if name in _READ_NO_VALUES:
             with torch_private.without_torch_function():
                 return function(*args, **kwargs)
+        if name in _FACTORIES and isinstance(args[0], cls):
+            return function(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
         if function in (torch.autograd.grad, torch.autograd.backward):
             for x in args[1] if function is torch.autograd.grad else kwargs.get("inputs") or ():
                 if isinstance(x, cls):
