@@ -106,10 +106,9 @@ def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> 
 
     def on_operands(head: Head) -> Tensor:
         head = head if recipe is None else recipe.operands(head)
-        operands: dict[str, Any] = dict(
-            zip(("hidden_states", "lm_head_weight", "lm_head_bias", "low_rank"), head)
-        )
-        return LigerForCausalLMLoss(None, *arguments, **operands, **options)
+        operands = dict(zip(("hidden_states", "lm_head_weight", "lm_head_bias", "low_rank"), head))
+        keywords: dict[str, Any] = {**operands, **options}
+        return LigerForCausalLMLoss(None, *arguments, **keywords)
 
     loss = call.loss(on_operands)
     return loss if recipe is None else after(loss, logits)
