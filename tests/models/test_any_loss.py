@@ -14,7 +14,16 @@ from torch.utils.checkpoint import checkpoint
 
 import liger
 from support import families
-from support.models import TRAINING, assert_same_step, padded_batch, reason_left, small, tokenizer, with_lora
+from support.models import (
+    TRAINING,
+    assert_same_step,
+    padded_batch,
+    pair,
+    reason_left,
+    small,
+    tokenizer,
+    with_lora,
+)
 
 FUSED = "fused_linear_cross_entropy"
 V = 24
@@ -388,6 +397,29 @@ def test_a_family_with_a_loss_of_its_own(task, family, triton_device, built_logi
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
     assert (built_logits, reason_left(model, FUSED)) == ([], None)
     torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def llamas(reference_device):
+    stock, model = pair("llama", num_hidden_layers=1)
+    liger.apply(model, any_loss=True, rms_norm=False, rope=False, swiglu=False, fusions=False)
+    return stock, model
+
+
+def sharpened(loss, z):
+    return loss(2 * z.log_softmax(-1))
+
+
+def checkpointed_then_read(loss, z):
+    return checkpoint(loss, z, use_reentrant=False) + z.detach().mean()
+
+
+@pytest.mark.parametrize("use", [sharpened, checkpointed_then_read])
+def test_transformers_loss_on_what_it_cannot_be_fused_with(use, llamas):
+    def compute(model):
+        return use(lambda z: model.loss_function(z, Y, z.shape[-1]), model(IDS).logits)
+
+    assert_same_step(trained(llamas[1], compute), trained(llamas[0], compute))
 
 
 # Trainers

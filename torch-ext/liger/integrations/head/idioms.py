@@ -50,16 +50,15 @@ def after(loss: Tensor, logits: Any) -> Tensor:
     return _After.apply(loss, logits) if loss.requires_grad else loss
 
 
-def _recipe(logits: Any, dim: int) -> Recipe | None:
+def recipe_for_loss(logits: Any, dim: int) -> Recipe | None:
     recipe = logits.recipe(dim) if hasattr(type(logits), "recipe") else None
     # Another checkpoint's replay would have to fuse the loss too, whoever has read the logits by then.
-    if (
-        recipe is None
-        or not recipe.call.awaits_loss
-        or recipe.call.saving_hooks != torch_private.saving_hooks()
-    ):
-        return None
-    return recipe
+    return recipe if recipe and recipe.call.saving_hooks == torch_private.saving_hooks() else None
+
+
+def _recipe(logits: Any, dim: int) -> Recipe | None:
+    recipe = recipe_for_loss(logits, dim)
+    return recipe if recipe and recipe.call.awaits_loss else None
 
 
 def _on_head(recipe: Recipe, op: Callable[..., Any], target: Tensor, **options: Any) -> Any:

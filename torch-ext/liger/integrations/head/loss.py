@@ -14,7 +14,7 @@ from ...nn.causal_loss import LigerForCausalLMLoss
 from ...recognition import causal_loss
 from .. import swaps
 from ..transformers_private import LOSS_ATTRIBUTE, causal_loss_chain, default_loss_function
-from .idioms import after
+from .idioms import after, recipe_for_loss
 from .lazy_logits import LazyLogits, real
 from .operands import Head
 from .state import CROSS_ENTROPY, FUSED, ModelState, state_of
@@ -95,7 +95,9 @@ def swap(model: Any, state: ModelState) -> str | None:
 
 def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
     """The loss without the logits, or None if it needs them."""
-    recipe = logits.recipe() if isinstance(logits, TensorLogits) else None
+    recipe = recipe_for_loss(logits, -1) if isinstance(logits, TensorLogits) else None
+    if recipe is not None and recipe.log_prob_factor not in (None, 1):
+        return None
     if recipe is not None:
         call, finish = recipe.call, recipe.finish()
     elif isinstance(logits, LazyLogits):
