@@ -406,6 +406,33 @@ def llamas(reference_device):
     return stock, model
 
 
+def with_z_loss(z):
+    return ce(z) + z.logsumexp(-1).square().mean()
+
+
+def test_later_steps_with_labels_build_the_logits_at_once_too(llamas, built_logits):
+    def compute(model):
+        output = model(IDS, labels=Y)
+        return output.loss + with_z_loss(output.logits)
+
+    stock, model = llamas
+    with pytest.warns(UserWarning, match="also takes a gradient through the logits"):
+        trained(model, compute)
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert "gradient through the logits" in reason_left(model, FUSED)
+    with torch.no_grad():
+        assert type(model(IDS, labels=Y).logits) is not torch.Tensor
+    assert len(built_logits) == 1
+
+
+def test_a_checkpoints_replay_is_fused_as_its_forward_pass_was(tiny):
+    def compute(model):
+        return sum(checkpoint(model, IDS, lambda z, *_: with_z_loss(z), use_reentrant=False) for _ in range(2))
+
+    with pytest.warns(UserWarning, match="also takes a gradient through the logits"):
+        assert_same_step(trained(tiny[1], compute), trained(tiny[0], compute))
+
+
 def sharpened(loss, z):
     return loss(2 * z.log_softmax(-1))
 

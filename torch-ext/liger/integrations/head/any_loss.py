@@ -49,8 +49,17 @@ def why_not_now(model: nn.Module) -> str | None:
     for name in ("cross_entropy", "nll_loss", "log_softmax"):
         if not is_defined_in(getattr(F, name), F.__name__, name):
             return f"torch.nn.functional.{name} has been replaced"
+    return None
+
+
+def why_in_vain(model: nn.Module) -> str | None:
+    """What an earlier step has shown. A checkpoint's replay does what its forward pass did."""
     state = state_of(model)
-    return None if state is None else state.needs_logits
+    if state is None or not torch.is_grad_enabled():
+        return None
+    if not torch.compiler.is_compiling() and not torch_private.in_backward():
+        state.needs_logits = state.needs_logits_next
+    return state.needs_logits
 
 
 def ways_of(model: nn.Module, paths: tuple[str, ...]) -> dict[nn.Module, type[HeadCall] | str]:
@@ -127,7 +136,7 @@ class Pass:
         """The head has taken six GEMMs for the stock three. Later steps take three again."""
         for model in self.models if number in self.fused else ():
             if (state := state_of(model)) is not None:
-                state.needs_logits = _TRAINS_ON_LOGITS
+                state.needs_logits_next = _TRAINS_ON_LOGITS
                 warn_once(model, f"liger cannot fuse the loss of {type(model).__name__}: {_TRAINS_ON_LOGITS}")
 
     def end(self, output: Any) -> Any:

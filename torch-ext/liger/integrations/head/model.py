@@ -182,6 +182,9 @@ def _forward_like(stock: Callable[..., Any], wraps_own: bool) -> Callable[..., A
         try:
             if not (state.fused or state.heads) or untraced(_is_exporting, self):  # that returns tensors
                 return run()
+            if state.heads and (reason := any_loss.why_in_vain(self)):
+                activity.note(self, FUSED, reason)
+                return run()
             stock_loss, found = state.fused and labels is not None, None
             if state.heads and (
                 torch.compiler.is_compiling() or _may_have_loss(self, labels is not None, args, kwargs)

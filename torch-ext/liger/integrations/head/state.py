@@ -23,7 +23,8 @@ class ModelState:
     around: tuple[str, ...] = ()  # the modules between the model and its head
     fused: bool = False  # whether calls with labels arm the head
     heads: tuple[str, ...] = ()  # with `any_loss`, the paths of all its heads
-    needs_logits: str | None = None  # why `any_loss` has turned out not to pay
+    needs_logits: str | None = None  # why fusing has turned out not to pay, in a step with gradients
+    needs_logits_next: str | None = None  # the same, until the backward pass that found it has ended
     assigned_loss: Callable[..., Any] | None = None  # the `loss_function` that the instance had been given
     checked_loss: int | None = None  # a hash of the loss's code, as it was when it was recognised
     takes_loss_keywords: bool = False  # as in liger-kernel; the stock model ignores them
