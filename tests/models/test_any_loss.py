@@ -1,5 +1,6 @@
 """`any_loss`: heads whose loss is not transformers' causal one, against the stock model."""
 
+import contextlib
 import copy
 import gc
 import weakref
@@ -336,6 +337,23 @@ def test_logits_that_were_read_are_freed_before_backward(tiny):
         del logits
         assert values() is None
         loss.backward()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("loss", [ce, torch.mean, lambda z: z.view(-1, V + 1)], ids=["fused", "read", "raises"])
+def test_hidden_states_outlast_neither_backward_nor_an_exception(loss, tiny):
+    def inside(z, *_):
+        hidden.append(weakref.ref(z.shared.node.lazy.call.operands.tensors[0]))
+        return loss(z)
+
+    hidden = []
+    gc.disable()
+    try:
+        with contextlib.suppress(RuntimeError):
+            (kept := tiny[1](IDS, inside)).backward()
+            assert kept.grad_fn is not None
+        assert hidden[0]() is None
     finally:
         gc.enable()
 

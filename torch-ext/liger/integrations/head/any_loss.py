@@ -150,6 +150,10 @@ class Pass:
         for call in self.calls:
             call.awaits_loss = not call.fused
             call.seal()
-        self.calls, self.ended = [], True  # the calls refer to this pass, and must be freed with their logits
+        self.ended = True
         self._record()
         return output
+
+    def forget_calls(self) -> None:
+        """They refer to this pass, and must be freed with their logits, or with an exception."""
+        self.calls = []

@@ -156,9 +156,12 @@ def _with_any_loss(model: Any, found: dict[nn.Module, Any], stock_loss: bool, ru
             return run()
     left = next((way for way in found.values() if isinstance(way, str)), None)
     this_pass = any_loss.Pass(model, left, getattr(model, STATE).head_options)
-    with armed.sending_calls(ways, this_pass):
-        output = run()
-    output = this_pass.end(output)
+    try:
+        with armed.sending_calls(ways, this_pass):
+            output = run()
+        output = this_pass.end(output)
+    finally:
+        this_pass.forget_calls()
     if stock_loss and (reason := this_pass.reason()):
         _note_unfused(model, reason, model.training or torch.is_grad_enabled())
     return output

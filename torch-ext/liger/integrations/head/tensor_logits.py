@@ -263,11 +263,15 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
-        needs = ctx.needs_input_grad
+        gradient, needs = ctx.gradient, ctx.needs_input_grad[2:]
+        if gradient is None:
+            raise RuntimeError("Trying to backward through the head a second time: pass retain_graph=True.")
+        if not torch_private.retains_graph():  # whoever keeps the loss keeps this node
+            ctx.gradient = None
         if upstream is None:
-            return None, None, *ctx.gradient.without_upstream(needs[2:])
+            return None, None, *gradient.without_upstream(needs)
         first_derivative_only("the head of a fused step")
-        return None, None, *ctx.gradient.of_operands(upstream, needs[2:])
+        return None, None, *gradient.of_operands(upstream, needs)
 
 
 def as_tensor(lazy: LazyLogits) -> Tensor:
