@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import liger
+from liger.integrations.head.call import HeadCall
 from support import families
 from support.models import (
     TRAINING,
@@ -326,6 +327,48 @@ def test_a_gradient_through_fused_logits_is_right_and_later_steps_build_them_at_
     assert_same_step(trained(model, compute), trained(stock, compute))
     assert type(model(IDS)) is torch.Tensor
     assert "gradient through the logits" in reason_left(model, FUSED)
+
+
+@pytest.fixture
+def fused_losses(monkeypatch):
+    calls, loss = [], HeadCall.loss
+    monkeypatch.setattr(HeadCall, "loss", lambda self, function: calls.append(None) or loss(self, function))
+    return calls
+
+
+def test_a_loss_in_many_small_pieces_gets_real_logits(tiny, fused_losses):
+    def compute(model):
+        return sum(map(ce, model(IDS).unbind(1), IDS.T))
+
+    stock, model = tiny
+    with pytest.warns(UserWarning, match="many small pieces"):
+        assert_same_step(trained(model, compute), trained(stock, compute))
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert len(fused_losses) == 4
+    assert "many small pieces" in reason_left(model, FUSED)
+
+
+SMALL_CALLS = {
+    "of the head": lambda model: model(IDS, lambda z, m, h: sum(map(ce, map(m.lm_head, h.unbind(1)), IDS.T))),
+    "of the model": lambda model: sum(ce(model(ids[:, None]), ids) for ids in IDS.T),
+}
+
+
+@pytest.mark.parametrize("compute", SMALL_CALLS.values(), ids=SMALL_CALLS)
+def test_few_of_many_small_calls_are_put_off(compute, tiny, fused_losses):
+    stock, model = tiny
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert len(fused_losses) == 4
+    assert "many small pieces" in reason_left(model, FUSED)
+
+
+def test_small_steps_stay_fused_whoever_keeps_their_logits(tiny, fused_losses):
+    kept = []
+    for ids in IDS:
+        for _ in range(2):
+            kept.append(tiny[1](ids[None]))
+            ce(kept[-1], ids).backward()
+    assert len(fused_losses) == 6
 
 
 def test_logits_that_were_read_are_freed_before_backward(tiny):

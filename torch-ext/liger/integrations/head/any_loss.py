@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
@@ -23,6 +24,14 @@ from .wrappers import active_head, holders_of, way_to_call
 
 _NO_LOSS = "its logits have not reached a cross entropy"
 _TRAINS_ON_LOGITS = "its loss also takes a gradient through the logits, so they are needed anyway"
+_IN_PIECES = "its head or its loss runs on many small pieces, and each would hold a tensor of the weight's size"
+
+#: Until backward, a fused loss holds a gradient of the weight, and under autocast a copy of it too. Over fewer
+#: tokens than the hidden size, that is more than its logits. So many such calls of a head are put off at a
+#: time, and so many such losses of a call are fused.
+_MOST_PIECES = 4
+#: For each head, those calls.
+_small_calls: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[HeadCall]] = weakref.WeakKeyDictionary()
 
 #: For each model, the storages of its lazy tensors that someone still holds.
 _kept: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
@@ -79,6 +88,10 @@ def ways_of(model: nn.Module, paths: tuple[str, ...]) -> dict[nn.Module, type[He
     return ways
 
 
+def _is_small(hidden: Tensor) -> bool:
+    return hidden.shape[:-1].numel() < hidden.shape[-1]
+
+
 class Pass:
     """Gets each call of a head that is put off, and notes what becomes of it."""
 
@@ -89,11 +102,14 @@ class Pass:
         self.calls: list[HeadCall] = []
         self.fused: set[int] = set()
         self.computed: set[int] = set()
+        self.small_losses: Counter[int] = Counter()
+        # A checkpoint's replay has to count as its forward pass did.
+        self.small_calls = _small_calls if self.saving_hooks is None else weakref.WeakKeyDictionary()
         self.ended = False
 
-    def accepts(self, hidden: Any) -> bool:
+    def accepts(self, hidden: Any, head: nn.Module) -> bool:
         """A head inside a checkpoint of its own is called again in backward, outside this pass."""
-        if torch.compiler.is_compiling() or not is_plain(hidden) or not hidden.numel():
+        if torch.compiler.is_compiling() or not is_plain(hidden) or not hidden.dim() or not hidden.numel():
             return False
         same = (torch.is_grad_enabled(), torch_private.saving_hooks()) == (
             self.grad_enabled,
@@ -101,6 +117,9 @@ class Pass:
         )
         if not same:
             self.left = "its head is called under a checkpoint or a grad mode of its own"
+        elif self.grad_enabled and _is_small(hidden) and len(self.small_calls.get(head, ())) >= _MOST_PIECES:
+            self.left = _IN_PIECES
+            return False
         return same and hidden.is_floating_point()
 
     def put_off(self, call: HeadCall, head: nn.Module) -> Tensor:
@@ -112,8 +131,21 @@ class Pass:
         call.on_fused = functools.partial(self._note, self.fused, number)
         call.on_computed = functools.partial(self._note, self.computed, number)
         call.on_gradient = functools.partial(self._on_gradient, number)
+        hidden: Any = call.operands.tensors[0]
+        call.admits_loss = functools.partial(self._admits_loss, number, hidden.shape[-1])
+        if call.requires_grad and _is_small(hidden):
+            call.awaiting_backward = self.small_calls.setdefault(head, weakref.WeakSet())
+            call.awaiting_backward.add(call)
         self.calls.append(call)
         return as_tensor(LazyLogits(call))
+
+    def _admits_loss(self, number: int, width: int, tokens: int) -> bool:
+        if tokens >= width:
+            return True
+        self.small_losses[number] += 1
+        if self.small_losses[number] > _MOST_PIECES:
+            self.left = _IN_PIECES
+        return self.small_losses[number] <= _MOST_PIECES
 
     def reason(self) -> str | None:
         if self.computed - self.fused:
@@ -134,10 +166,11 @@ class Pass:
 
     def _on_gradient(self, number: int) -> None:
         """The head has taken six GEMMs for the stock three. Later steps take three again."""
+        reason = _IN_PIECES if self.small_losses[number] > _MOST_PIECES else _TRAINS_ON_LOGITS
         for model in self.models if number in self.fused else ():
             if (state := state_of(model)) is not None:
-                state.needs_logits_next = _TRAINS_ON_LOGITS
-                warn_once(model, f"liger cannot fuse the loss of {type(model).__name__}: {_TRAINS_ON_LOGITS}")
+                state.needs_logits_next = reason
+                warn_once(model, f"liger cannot fuse the loss of {type(model).__name__}: {reason}")
 
     def end(self, output: Any) -> Any:
         """What leaves the model. Without gradients, logits that no loss has used are real."""

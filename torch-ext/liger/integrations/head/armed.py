@@ -26,7 +26,7 @@ def _thread() -> int | None:
 
 
 class Receiver(Protocol):
-    def accepts(self, hidden: Any) -> bool: ...
+    def accepts(self, hidden: Any, head: nn.Module) -> bool: ...
 
     def put_off(self, call: HeadCall, head: nn.Module) -> Tensor: ...
 
@@ -45,8 +45,8 @@ class _Pass:
         thread = _thread()
         return self.under_way and (thread is None or self.thread is None or thread == self.thread)
 
-    def accepts(self, hidden: Any) -> bool:
-        return self.armed and (self.receiver is None or self.receiver.accepts(hidden))
+    def accepts(self, hidden: Any, head: nn.Module) -> bool:
+        return self.armed and (self.receiver is None or self.receiver.accepts(hidden, head))
 
     def put_off(self, call: HeadCall, head: nn.Module) -> Any:
         if self.receiver is not None:
@@ -67,7 +67,7 @@ def forward(head: Any, input: Tensor) -> Any:
             raise RuntimeError(f"The head's hooks brought a {kind} as its weight. {WAY_OUT}")
         if pending is not None:
             return state.call.inside(input, pending)
-        if plain and state.accepts(input):
+        if plain and state.accepts(input, head):
             return state.put_off(HeadCall(input, head), head)
     return type(head).forward(head, input)
 
@@ -76,7 +76,7 @@ def _whole_call(head: nn.Module, way: type[HeadCall], *args: Any, **kwargs: Any)
     """Stands in for the head's `__call__`, to put off its hooks too."""
     state = getattr(head, _PASS)
     if state.is_this_threads():
-        if len(args) == 1 and not kwargs and state.accepts(args[0]):
+        if len(args) == 1 and not kwargs and state.accepts(args[0], head):
             return state.put_off(way(args[0], head), head)
         state.armed = state.receiver is not None
     return call_with_hooks(head, *args, **kwargs)

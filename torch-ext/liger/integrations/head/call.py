@@ -52,6 +52,8 @@ class HeadCall:
         self.loss_options: dict[str, Any] = {}  # keywords for that
         self.saving_hooks: Any = None  # those of the checkpoint or the offloader that the call was made under
         self.kept: Any = None  # a weak set, for the storages of the tensors that stand for its logits
+        self.admits_loss: Callable[[int], bool] | None = None  # whether fusing one over so many tokens pays
+        self.awaiting_backward: Any = None  # a weak set, which it leaves in backward
         self.on_fused: Callable[[], None] | None = None
         self.on_computed: Callable[[], None] | None = None
 

@@ -61,6 +61,13 @@ def _recipe(logits: Any, dim: int) -> Recipe | None:
     return recipe if recipe and recipe.call.awaits_loss else None
 
 
+def _pays(recipe: Recipe, target: Tensor) -> bool:
+    """Call once for each loss, when nothing else stands in its way."""
+    call = recipe.call
+    trains = call.requires_grad and torch.is_grad_enabled()
+    return not trains or call.admits_loss is None or call.admits_loss(target.numel())
+
+
 def _on_head(recipe: Recipe, op: Callable[..., Any], target: Tensor, **options: Any) -> Any:
     finish: Any = recipe.finish()
 
@@ -98,6 +105,8 @@ def _loss(
         if not is_plain(weight) or weight.requires_grad or weight.shape != (len(recipe.classes),):
             return None
         weight = weight.to(recipe.call.device)
+    if not _pays(recipe, target):
+        return None
     loss = _on_head(recipe, linear_cross_entropy, target, class_weight=weight, reduction=reduction, **options)
     return after(loss.reshape(tokens if reduction == "none" else ()).to(dtype), logits)
 
@@ -135,6 +144,7 @@ def _gather(input: Any, dim: Any, index: Any) -> Tensor | None:
         recipe is None
         or recipe.log_prob_factor is None
         or not _are_classes(index, (*input.shape[:-1], 1), input)
+        or not _pays(recipe, index)
     ):
         return None
     stats = _on_head(recipe, token_stats, index, stats=("lse", "mean_logit"), ignore_index=_NO_CLASS)

@@ -268,6 +268,8 @@ class _Attach(torch.autograd.Function):
             raise RuntimeError("Trying to backward through the head a second time: pass retain_graph=True.")
         if not torch_private.retains_graph():  # whoever keeps the loss keeps this node
             ctx.gradient = None
+            if gradient.original.awaiting_backward is not None:
+                gradient.original.awaiting_backward.discard(gradient.original)
         if upstream is None:
             return None, None, *gradient.without_upstream(needs)
         first_derivative_only("the head of a fused step")
