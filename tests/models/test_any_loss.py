@@ -431,6 +431,13 @@ def test_without_the_switch_and_after_revert_logits_are_real(tiny):
     assert [name for m in model.modules() for name in vars(m) if "liger" in name or name == "forward"] == []
 
 
+def test_a_projection_that_is_as_wide_as_the_vocabulary_by_chance_is_no_head(reference_device):
+    model = small("llama", vocab_size=V, head_dim=V // 2, num_hidden_layers=1)
+    liger.apply(model, any_loss=True)
+    model(IDS, labels=Y).loss.backward()
+    assert reason_left(model, FUSED) is reason_left(model, "fusions") is None
+
+
 def test_a_model_without_a_head_is_told(reference_device):
     (entry,) = liger.apply(nn.Sequential(nn.Embedding(V, 8), nn.Linear(8, 2)), any_loss=True).left
     assert "no Linear that is as wide" in entry.reason

@@ -1,6 +1,7 @@
 """Finds the projections onto a vocabulary, in any module.
 
-A wrong guess costs only time: what is no head has its result computed at the first use.
+A wrong guess changes no number: what is no head has its result computed at the first use. But a planned layer
+has to call it, and the report says that logits were needed.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from ...core.torch_private import children_of, without_wrappers
 _NO_VOCABULARY = re.compile("pos|wpe|type|relative|segment|lang")
 _NAMED_HEAD = re.compile(r"(^|[._])heads?($|[._])")
 _SMALLEST_VOCABULARY = 8
+_PROJECTIONS_OF_A_LAYER = 4
 #: Where PEFT's layers keep what they wrap.
 _WRAPPED = ("base_layer", "token_adapter", "original_module")
 
@@ -35,25 +37,42 @@ def _projections(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Li
                 yield from _projections(child, f"{path}.{name}" if path else name)
 
 
-def heads_in(model: nn.Module, declared: str | None) -> list[str]:
-    """The paths of those that are as wide as an embedding is long, unless a neighbour reads that width.
+def _layers(model: nn.Module) -> list[str]:
+    """The paths of the blocks in its lists. Their projections are as wide as a small vocabulary by chance."""
+    return [
+        f"{path}.{name}." if path else f"{name}."
+        for path, items in model.named_modules()
+        if isinstance(items, (nn.ModuleList, nn.Sequential))
+        for name, item in items.named_children()
+        if len(list(_projections(item))) >= _PROJECTIONS_OF_A_LAYER and not _vocabularies(item)
+    ]
 
-    `declared` is the path of what a transformers model calls its output embeddings.
-    """
-    vocabularies = {
+
+def _vocabularies(model: nn.Module) -> set[int]:
+    return {
         module.num_embeddings
         for name, module in model.named_modules()
         if isinstance(module, nn.Embedding)
         and module.num_embeddings >= _SMALLEST_VOCABULARY
         and not _NO_VOCABULARY.search(name.rpartition(".")[2])
     }
-    projections = dict(_projections(model))
+
+
+def heads_in(model: nn.Module, declared: str | None) -> list[str]:
+    """The paths of those that are as wide as an embedding is long, unless a neighbour reads that width.
+
+    `declared` is the path of what a transformers model calls its output embeddings.
+    """
+    vocabularies, layers, projections = _vocabularies(model), tuple(_layers(model)), dict(_projections(model))
     read = {(path.rpartition(".")[0], linear.in_features) for path, linear in projections.items()}
 
     def is_head(path: str, width: int) -> bool:
         if declared and f"{path}.".startswith(f"{declared}."):
             return True
-        padded = width > min(vocabularies, default=width) and _NAMED_HEAD.search(path) is not None
+        named = _NAMED_HEAD.search(path) is not None
+        if not named and path.startswith(layers):
+            return False
+        padded = named and width > min(vocabularies, default=width)
         return (width in vocabularies or padded) and (path.rpartition(".")[0], width) not in read
 
     return [path for path, linear in projections.items() if path and is_head(path, linear.out_features)]
