@@ -384,7 +384,9 @@ def test_logits_that_were_read_are_freed_before_backward(tiny):
         gc.enable()
 
 
-@pytest.mark.parametrize("loss", [ce, torch.mean, lambda z: z.view(-1, V + 1)], ids=["fused", "read", "raises"])
+@pytest.mark.parametrize(
+    "loss", [ce, torch.mean, lambda z: z.view(-1, V + 1)], ids=["fused", "read", "raises"]
+)
 def test_hidden_states_outlast_neither_backward_nor_an_exception(loss, tiny):
     def inside(z, *_):
         hidden.append(weakref.ref(z.shared.node.lazy.call.operands.tensors[0]))
@@ -495,7 +497,9 @@ def test_later_steps_with_labels_build_the_logits_at_once_too(llamas, built_logi
 
 def test_a_checkpoints_replay_is_fused_as_its_forward_pass_was(tiny):
     def compute(model):
-        return sum(checkpoint(model, IDS, lambda z, *_: with_z_loss(z), use_reentrant=False) for _ in range(2))
+        return sum(
+            checkpoint(model, IDS, lambda z, *_: with_z_loss(z), use_reentrant=False) for _ in range(2)
+        )
 
     with pytest.warns(UserWarning, match="also takes a gradient through the logits"):
         assert_same_step(trained(tiny[1], compute), trained(tiny[0], compute))

@@ -24,11 +24,13 @@ from .wrappers import active_head, holders_of, way_to_call
 
 _NO_LOSS = "its logits have not reached a cross entropy"
 _TRAINS_ON_LOGITS = "its loss also takes a gradient through the logits, so they are needed anyway"
-_IN_PIECES = "its head or its loss runs on many small pieces, and each would hold a tensor of the weight's size"
+_IN_PIECES = (
+    "its head or its loss runs on many small pieces, and each would hold a tensor of the weight's size"
+)
 
-#: Until backward, a fused loss holds a gradient of the weight, and under autocast a copy of it too. Over fewer
-#: tokens than the hidden size, that is more than its logits. So many such calls of a head are put off at a
-#: time, and so many such losses of a call are fused.
+#: Until backward, a fused loss holds a gradient of the weight, and under autocast a copy of it too. With
+#: fewer tokens than the hidden size, that is more than its logits. This many such calls of a head are put
+#: off at a time, and this many such losses of a call are fused.
 _MOST_PIECES = 4
 #: For each head, those calls.
 _small_calls: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[HeadCall]] = weakref.WeakKeyDictionary()
