@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import weakref
 
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import liger
+from liger.integrations.head import compiled_loss
 from liger.integrations.head.call import HeadCall
 from support import families
 from support.models import (
@@ -563,6 +565,34 @@ def test_a_trainers_own_loss(kind, lora, options, reference_device, tmp_path, bu
     assert (built_logits, reason_left(ours, FUSED)) == ([], None)
     liger.revert(ours)
     assert type(ours.label_smoother) is type(stock.label_smoother)
+
+
+def test_a_trainers_compiled_loss_gets_real_logits(reference_device, tmp_path):
+    compiled = torch.compile(ce, backend="eager", fullgraph=True)
+    ours, stock = trainers(tmp_path, loss=lambda out, labels, **_: compiled(out.logits, labels), max_steps=1)
+    liger.apply(ours)
+    assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+    assert "calls compiled code" in reason_left(ours, FUSED)
+
+
+def test_compiled_code_is_found_wherever_a_loss_names_it():
+    class Loss(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, z):
+            return self.helper(z)
+
+        def helper(self, z):
+            return self.inner(z)
+
+    in_place = nn.Tanh()
+    in_place.compile(backend="eager")
+    compiled = [torch.compile(f, backend="eager") for f in (ce, nn.Tanh())]
+    for inner in (*compiled, in_place, ce, torch.compiler.disable(ce), nn.Tanh()):
+        for loss in (inner, Loss(inner), functools.partial(map, inner), torch.no_grad()(Loss(inner).helper)):
+            assert compiled_loss._calls_compiled_code(loss) == (inner in (*compiled, in_place))
 
 
 def test_accelerates_upcast_computes_nothing(reference_device, tmp_path, built_logits):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ...core import activity, torch_private
 from ...core.modules import is_defined_in, is_plain
-from . import under_trl
+from . import compiled_loss, under_trl
 from .adapted import AdaptedHeadCall
 from .call import GatheredHeadCall, HeadCall
 from .lazy_logits import LazyLogits
@@ -64,7 +64,9 @@ def why_not_now(model: nn.Module) -> str | None:
 
 
 def why_in_vain(model: nn.Module) -> str | None:
-    """What an earlier step has shown. A checkpoint's replay does what its forward pass did."""
+    """Why its logits will be needed anyway. A checkpoint's replay does what its forward pass did."""
+    if not torch.compiler.is_compiling() and compiled_loss.awaits(model):
+        return compiled_loss.REASON
     state = state_of(model)
     if state is None or not torch.is_grad_enabled():
         return None
