@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, TrainableTokensConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -117,6 +118,19 @@ def test_disabled_merged_and_unloaded(name, reference_device, built_logits):
     stock, model = both(name, reference_device, "before")
     torch.testing.assert_close(losses(model), losses(stock))
     assert built_logits == []
+
+
+def test_a_loss_while_the_adapter_is_disabled_still_trains_it(reference_device):
+    def gradients(model):
+        inputs = batch("cpu")
+        logits = model(input_ids=inputs["input_ids"]).logits
+        with model.disable_adapter():  # this freezes it
+            loss = F.cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten())
+        loss.backward()
+        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    stock, model = both("LoRA", reference_device, any_loss=True)
+    assert_same_step(gradients(model), gradients(stock))
 
 
 def test_a_variant_of_lora_is_called(reference_device):

@@ -52,8 +52,10 @@ def after(loss: Tensor, logits: Any) -> Tensor:
 
 def recipe_for_loss(logits: Any, dim: int) -> Recipe | None:
     recipe = logits.recipe(dim) if hasattr(type(logits), "recipe") else None
+    if recipe is None or recipe.call.operands.are_frozen_since():
+        return None
     # Another checkpoint's replay would have to fuse the loss too, whoever has read the logits by then.
-    return recipe if recipe and recipe.call.saving_hooks == torch_private.saving_hooks() else None
+    return recipe if recipe.call.saving_hooks == torch_private.saving_hooks() else None
 
 
 def _recipe(logits: Any, dim: int) -> Recipe | None:

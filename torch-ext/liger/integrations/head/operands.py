@@ -79,6 +79,12 @@ class Operands:
         ]
         return twin
 
+    def are_frozen_since(self) -> bool:
+        """A loss on them would then miss a gradient, which the logits' place in the graph still leads to."""
+        return any(
+            trained and not x.requires_grad for x, trained in zip(self.tensors, self.trained) if x is not None
+        )
+
     def checked(self) -> list[Tensor | None]:
         """The tensors, if they are unchanged. Only with samples does this synchronise with the host."""
         for i, x in enumerate(self.tensors):
