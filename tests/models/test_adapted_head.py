@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, TrainableTokensConfig, get_peft_model
+from peft import IA3Config, LoraConfig, TrainableTokensConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger
@@ -133,9 +133,17 @@ def test_a_loss_while_the_adapter_is_disabled_still_trains_it(reference_device):
     assert_same_step(gradients(model), gradients(stock))
 
 
-def test_a_variant_of_lora_is_called(reference_device):
-    stock = get_peft_model(small("llama", num_hidden_layers=1), lora("lm_head", use_dora=True))
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (lora("lm_head", use_dora=True), "its head is a variant of LoRA"),
+        (IA3Config(target_modules=["lm_head"], feedforward_modules=[]), "its head is a peft.tuners.ia3"),
+    ],
+    ids=["DoRA", "IA3"],
+)
+def test_another_kind_of_adapter_is_called(config, reason, reference_device):
+    stock = get_peft_model(small("llama", num_hidden_layers=1), config)
     model = copy.deepcopy(stock)
     left = {entry.op: entry.reason for entry in liger.apply(model, **ONLY_THE_HEAD).left}
-    assert "its head is a variant of LoRA" in left[FUSED]
+    assert reason in left[FUSED]
     assert_same_step(step(model), step(stock))

@@ -51,7 +51,9 @@ def _describe(head: Any) -> Projection | str:
 
 
 def why_not_served(head: nn.Module) -> str | None:
-    found = _describe(head)
+    found, kind = _describe(head), type(head)
+    if found == f"is a {kind.__name__}, not a Linear":  # most of PEFT's layers are called `Linear`
+        return f"its head is a {kind.__module__}.{kind.__name__}, which liger does not serve"
     return f"its head {found}" if isinstance(found, str) else None
 
 
