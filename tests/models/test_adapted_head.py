@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from peft import LoraConfig, TrainableTokensConfig, get_peft_model
+import torch.nn.functional as F
+from peft import IA3Config, LoraConfig, TrainableTokensConfig, get_peft_model
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger
@@ -119,9 +120,30 @@ def test_disabled_merged_and_unloaded(name, reference_device, built_logits):
     assert built_logits == []
 
 
-def test_a_variant_of_lora_is_called(reference_device):
-    stock = get_peft_model(small("llama", num_hidden_layers=1), lora("lm_head", use_dora=True))
+def test_a_loss_while_the_adapter_is_disabled_still_trains_it(reference_device):
+    def gradients(model):
+        inputs = batch("cpu")
+        logits = model(input_ids=inputs["input_ids"]).logits
+        with model.disable_adapter():  # this freezes it
+            loss = F.cross_entropy(logits.flatten(0, 1), inputs["labels"].flatten())
+        loss.backward()
+        return {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+
+    stock, model = both("LoRA", reference_device, any_loss=True)
+    assert_same_step(gradients(model), gradients(stock))
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (lora("lm_head", use_dora=True), "its head is a variant of LoRA"),
+        (IA3Config(target_modules=["lm_head"], feedforward_modules=[]), "its head is a peft.tuners.ia3"),
+    ],
+    ids=["DoRA", "IA3"],
+)
+def test_another_kind_of_adapter_is_called(config, reason, reference_device):
+    stock = get_peft_model(small("llama", num_hidden_layers=1), config)
     model = copy.deepcopy(stock)
     left = {entry.op: entry.reason for entry in liger.apply(model, **ONLY_THE_HEAD).left}
-    assert "its head is a variant of LoRA" in left[FUSED]
+    assert reason in left[FUSED]
     assert_same_step(step(model), step(stock))

@@ -1,9 +1,12 @@
 """`any_loss`: heads whose loss is not transformers' causal one, against the stock model."""
 
+import contextlib
 import copy
+import functools
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +15,19 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import liger
+from liger.integrations.head import compiled_loss
+from liger.integrations.head.call import HeadCall
 from support import families
-from support.models import TRAINING, assert_same_step, padded_batch, reason_left, small, tokenizer, with_lora
+from support.models import (
+    TRAINING,
+    assert_same_step,
+    padded_batch,
+    pair,
+    reason_left,
+    small,
+    tokenizer,
+    with_lora,
+)
 
 FUSED = "fused_linear_cross_entropy"
 V = 24
@@ -66,6 +80,13 @@ def in_place(z, m, _):
     return ce(early)
 
 
+def bias_that_changes(z, *_):
+    bias = torch.arange(V) / 4
+    biased = z.add(other=bias)
+    bias.zero_()
+    return ce(biased)
+
+
 def medusa(z, m, h):
     stacked = torch.stack([z, *(head(h) for head in m.heads)])
     return sum(0.8**i * ce(stacked[i, :, : -1 - i].contiguous(), Y[:, 1 + i :]) for i in range(3))
@@ -91,10 +112,13 @@ FUSABLE = {
     "some classes": lambda z, m, _: ce((z + m.offset)[..., 3:11], IDS % 8),
     "softcap": lambda z, *_: ce(torch.tanh(z / 3) * 3),
     "a bias after a scale": lambda z, m, _: ce(m.offset + -z / 2),
+    "a bias that changes": bias_that_changes,
     "in place": in_place,
     "options": lambda z, *_: ce(
         z, IDS, weight=torch.linspace(1, 2, V), label_smoothing=0.1, ignore_index=int(IDS[0, 0])
     ),
+    "NumPy's numbers": lambda z, *_: ce(z, IDS, ignore_index=np.int64(3), label_smoothing=np.float32(0.1)),
+    "new tensors": lambda z, *_: z.new_zeros(()) + ce(z, weight=z.new_full((V,), 2)),
     "summed": lambda z, *_: ce(z, reduction="sum"),
     "weighted by token": lambda z, *_: (
         F.cross_entropy(z.movedim(-1, 1), Y, reduction="none") * WEIGHTS
@@ -165,6 +189,12 @@ def written_after_a_copy(z, *_):
     return ce(before, Y[:, 1:]) + ce(z)
 
 
+def added_to_a_vector(z, *_):
+    total = torch.zeros(V)
+    total.add_(z[0, -1])
+    return total.square().sum()
+
+
 def hooked(z, *_):
     z.register_hook(lambda gradient: 2 * gradient)
     return ce(z)
@@ -178,8 +208,11 @@ def without_gradient(z, m, h):
 
 NEED_LOGITS = {
     "soft targets": lambda z, *_: F.cross_entropy(z.view(-1, V), WEIGHTS.view(-1, 1).expand(-1, V)),
+    "a tensor as ignore_index": lambda z, *_: ce(z, IDS, ignore_index=IDS[0, 0]),
+    "a tensor as smoothing": lambda z, *_: ce(z, label_smoothing=torch.tensor(0.1)),
     "tokens as classes": lambda z, *_: F.cross_entropy(z, IDS[:, :1].expand(3, V) % 6),
     "classes cut in two": lambda z, *_: ce(z.view(3, 6, 2, V // 2), IDS[..., None].expand(3, 6, 2) % 12),
+    "picked with the classes second": lambda z, *_: ce(z.transpose(1, 2)[[2, 0]].mT.view(-1, V), Y[[2, 0]]),
     "every other class": lambda z, *_: ce(z[..., ::2], IDS % 12),
     "a bias after the softcap": lambda z, m, _: ce(z.tanh() + m.offset),
     "a trained scale": lambda z, m, _: ce(z * m.offset[0, 0]),
@@ -195,6 +228,7 @@ NEED_LOGITS = {
     "a custom backward": lambda z, *_: ce(Reversed.apply(z)),
     "written through a view": written_through_a_view,
     "written after a copy": written_after_a_copy,
+    "added to a vector": added_to_a_vector,
     "hooked": hooked,
     "scaled without gradient": without_gradient,
     "detached": lambda z, m, h: ce(z.detach()) + h.sum(),
@@ -243,6 +277,14 @@ def test_evaluation(mode, loss, tiny, built_logits):
         assert type(tiny[1](IDS)) is type(tiny[1](IDS, None)) is torch.Tensor
 
 
+def test_a_step_that_is_given_its_output_writes_it(tiny):
+    outputs = torch.zeros(2, 6, 6, V)
+    for model, out in zip(tiny, outputs):
+        z = model.requires_grad_(False)(IDS)
+        torch.cat([z, z], out=out)
+    torch.testing.assert_close(*outputs)
+
+
 @pytest.mark.parametrize("how", ["autocast", "bfloat16"])
 @pytest.mark.parametrize("loss", ["flat", "shifted", "a bias after a scale", "gather"])
 def test_dtypes_are_pytorchs(how, loss, tiny, built_logits):
@@ -289,6 +331,48 @@ def test_a_gradient_through_fused_logits_is_right_and_later_steps_build_them_at_
     assert "gradient through the logits" in reason_left(model, FUSED)
 
 
+@pytest.fixture
+def fused_losses(monkeypatch):
+    calls, loss = [], HeadCall.loss
+    monkeypatch.setattr(HeadCall, "loss", lambda self, function: calls.append(None) or loss(self, function))
+    return calls
+
+
+def test_a_loss_in_many_small_pieces_gets_real_logits(tiny, fused_losses):
+    def compute(model):
+        return sum(map(ce, model(IDS).unbind(1), IDS.T))
+
+    stock, model = tiny
+    with pytest.warns(UserWarning, match="many small pieces"):
+        assert_same_step(trained(model, compute), trained(stock, compute))
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert len(fused_losses) == 4
+    assert "many small pieces" in reason_left(model, FUSED)
+
+
+SMALL_CALLS = {
+    "of the head": lambda model: model(IDS, lambda z, m, h: sum(map(ce, map(m.lm_head, h.unbind(1)), IDS.T))),
+    "of the model": lambda model: sum(ce(model(ids[:, None]), ids) for ids in IDS.T),
+}
+
+
+@pytest.mark.parametrize("compute", SMALL_CALLS.values(), ids=SMALL_CALLS)
+def test_few_of_many_small_calls_are_put_off(compute, tiny, fused_losses):
+    stock, model = tiny
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert len(fused_losses) == 4
+    assert "many small pieces" in reason_left(model, FUSED)
+
+
+def test_small_steps_stay_fused_whoever_keeps_their_logits(tiny, fused_losses):
+    kept = []
+    for ids in IDS:
+        for _ in range(2):
+            kept.append(tiny[1](ids[None]))
+            ce(kept[-1], ids).backward()
+    assert len(fused_losses) == 6
+
+
 def test_logits_that_were_read_are_freed_before_backward(tiny):
     gc.disable()
     try:
@@ -298,6 +382,25 @@ def test_logits_that_were_read_are_freed_before_backward(tiny):
         del logits
         assert values() is None
         loss.backward()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize(
+    "loss", [ce, torch.mean, lambda z: z.view(-1, V + 1)], ids=["fused", "read", "raises"]
+)
+def test_hidden_states_outlast_neither_backward_nor_an_exception(loss, tiny):
+    def inside(z, *_):
+        hidden.append(weakref.ref(z.shared.node.lazy.call.operands.tensors[0]))
+        return loss(z)
+
+    hidden = []
+    gc.disable()
+    try:
+        with contextlib.suppress(RuntimeError):
+            (kept := tiny[1](IDS, inside)).backward()
+            assert kept.grad_fn is not None
+        assert hidden[0]() is None
     finally:
         gc.enable()
 
@@ -332,6 +435,13 @@ def test_without_the_switch_and_after_revert_logits_are_real(tiny):
     assert [name for m in model.modules() for name in vars(m) if "liger" in name or name == "forward"] == []
 
 
+def test_a_projection_that_is_as_wide_as_the_vocabulary_by_chance_is_no_head(reference_device):
+    model = small("llama", vocab_size=V, head_dim=V // 2, num_hidden_layers=1)
+    liger.apply(model, any_loss=True)
+    model(IDS, labels=Y).loss.backward()
+    assert reason_left(model, FUSED) is reason_left(model, "fusions") is None
+
+
 def test_a_model_without_a_head_is_told(reference_device):
     (entry,) = liger.apply(nn.Sequential(nn.Embedding(V, 8), nn.Linear(8, 2)), any_loss=True).left
     assert "no Linear that is as wide" in entry.reason
@@ -359,6 +469,58 @@ def test_a_family_with_a_loss_of_its_own(task, family, triton_device, built_logi
     torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-5)
     assert (built_logits, reason_left(model, FUSED)) == ([], None)
     torch.testing.assert_close(model(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def llamas(reference_device):
+    stock, model = pair("llama", num_hidden_layers=1)
+    liger.apply(model, any_loss=True, rms_norm=False, rope=False, swiglu=False, fusions=False)
+    return stock, model
+
+
+def with_z_loss(z):
+    return ce(z) + z.logsumexp(-1).square().mean()
+
+
+def test_later_steps_with_labels_build_the_logits_at_once_too(llamas, built_logits):
+    def compute(model):
+        output = model(IDS, labels=Y)
+        return output.loss + with_z_loss(output.logits)
+
+    stock, model = llamas
+    with pytest.warns(UserWarning, match="also takes a gradient through the logits"):
+        trained(model, compute)
+    assert_same_step(trained(model, compute), trained(stock, compute))
+    assert "gradient through the logits" in reason_left(model, FUSED)
+    with torch.no_grad():
+        assert type(model(IDS, labels=Y).logits) is not torch.Tensor
+    assert len(built_logits) == 1
+
+
+def test_a_checkpoints_replay_is_fused_as_its_forward_pass_was(tiny):
+    def compute(model):
+        return sum(
+            checkpoint(model, IDS, lambda z, *_: with_z_loss(z), use_reentrant=False) for _ in range(2)
+        )
+
+    with pytest.warns(UserWarning, match="also takes a gradient through the logits"):
+        assert_same_step(trained(tiny[1], compute), trained(tiny[0], compute))
+
+
+def sharpened(loss, z):
+    return loss(2 * z.log_softmax(-1))
+
+
+def checkpointed_then_read(loss, z):
+    return checkpoint(loss, z, use_reentrant=False) + z.detach().mean()
+
+
+@pytest.mark.parametrize("use", [sharpened, checkpointed_then_read])
+def test_transformers_loss_on_what_it_cannot_be_fused_with(use, llamas):
+    def compute(model):
+        return use(lambda z: model.loss_function(z, Y, z.shape[-1]), model(IDS).logits)
+
+    assert_same_step(trained(llamas[1], compute), trained(llamas[0], compute))
 
 
 # Trainers
@@ -403,6 +565,34 @@ def test_a_trainers_own_loss(kind, lora, options, reference_device, tmp_path, bu
     assert (built_logits, reason_left(ours, FUSED)) == ([], None)
     liger.revert(ours)
     assert type(ours.label_smoother) is type(stock.label_smoother)
+
+
+def test_a_trainers_compiled_loss_gets_real_logits(reference_device, tmp_path):
+    compiled = torch.compile(ce, backend="eager", fullgraph=True)
+    ours, stock = trainers(tmp_path, loss=lambda out, labels, **_: compiled(out.logits, labels), max_steps=1)
+    liger.apply(ours)
+    assert ours.train().training_loss == pytest.approx(stock.train().training_loss, rel=1e-5)
+    assert "calls compiled code" in reason_left(ours, FUSED)
+
+
+def test_compiled_code_is_found_wherever_a_loss_names_it():
+    class Loss(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, z):
+            return self.helper(z)
+
+        def helper(self, z):
+            return self.inner(z)
+
+    in_place = nn.Tanh()
+    in_place.compile(backend="eager")
+    compiled = [torch.compile(f, backend="eager") for f in (ce, nn.Tanh())]
+    for inner in (*compiled, in_place, ce, torch.compiler.disable(ce), nn.Tanh()):
+        for loss in (inner, Loss(inner), functools.partial(map, inner), torch.no_grad()(Loss(inner).helper)):
+            assert compiled_loss._calls_compiled_code(loss) == (inner in (*compiled, in_place))
 
 
 def test_accelerates_upcast_computes_nothing(reference_device, tmp_path, built_logits):

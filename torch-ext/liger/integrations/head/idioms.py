@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -49,16 +50,24 @@ def after(loss: Tensor, logits: Any) -> Tensor:
     return _After.apply(loss, logits) if loss.requires_grad else loss
 
 
-def _recipe(logits: Any, dim: int) -> Recipe | None:
+def recipe_for_loss(logits: Any, dim: int) -> Recipe | None:
     recipe = logits.recipe(dim) if hasattr(type(logits), "recipe") else None
-    # Another checkpoint's replay would have to fuse the loss too, whoever has read the logits by then.
-    if (
-        recipe is None
-        or not recipe.call.awaits_loss
-        or recipe.call.saving_hooks != torch_private.saving_hooks()
-    ):
+    if recipe is None or recipe.call.operands.are_frozen_since():
         return None
-    return recipe
+    # Another checkpoint's replay would have to fuse the loss too, whoever has read the logits by then.
+    return recipe if recipe.call.saving_hooks == torch_private.saving_hooks() else None
+
+
+def _recipe(logits: Any, dim: int) -> Recipe | None:
+    recipe = recipe_for_loss(logits, dim)
+    return recipe if recipe and recipe.call.awaits_loss else None
+
+
+def _pays(recipe: Recipe, target: Tensor) -> bool:
+    """Call once for each loss, when nothing else stands in its way."""
+    call = recipe.call
+    trains = call.requires_grad and torch.is_grad_enabled()
+    return not trains or call.admits_loss is None or call.admits_loss(target.numel())
 
 
 def _on_head(recipe: Recipe, op: Callable[..., Any], target: Tensor, **options: Any) -> Any:
@@ -83,11 +92,14 @@ def _are_classes(target: Any, shape: tuple[int, ...], logits: Tensor) -> bool:
 
 
 def _loss(
-    logits: Any, recipe: Recipe | None, target: Any, weight: Any, reduction: str, **options: Any
+    logits: Any, recipe: Recipe, target: Any, weight: Any, ignore_index: Any, reduction: str, **options: Any
 ) -> Tensor | None:
     tokens = (*logits.shape[:1], *logits.shape[2:])
-    if recipe is None or not _are_classes(target, tokens, logits) or reduction not in ("mean", "sum", "none"):
+    if not _are_classes(target, tokens, logits) or reduction not in ("mean", "sum", "none"):
         return None
+    if not isinstance(ignore_index, Integral):  # PyTorch also takes a tensor
+        return None
+    options["ignore_index"] = int(ignore_index)
     dtype = (
         logits.dtype if autocast_dtype(logits) is None else torch.promote_types(logits.dtype, torch.float32)
     )
@@ -95,22 +107,24 @@ def _loss(
         if not is_plain(weight) or weight.requires_grad or weight.shape != (len(recipe.classes),):
             return None
         weight = weight.to(recipe.call.device)
+    if not _pays(recipe, target):
+        return None
     loss = _on_head(recipe, linear_cross_entropy, target, class_weight=weight, reduction=reduction, **options)
     return after(loss.reshape(tokens if reduction == "none" else ()).to(dtype), logits)
 
 
 def _cross_entropy(
     input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
+    reduce: Any = None, reduction: str = "mean", label_smoothing: Any = 0.0,
 ) -> Tensor | None:  # fmt: skip
-    if size_average is not None or reduce is not None or input.dim() < 2 or not 0 <= label_smoothing <= 1:
+    if size_average is not None or reduce is not None or input.dim() < 2:
+        return None
+    if not isinstance(label_smoothing, Real) or not 0 <= float(label_smoothing) <= 1:
         return None
     recipe = _recipe(input, 1)
     if recipe is None or recipe.log_prob_factor not in (None, 1):
         return None
-    return _loss(
-        input, recipe, target, weight, reduction, ignore_index=ignore_index, label_smoothing=label_smoothing
-    )
+    return _loss(input, recipe, target, weight, ignore_index, reduction, label_smoothing=label_smoothing)
 
 
 def _nll_loss(
@@ -122,7 +136,7 @@ def _nll_loss(
     recipe = _recipe(input, 1)
     if recipe is None or recipe.log_prob_factor != 1:
         return None
-    return _loss(input, recipe, target, weight, reduction, ignore_index=ignore_index)
+    return _loss(input, recipe, target, weight, ignore_index, reduction)
 
 
 def _gather(input: Any, dim: Any, index: Any) -> Tensor | None:
@@ -132,6 +146,7 @@ def _gather(input: Any, dim: Any, index: Any) -> Tensor | None:
         recipe is None
         or recipe.log_prob_factor is None
         or not _are_classes(index, (*input.shape[:-1], 1), input)
+        or not _pays(recipe, index)
     ):
         return None
     stats = _on_head(recipe, token_stats, index, stats=("lse", "mean_logit"), ignore_index=_NO_CLASS)

@@ -38,6 +38,8 @@ _READ_NO_VALUES = frozenset(
     "__get__ __len__ size dim numel stride storage_offset element_size get_device is_contiguous "
     "is_floating_point is_complex is_inference register_hook retain_grad".split()
 )
+#: These take only the dtype and the device.
+_FACTORIES = frozenset("new_empty new_full new_ones new_tensor new_zeros".split())
 _AUTOGRADS_OWN = ("grad", "backward", "detach_", "requires_grad_", "__set__")
 
 
@@ -126,6 +128,8 @@ class TensorLogits(Tensor):
         if name in _READ_NO_VALUES:
             with torch_private.without_torch_function():
                 return function(*args, **kwargs)
+        if name in _FACTORIES and isinstance(args[0], cls):
+            return function(torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:], **kwargs)
         if function in (torch.autograd.grad, torch.autograd.backward):
             for x in args[1] if function is torch.autograd.grad else kwargs.get("inputs") or ():
                 if isinstance(x, cls):
@@ -182,13 +186,18 @@ def _plain_view(logits: TensorLogits) -> Tensor:
         return logits[...]
 
 
+def _writes_elsewhere(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return kwargs.get("out") is not None or (in_place and not isinstance(args[0], TensorLogits))
+
+
 def _can_wait(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     """A step can if a loss may still come. Otherwise it is a reader's copy, which is taken at once."""
     if name not in _CAN_WAIT and name != "clone":
         return False
     given = [*args[0], *args[1:]] if args and isinstance(args[0], (list, tuple)) else args
     logits = [x for x in (*given, *kwargs.values()) if isinstance(x, TensorLogits)]
-    if not logits or not all(x.is_unread() for x in logits):
+    if not logits or not all(x.is_unread() for x in logits) or _writes_elsewhere(name, args, kwargs):
         return False
     if name == "clone":
         return caller() == "torch.nn.parallel.distributed"  # it passes on a copy of every output
@@ -205,13 +214,14 @@ def _can_wait(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _deferring(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if function.__name__.strip("_") in ("add", "radd", "iadd"):  # the bias may change before they are read
-        args = [x.clone() if _is_vector(x) else x for x in args]
+        args, kwargs = torch_private.map_instances(Tensor, _copy_if_vector, (args, kwargs))
     with _deferral(), torch_private.outside_checkpoints():
         return function(*args, **kwargs)
 
 
-def _is_vector(x: Any) -> bool:
-    return type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 0 and x.numel() == x.shape[-1]
+def _copy_if_vector(x: Tensor) -> Tensor:
+    is_vector = type(x) in (Tensor, torch.nn.Parameter) and x.dim() > 0 and x.numel() == x.shape[-1]
+    return x.clone() if is_vector else x
 
 
 def _deferred_result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -253,11 +263,17 @@ class _Attach(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor | None) -> Any:
-        needs = ctx.needs_input_grad
+        gradient, needs = ctx.gradient, ctx.needs_input_grad[2:]
+        if gradient is None:
+            raise RuntimeError("Trying to backward through the head a second time: pass retain_graph=True.")
+        if not torch_private.retains_graph():  # whoever keeps the loss keeps this node
+            ctx.gradient = None
+            if gradient.original.awaiting_backward is not None:
+                gradient.original.awaiting_backward.discard(gradient.original)
         if upstream is None:
-            return None, None, *ctx.gradient.without_upstream(needs[2:])
+            return None, None, *gradient.without_upstream(needs)
         first_derivative_only("the head of a fused step")
-        return None, None, *ctx.gradient.of_operands(upstream, needs[2:])
+        return None, None, *gradient.of_operands(upstream, needs)
 
 
 def as_tensor(lazy: LazyLogits) -> Tensor:
