@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import operator
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,18 @@ import transformers
 from transformers.utils.versions import require_version
 
 import liger
-from support.models import assert_planned, assert_same_step, batch, pair, reason_left, small, step, with_lora
+from support.models import (
+    SIZES,
+    assert_planned,
+    assert_same_step,
+    batch,
+    pair,
+    reason_left,
+    small,
+    step,
+    with_lora,
+)
+from support.replacement import replaced
 
 FUSED = "fused_linear_cross_entropy"
 
@@ -43,12 +55,26 @@ def test_llama_factory(needs_logits, stand_in):
     assert reason_left(model, FUSED) == ("switched off" if needs_logits else None)
 
 
+@pytest.mark.parametrize("listed", [None, ("rope", "rms_norm", "swiglu")], ids=["auto", "listed"])
+def test_llama_factory_gives_a_value_to_each_parameter_that_it_sees(listed, stand_in):
+    from liger_kernel.transformers import apply_liger_kernel_to_qwen3 as function
+
+    stock, model = pair("qwen3", num_hidden_layers=1)
+    shown = inspect.signature(function).parameters
+    switches = {name: name in listed if listed else shown[name].default for name in shown}
+    function(**{**switches, "model": model})
+    assert_same_step(step(model), step(stock))
+    assert_planned(model)
+    assert reason_left(model, FUSED) == ("switched off" if listed else None)
+
+
 def axolotl(family, glu):
     """Its config has None for each setting that the user left out."""
     for path in "cross_entropy functional layer_norm rms_norm rope swiglu geglu".split():
         importlib.import_module(f"liger_kernel.transformers.{path}")
     from liger_kernel.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 
+    assert family in MODEL_TYPE_TO_APPLY_LIGER_FN
     function = MODEL_TYPE_TO_APPLY_LIGER_FN[family]
     shown = inspect.signature(function).parameters
     settings = {"rope": True, "cross_entropy": None, FUSED: True, "rms_norm": None, "layer_norm": None}
@@ -65,6 +91,50 @@ def test_axolotl(family, op, glu, stand_in):
     assert_same_step(step(model), step(stock))
     assert (reason_left(model, FUSED), reason_left(model, "rms_norm")) == (None, None)
     assert reason_left(model, op) == (None if glu is None else "switched off")
+
+
+def test_axolotl_with_a_model_type_that_transformers_does_not_know(stand_in):
+    class Config(transformers.LlamaConfig):
+        model_type = "remote-llama"
+
+    axolotl(Config.model_type, None)
+    model = transformers.LlamaForCausalLM(Config(**SIZES))
+    step(model)
+    assert_planned(model)
+    assert reason_left(model, FUSED) is None
+
+
+def test_the_helpers_of_axolotls_own_kernels(reference_device):
+    theirs = importlib.import_module("liger_kernel.ops.utils")
+    with replaced():
+        from liger_kernel.ops import utils
+        from liger_kernel.utils import is_npu_available
+
+    assert not is_npu_available()
+    assert utils.torch_to_triton_dtype == theirs.torch_to_triton_dtype
+    for n in (1, 96, 1024, 1025, 4096, 4097, 16384, 16385, 65536):
+        assert utils.calculate_settings(n) == theirs.calculate_settings(n)
+    with pytest.raises(RuntimeError, match="n is 65537"):
+        utils.calculate_settings(65537)
+    for package, target in [("triton", "3.0.0"), ("triton", "3.100"), ("not_installed", "1")]:
+        question = (package, operator.ge, target)
+        assert utils.compare_version(*question) == theirs.compare_version(*question)
+    x = torch.randn(2, 3).T
+    layouts = utils.ensure_contiguous(lambda ctx, a, n, b: (a.is_contiguous(), n, b.is_contiguous()))
+    assert layouts(None, x, 2, b=x) == (True, 2, True)
+
+
+def test_axolotls_distillation_takes_only_the_name_of_its_base_class(stand_in):
+    from liger_kernel.chunked_loss.fused_linear_distillation import LigerFusedLinearDistillationBase
+
+    class Double(LigerFusedLinearDistillationBase):
+        forward = classmethod(lambda cls, ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, dy: 2 * dy)
+
+    x = torch.ones((), requires_grad=True)
+    assert torch.autograd.grad(Double.apply(x), x) == (2,)
+    with pytest.raises(ImportError, match=r"lacks .*Base.forward.*token_stats"):
+        LigerFusedLinearDistillationBase.apply(x)
 
 
 def test_axolotls_token_scaling_is_not_dropped(stand_in):

@@ -82,7 +82,6 @@ def install(source):
     spec = importlib.util.spec_from_file_location("liger_kernel.utils", source / "src/liger_kernel/utils.py")
     sys.modules[spec.name] = sys.modules["liger_kernel"].utils = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])
-    importlib.import_module("liger_kernel.ops.utils").is_hip = lambda: torch.version.hip is not None
     for path, name in FOR_REFERENCES.items():
         owner, (*classes, name) = importlib.import_module(f"liger_kernel.{path}"), name.split(".")
         for attribute in classes:

@@ -59,23 +59,28 @@ def switches_of(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _signature(family: str) -> inspect.Signature:
-    """Frameworks pass only the switches that they see, and give one setting to the first GLU that they find.
+    """Only liger-kernel's switches. The others of `apply` are taken as keywords all the same.
 
-    So each family shows the GLU that liger-kernel does. The other is taken as a keyword all the same.
+    Axolotl gives its one setting to the first GLU that it sees, and LLaMA-Factory passes False for each
+    parameter that its user did not list.
     """
-    hidden = "swiglu" if "gemma" in family else "geglu"
-    shown = [p for p in inspect.signature(apply).parameters.values() if p.name not in ("model", hidden)]
+    glu = "geglu" if "gemma" in family else "relu_squared" if family == "nemotron" else "swiglu"
+    names = ("rope", "cross_entropy", "fused_linear_cross_entropy", "rms_norm", "layer_norm", glu)
+    switches = inspect.signature(apply).parameters
     model = inspect.Parameter("model", inspect.Parameter.KEYWORD_ONLY, default=None)
-    return inspect.Signature([model, *shown, inspect.Parameter("switches", inspect.Parameter.VAR_KEYWORD)])
+    return inspect.Signature([*(switches[name] for name in names), model])
 
 
-def _await(family: str, switches: dict[str, Any]) -> None:
+def _check_family(family: str) -> None:
     from transformers import CONFIG_MAPPING
 
     if not any(family in _family(model_type) for model_type in CONFIG_MAPPING):
         raise ValueError(
             f"transformers has no model type {family!r}. Pass the model, or call liger.apply on it."
         )
+
+
+def _await(family: str, switches: dict[str, Any]) -> None:
     apply(nn.Module(), **switches)  # a bad switch is refused here, not inside `from_pretrained`
     _awaited[family] = switches
     _watch_new_models()
@@ -85,6 +90,11 @@ def entry_point(name: str) -> Callable[..., Report | None]:
     """`apply_liger_kernel_to_<family>`, for any family: the package's `__getattr__`."""
     if not name.startswith(PREFIX):
         raise AttributeError(f"liger has no attribute {name!r}")
+    return function_for(name[len(PREFIX) :])
+
+
+def function_for(family: str, remote_code: bool = False) -> Callable[..., Report | None]:
+    """With `remote_code`, transformers need not know the family."""
 
     def to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
         """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
@@ -96,11 +106,13 @@ def entry_point(name: str) -> Callable[..., Report | None]:
         switches = switches_of(switches)
         if model is not None:
             return _apply(model, switches)
-        _await(name[len(PREFIX) :], switches)
+        if not remote_code:
+            _check_family(family)
+        _await(family, switches)
         return None
 
-    to_family.__name__ = to_family.__qualname__ = name
-    vars(to_family)["__signature__"] = _signature(name[len(PREFIX) :])
+    to_family.__name__ = to_family.__qualname__ = PREFIX + family
+    vars(to_family)["__signature__"] = _signature(family)
     return to_family
 
 

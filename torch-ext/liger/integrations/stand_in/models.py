@@ -8,7 +8,6 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
 from ...nn.functional import liger_fused_linear_cross_entropy
@@ -18,11 +17,6 @@ from ..apply import apply
 from ..head.state import FUSED
 from ..head.under_trl import has_trls_forward
 from .causal_loss import fused_loss
-
-
-def infer_device() -> str:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None else accelerator.type
 
 
 def _refuse_patched_loss(switches: dict[str, Any]) -> None:
@@ -35,11 +29,7 @@ def _refuse_patched_loss(switches: dict[str, Any]) -> None:
         )
 
 
-@functools.cache
-def function_named(name: str) -> Callable[..., Any]:
-    """`apply_liger_kernel_to_<family>`."""
-    ours = entry_points.entry_point(name)
-
+def _guarded(ours: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(ours)
     def to_family(**kwargs: Any) -> Any:
         _refuse_patched_loss(kwargs)
@@ -48,16 +38,32 @@ def function_named(name: str) -> Callable[..., Any]:
     return to_family
 
 
+@functools.cache
+def function_named(name: str) -> Callable[..., Any]:
+    """`apply_liger_kernel_to_<family>`."""
+    return _guarded(entry_points.entry_point(name))
+
+
 def _function_for(model_type: str) -> Callable[..., Any]:
     return function_named(entry_points.PREFIX + model_type.replace("-", "_"))
 
 
+class _EveryModelType(dict[str, Callable[..., Any]]):
+    """`apply` needs no code for a family, so the table also answers for a model type of remote code."""
+
+    def __contains__(self, model_type: object) -> bool:
+        return isinstance(model_type, str)
+
+    def __missing__(self, model_type: str) -> Callable[..., Any]:
+        return _guarded(entry_points.function_for(model_type.replace("-", "_"), remote_code=True))
+
+
 @functools.cache
 def functions_by_model_type() -> dict[str, Callable[..., Any]]:
-    """Every model type of transformers. A framework may add its own."""
+    """It lists the model types of transformers. A framework may add its own."""
     from transformers import CONFIG_MAPPING
 
-    return {model_type: _function_for(model_type) for model_type in CONFIG_MAPPING}
+    return _EveryModelType({model_type: _function_for(model_type) for model_type in CONFIG_MAPPING})
 
 
 def _known(config: dict[str, Any]) -> dict[str, Any]:
@@ -79,8 +85,8 @@ def _call_registered(model_type: Any, config: dict[str, Any], **model: nn.Module
 
 def apply_to_model_type(model_type: str, **kwargs: Any) -> None:
     """For each model of this type that is built from now on."""
-    if not _call_registered(model_type, kwargs):
-        _function_for(model_type)(**_known(kwargs))
+    if model_type and not _call_registered(model_type, kwargs):
+        functions_by_model_type()[model_type](**_known(kwargs))
 
 
 def _calling_trainer() -> tuple[Any, bool]:

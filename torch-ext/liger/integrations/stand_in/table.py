@@ -8,7 +8,7 @@ from typing import Any
 from ... import nn
 from ...nn import functional as F
 from .. import entry_points
-from . import causal_loss, chunked, grpo, layers, models, ops
+from . import causal_loss, chunked, grpo, helpers, layers, models, ops
 
 
 def _of(home: Any, names: str) -> dict[str, Any]:
@@ -141,14 +141,18 @@ PATHS: dict[str, dict[str, Any]] = {
     "transformers.model.loss_utils": _of(
         causal_loss, "LigerForCausalLMLoss fixed_fused_linear_cross_entropy unpack_cross_entropy_result"
     ),
-    "utils": _of(models, "infer_device"),
+    "chunked_loss.fused_linear_distillation": _of(helpers, "LigerFusedLinearDistillationBase"),
+    "ops.utils": _of(helpers, "calculate_settings compare_version ensure_contiguous is_hip"),
+    "utils": _of(helpers, "infer_device is_npu_available"),
 }
 
 
 def made_on_demand(path: str, name: str) -> Any:
-    """The names that depend on transformers' model types, or None."""
+    """The names that need transformers or Triton, or None."""
     if path in ("transformers", "transformers.monkey_patch") and name.startswith(entry_points.PREFIX):
         return models.function_named(name)
     if (path, name) == ("transformers.monkey_patch", "MODEL_TYPE_TO_APPLY_LIGER_FN"):
         return models.functions_by_model_type()
+    if (path, name) == ("ops.utils", "torch_to_triton_dtype"):
+        return helpers.triton_dtypes()
     return None
