@@ -123,22 +123,26 @@ print(__name__, LigerRMSNorm.__module__, sys.argv[1:])
 """
 
 
-@pytest.mark.parametrize(
-    "start", [["show.py"], ["-m", "show"], ["a-command"], ["--local_rank=1", "show.py"]], ids=" ".join
-)
+@pytest.mark.parametrize("start", [["show.py"], ["-m", "show"], ["--local_rank=1", "show.py"]], ids=" ".join)
 def test_the_launchers_forms(start, tmp_path, monkeypatch, capsys):
     (tmp_path / "show.py").write_text(SHOW)
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin" / "a-command").touch(0o755)
-    (tmp_path / "bin" / "a-command").write_text(SHOW)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(tmp_path / "bin"))
     monkeypatch.setattr(sys, "argv", [])
     with without_liger_kernel():
         sys.path.insert(0, os.getcwd())
         launcher.main([*start, "--help", "-m"])
     given = [word for word in start if "rank" in word] + ["--help", "-m"]
     assert capsys.readouterr().out == f"__main__ liger.nn.norm {given}\n"
+
+
+@pytest.mark.parametrize(("end", "status"), [("exit 7", 7), ("kill -KILL $$", 137)])
+@pytest.mark.parametrize("start", [["sh", "train.sh"], ["train.sh"]], ids=" ".join)
+def test_the_launcher_runs_any_command_and_ends_as_that_does(start, end, status, tmp_path, monkeypatch):
+    (tmp_path / "train.sh").touch(0o755)
+    (tmp_path / "train.sh").write_text(f'#!/bin/sh\ntest -d "${{PYTHONPATH%%:*}}/$1" && {end}')
+    monkeypatch.chdir(tmp_path)
+    with without_liger_kernel(), pytest.raises(SystemExit, match=f"^{status}$"):
+        launcher.main([*start, "liger_kernel"])
 
 
 @pytest.mark.parametrize("arguments", [[], ["-m"], ["--fast", "train.py"], ["no-such-script.py"]])
