@@ -19,10 +19,11 @@ from collections import Counter, defaultdict
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from unittest import mock
 
 import pytest
 
-from support.differences import row_of
+from support.differences import ONLY_THE_DTYPE, row_of
 
 SETTINGS = "LIGER_KERNEL_TESTS"
 FOLDERS = ("test/transformers", "test/chunked_loss")
@@ -70,13 +71,21 @@ class Placeholders:
         pass
 
 
-def install(source):
-    import torch
-
+def install():
     import liger
-    from liger.integrations.stand_in import table
 
     liger.replace_liger_kernel()
+    add_what_the_tests_need()
+    with open(sys.modules["liger_kernel"].__file__, "a", encoding="utf-8") as file:  # for spawned processes
+        file.write(f"import {__name__}\n{__name__}.add_what_the_tests_need()\n")
+
+
+def add_what_the_tests_need():
+    import torch
+
+    from liger.integrations.stand_in import table
+
+    source = Path(json.loads(os.environ[SETTINGS])["source"])
     sys.meta_path.insert(0, Placeholders(table.PATHS))
     # What the tests ask about the machine computes nothing, and comes from the distribution.
     spec = importlib.util.spec_from_file_location("liger_kernel.utils", source / "src/liger_kernel/utils.py")
@@ -90,7 +99,7 @@ def install(source):
         (function,) = (
             node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == name
         )
-        function.decorator_list, names = [], {"torch": torch, "math": math}
+        names = {"torch": torch, "math": math}
         exec(f"from __future__ import annotations\n{ast.unparse(function)}", names)
         setattr(owner, name, names[name])
 
@@ -102,7 +111,25 @@ def write(out, case, outcome, error=""):
 
 class Plugin:
     def __init__(self, settings):
-        self.settings = settings
+        self.settings, self.has_rounded = settings, False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self):
+        """`allclose` refuses our fp32 loss beside a 16-bit one. Round it, so that the gradients are checked.
+
+        The case still counts as failed, with the error `ONLY_THE_DTYPE`.
+        """
+        import torch
+
+        def allclose(a, b, *args, stock=torch.allclose, **kwargs):
+            narrow, wide = sorted((a.dtype, b.dtype), key=lambda dtype: dtype.itemsize)
+            if narrow.itemsize == 2 and wide == torch.float32 and a.dim() < 2:
+                self.has_rounded, a, b = True, a.to(narrow), b.to(narrow)
+            return stock(a, b, *args, **kwargs)
+
+        self.has_rounded = False
+        with mock.patch.object(torch, "allclose", allclose):
+            return (yield)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
@@ -128,6 +155,8 @@ class Plugin:
         if report.failed:
             error = call.excinfo.exconly() if call.excinfo else str(report.longrepr)
             self.record(item.nodeid, f"{error} {call.excinfo and call.excinfo.value.__cause__}", error)
+        elif report.passed and report.when == "call" and self.has_rounded:
+            write(self.settings["out"], item.nodeid, "failed", ONLY_THE_DTYPE)
         elif report.skipped or report.when == "call":
             write(self.settings["out"], item.nodeid, report.outcome)
         return report
@@ -141,7 +170,7 @@ class Plugin:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests():
-    install(Path(json.loads(os.environ[SETTINGS])["source"]))
+    install()
 
 
 def pytest_configure(config):

@@ -33,7 +33,7 @@ _TRANSFORMERS = {
     "geglu": _of(nn, "LigerGEGLUMLP") | _of(layers, "LigerGEGLUMLPForGemma4"),
     "group_norm": _of(nn, "LigerGroupNorm"),
     "grpo_loss": _of(grpo, "triton_grpo_loss"),
-    "jsd": _of(nn, "LigerJSD") | _functions(LigerJSDFunction=ops.jsd),
+    "jsd": _of(nn, "LigerJSD"),
     "kl_div": _of(nn, "LigerKLDIVLoss"),
     "layer_norm": _of(nn, "LigerLayerNorm"),
     "llama4_rope": _of(nn, "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb"),
@@ -108,6 +108,19 @@ _OPS = {
     "tvd": _functions(LigerTVDLossFunction=ops.tvd),
     "vocab_parallel_cross_entropy": _functions(LigerVocabParallelCEFunction=ops.vocab_parallel_cross_entropy),
 }
+
+#: Scripts also import these from the module that wraps them.
+_WRAPPED = {
+    "cross_entropy": "LigerCrossEntropyFunction",
+    "fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
+    "geglu": "LigerGELUMulFunction",
+    "jsd": "LigerJSDFunction",
+    "layer_norm": "LigerLayerNormFunction",
+    "rms_norm": "LigerRMSNormFunction",
+    "swiglu": "LigerSiLUMulFunction",
+}
+for _module, _function in _WRAPPED.items():
+    _TRANSFORMERS[_module][_function] = _OPS[_module][_function]
 
 _CHUNKED = {
     "cosine_similarity_loss": _of(nn, "LigerFusedLinearCosineSimilarityLoss")
