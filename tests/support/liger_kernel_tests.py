@@ -15,6 +15,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter, defaultdict
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -71,10 +72,13 @@ class Placeholders:
         pass
 
 
-def install():
+def install(cache):
     import liger
 
-    liger.replace_liger_kernel()
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=cache):  # a folder of its own, since we add to it
+        liger.replace_liger_kernel()
+        path = os.environ["PYTHONPATH"]
+    os.environ["PYTHONPATH"] = path
     add_what_the_tests_need()
     with open(sys.modules["liger_kernel"].__file__, "a", encoding="utf-8") as file:  # for spawned processes
         file.write(f"import {__name__}\n{__name__}.add_what_the_tests_need()\n")
@@ -169,8 +173,10 @@ class Plugin:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_load_initial_conftests():
-    install()
+def pytest_load_initial_conftests(early_config):
+    cache = tempfile.TemporaryDirectory()
+    early_config.add_cleanup(cache.cleanup)
+    install(cache.name)
 
 
 def pytest_configure(config):

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import tempfile
 from unittest import mock
 
 from transformers.utils import import_utils
@@ -10,6 +11,8 @@ from transformers.utils import import_utils
 import liger
 from liger.integrations import entry_points
 from liger.integrations.stand_in import models
+
+_CACHE = tempfile.TemporaryDirectory()
 
 
 def _take_modules():
@@ -22,7 +25,7 @@ def without_liger_kernel():
     real, was_available = _take_modules(), vars(import_utils).get("_liger_kernel_available")
     try:
         with (
-            mock.patch.dict(os.environ),
+            mock.patch.dict(os.environ, XDG_CACHE_HOME=_CACHE.name),
             mock.patch.object(sys, "path", list(sys.path)),
             mock.patch.object(sys, "meta_path", list(sys.meta_path)),
             mock.patch.object(entry_points, "_awaited", {}),

@@ -8,69 +8,65 @@ usage: python -m liger script.py [arguments]
 from __future__ import annotations
 
 import os
-import runpy
 import shutil
 import signal
-import subprocess
 import sys
 
-from .integrations.stand_in import replace_liger_kernel
+from .integrations.stand_in.install import replace_in_new_processes
 
 
-def _run_script(path: str, arguments: list[str]) -> None:
-    # `-m` has put the working directory first, where `python script.py` has the script's folder.
-    if sys.path[0] == os.getcwd():
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
-    sys.argv = [path, *arguments]
-    replace_liger_kernel()
-    runpy.run_path(path, run_name="__main__")
+def _python() -> list[str]:
+    """This interpreter, with the options that came before `-m liger`."""
+    options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1]
+    if options and not options[-1].startswith("-"):  # the module's name, unless it is joined to `-m`
+        options.pop()
+    last = options.pop().partition("m")[0] if options else "-"  # such as `-u`, from `-um`
+    return [sys.executable, *options, *([] if last == "-" else [last])]
 
 
-def _run_command(path: str, arguments: list[str]) -> None:
-    """As a child, since the stand-in's folder lasts only as long as this process."""
-    replace_liger_kernel()
-    with subprocess.Popen([path, *arguments]) as child:
-        handlers = {
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),  # the terminal tells the child too
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: child.terminate()),
-        }
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    if child.returncode:
-        sys.exit(child.returncode if child.returncode > 0 else 128 - child.returncode)  # as a shell does
-
-
-def _is_python(path: str) -> bool:
-    """Whether this is for Python to run. Only a program that is executable can be for something else."""
+def _is_for_python(path: str) -> bool:
+    """Any other file that is executable names its own interpreter."""
     if os.path.isdir(path):
         return os.path.isfile(os.path.join(path, "__main__.py"))
     return os.path.isfile(path) and (path.endswith((".py", ".pyz")) or not os.access(path, os.X_OK))
 
 
-def _run(name: str, arguments: list[str]) -> None:
-    if _is_python(name):
-        return _run_script(name, arguments)
+def _program(name: str) -> list[str]:
+    if _is_for_python(name):
+        return [*_python(), name]
     beside_python = os.pathsep.join((os.path.dirname(sys.executable), os.environ.get("PATH", "")))
     path = shutil.which(name, path=beside_python) or shutil.which(os.path.join(os.curdir, name))
     if path is None:
         sys.exit(f"liger: {name!r} is neither a file nor a command\n\n{__doc__}")
-    _run_command(path, arguments)
+    return [path]
 
 
-def main(arguments: list[str]) -> None:
+def command_for(arguments: list[str]) -> list[str]:
     # DeepSpeed's launcher and torch.distributed.launch put this before the script's name.
     has_rank = bool(arguments) and arguments[0].startswith(("--local-rank=", "--local_rank="))
     rank, arguments = arguments[:has_rank], arguments[has_rank:]
+    if len(arguments) > 1 and arguments[0] == "-m":
+        return [*_python(), *arguments[:2], *rank, *arguments[2:]]
+    if arguments and not arguments[0].startswith("-"):
+        return [*_program(arguments[0]), *rank, *arguments[1:]]
+    sys.exit(__doc__)
+
+
+def main(arguments: list[str]) -> None:
+    """The program takes over this process. It starts as it would without us, with torch not yet imported."""
     if arguments[:1] in (["-h"], ["--help"]):
         print(__doc__)
-    elif len(arguments) > 1 and arguments[0] == "-m":
-        sys.argv = [arguments[1], *rank, *arguments[2:]]
-        replace_liger_kernel()
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    elif arguments and not arguments[0].startswith("-"):
-        _run(arguments[0], [*rank, *arguments[1:]])
-    else:
-        sys.exit(__doc__)
+        return
+    if sys.flags.ignore_environment:
+        sys.exit("liger: -E and -I ignore PYTHONPATH. Call liger.replace_liger_kernel() in the script.")
+    command = command_for(arguments)
+    replace_in_new_processes()
+    if hasattr(signal, "SIGPIPE"):  # Python ignores it, and a shell script would inherit that
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    try:
+        os.execv(command[0], command)
+    except OSError as error:
+        sys.exit(f"liger: cannot run {command[0]}: {error.strerror}")
 
 
 if __name__ == "__main__":

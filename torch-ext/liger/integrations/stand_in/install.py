@@ -1,17 +1,20 @@
 """Puts a folder with a `liger_kernel` and its metadata at the front of the import path.
 
 An import hook would serve this process alone. Frameworks start their workers as new interpreters, which
-inherit `PYTHONPATH`, and they look up the package's version before they import it.
+inherit `PYTHONPATH`, and they look up the package's version before they import it. The folder is in the
+user's cache and stays there, since a worker may outlive its parent, or run on another node.
 """
 
 from __future__ import annotations
 
-import atexit
+import hashlib
 import importlib
 import os
-import shutil
 import sys
 import tempfile
+import uuid
+import warnings
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from ..transformers_private import forget_that_liger_kernel_was_missing
@@ -45,24 +48,54 @@ _serve()
 '''
 
 
-def _remove(folder: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child runs its parent's exit handlers too
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def _new_folder() -> str:
-    folder = Path(tempfile.mkdtemp(prefix="liger-stand-in-"))
-    atexit.register(_remove, folder, os.getpid())
+def _files() -> dict[str, str]:
     file, modules = os.path.abspath(str(sys.modules[_OURS].__file__)), f"{__package__}.modules"
-    files = {
+    return {
         f"{PACKAGE}/__init__.py": _SOURCE.format(version=VERSION, ours=_OURS, file=file, modules=modules),
         f"{PACKAGE}-{VERSION}.dist-info/METADATA": _METADATA,
         f"{PACKAGE}-{VERSION}.dist-info/top_level.txt": f"{PACKAGE}\n",
     }
+
+
+def _write(folder: Path, files: dict[str, str]) -> None:
     for name, text in files.items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(text, encoding="utf-8")
+        file = folder / name
+        if not file.is_file():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draft = file.with_name(uuid.uuid4().hex)  # other ranks write and read the same files meanwhile
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(file)
+
+
+def _folder() -> str:
+    """Named after what it holds, so each installed copy of liger has one."""
+    files = _files()
+    name = f"stand-in-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
+    try:
+        folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "liger", name).absolute()
+        _write(folder, files)
+    except (OSError, RuntimeError):  # a container may have no home, or one that is read-only
+        folder = Path(tempfile.mkdtemp(prefix="liger-stand-in-"))
+        _write(folder, files)
     return str(folder)
+
+
+def replace_in_new_processes() -> str:
+    """Returns the folder that is now first in `PYTHONPATH`."""
+    folder = _folder()
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != folder]
+    os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others] if any(others) else [folder])
+    return folder
+
+
+def _warn_if_trl_has_looked() -> None:
+    checks = sys.modules.get("trl.import_utils")
+    if checks is not None and not getattr(checks, "is_liger_kernel_available", lambda: True)():
+        warnings.warn(
+            "TRL found no liger-kernel when it was imported, and will refuse its Liger losses. Call "
+            "liger.replace_liger_kernel() before importing TRL, or start the script with `python -m liger`.",
+            stacklevel=3,
+        )
 
 
 def replace_liger_kernel() -> None:
@@ -81,8 +114,9 @@ def replace_liger_kernel() -> None:
             "with `python -m liger script.py`."
         )
     sys.modules.pop(PACKAGE, None)  # an entry of None would block the import
-    folder = _new_folder()
-    sys.path.insert(0, folder)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (folder, os.environ.get("PYTHONPATH"))))
+    # Scripts take the first entry for their own folder, so it stays first unless it would hide ours.
+    position = 0 if PathFinder.find_spec(PACKAGE, sys.path[:1]) else 1
+    sys.path.insert(position, replace_in_new_processes())
     importlib.import_module(PACKAGE)
     forget_that_liger_kernel_was_missing()
+    _warn_if_trl_has_looked()
