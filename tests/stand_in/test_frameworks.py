@@ -236,5 +236,7 @@ def test_a_function_that_a_framework_has_put_into_the_table_is_called(stand_in):
     monkey_patch._apply_liger_kernel("llama")
     assert calls == [(model, False), (None, True)]
     assert not liger.report(model).left
+    monkey_patch._apply_liger_kernel(None)
+    monkey_patch._apply_liger_kernel("of_remote_code")
     monkey_patch._apply_liger_kernel("qwen2", rms_norm=False)
     assert reason_left(small("qwen2", num_hidden_layers=1), "rms_norm") == "switched off"

@@ -9,6 +9,7 @@ import pkgutil
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from transformers.utils import import_utils
 
 import liger
 from liger import __main__ as launcher
-from liger.integrations.stand_in import absent, table
+from liger.integrations.stand_in import absent, models, table
 from support.replacement import replaced, without_liger_kernel
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "liger-kernel.md").read_text(encoding="utf-8")
@@ -116,33 +117,64 @@ def test_its_modules_behave_as_any_do(stand_in):
     assert liger.nn.functional.liger_swiglu is not None
 
 
-SHOW = """
-import sys
-from liger_kernel.transformers import LigerRMSNorm
-print(__name__, LigerRMSNorm.__module__, sys.argv[1:])
-"""
+def test_its_functions_and_classes_behave_as_any_do(stand_in):
+    names = {}
+    exec("from liger_kernel.transformers import *; from liger_kernel.chunked_loss import *", names)
+    for name in ("apply_liger_kernel_to_llama", "LigerSiLUMulFunction", "LigerFusedLinearDPOFunction"):
+        assert pickle.loads(pickle.dumps(names[name])) is names[name]
+    assert importlib.util.find_spec("liger_kernel.transformers.mhc") is None
+    assert importlib.util.find_spec("liger_kernel.transformers.rope") is not None
+    with pytest.raises(TypeError, match="Mine overrides forward, which liger's LigerSiLUMulFunction never"):
+        type("Mine", (names["LigerSiLUMulFunction"],), {"forward": None})
 
 
-@pytest.mark.parametrize("start", [["show.py"], ["-m", "show"], ["--local_rank=1", "show.py"]], ids=" ".join)
-def test_the_launchers_forms(start, tmp_path, monkeypatch, capsys):
-    (tmp_path / "show.py").write_text(SHOW)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", [])
+def test_its_families_are_liger_kernels():
+    theirs = importlib.import_module("liger_kernel.transformers.monkey_patch").MODEL_TYPE_TO_APPLY_LIGER_FN
+    assert {function.__name__ for function in theirs.values()} == {
+        f"apply_liger_kernel_to_{family}" for family in models.FAMILIES
+    }
+
+
+@pytest.mark.parametrize("has_cache", [True, False], ids=["in the cache", "without a cache"])
+def test_its_folder(has_cache, tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    cache.mkdir() if has_cache else cache.touch()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with without_liger_kernel():
-        sys.path.insert(0, os.getcwd())
-        launcher.main([*start, "--help", "-m"])
-    given = [word for word in start if "rank" in word] + ["--help", "-m"]
-    assert capsys.readouterr().out == f"__main__ liger.nn.norm {given}\n"
+        os.environ["XDG_CACHE_HOME"], first = str(cache), sys.path[0]
+        liger.replace_liger_kernel()
+        assert sys.path[:2] == [first, os.environ["PYTHONPATH"].split(os.pathsep)[0]]
+        assert Path(sys.path[1]).parent == (cache / "liger" if has_cache else tmp_path)
 
 
-@pytest.mark.parametrize(("end", "status"), [("exit 7", 7), ("kill -KILL $$", 137)])
-@pytest.mark.parametrize("start", [["sh", "train.sh"], ["train.sh"]], ids=" ".join)
-def test_the_launcher_runs_any_command_and_ends_as_that_does(start, end, status, tmp_path, monkeypatch):
-    (tmp_path / "train.sh").touch(0o755)
-    (tmp_path / "train.sh").write_text(f'#!/bin/sh\ntest -d "${{PYTHONPATH%%:*}}/$1" && {end}')
+def test_a_warning_if_an_older_trl_has_found_no_package(monkeypatch):
+    monkeypatch.setattr(importlib.import_module("trl.import_utils"), "is_liger_kernel_available", bool)
+    with without_liger_kernel(), pytest.warns(UserWarning, match="before importing TRL"):
+        liger.replace_liger_kernel()
+
+
+@pytest.mark.parametrize(
+    ("typed", "run"),
+    [
+        ("-m liger train.py --help -m", "python train.py --help -m"),
+        ("-u -W error -m liger -m train x", "python -u -W error -m train x"),
+        ("-Bum liger train.py", "python -Bu train.py"),
+        ("-mliger train.py", "python train.py"),
+        ("-m liger --local_rank=1 train.py x", "python train.py --local_rank=1 x"),
+        ("-u -m liger train.sh x", "./train.sh x"),
+        ("-m liger a-command x", "bin/a-command x"),
+    ],
+)
+def test_the_launchers_forms(typed, run, tmp_path, monkeypatch):
+    (tmp_path / "bin").mkdir()
+    for name in ("train.py", "train.sh", "bin/a-command"):
+        (tmp_path / name).touch(0o755)
     monkeypatch.chdir(tmp_path)
-    with without_liger_kernel(), pytest.raises(SystemExit, match=f"^{status}$"):
-        launcher.main([*start, "liger_kernel"])
+    monkeypatch.setenv("PATH", "bin")
+    arguments = typed.partition("liger")[2].split()
+    monkeypatch.setattr(sys, "orig_argv", ["python", *typed.split()])
+    monkeypatch.setattr(sys, "argv", ["__main__.py", *arguments])
+    assert launcher.command_for(arguments) == [sys.executable if w == "python" else w for w in run.split()]
 
 
 @pytest.mark.parametrize("arguments", [[], ["-m"], ["--fast", "train.py"], ["no-such-script.py"]])
@@ -152,7 +184,7 @@ def test_the_launcher_explains_itself(arguments):
 
 
 WORKER = """
-import importlib.metadata, multiprocessing, sys
+import importlib.metadata, multiprocessing, os, sys
 import beside
 
 def show(who):
@@ -161,6 +193,7 @@ def show(who):
     print(who, version, LigerRMSNorm.__module__, flush=True)
 
 if __name__ == "__main__":
+    assert "torch" not in sys.modules and sys.path[0] == os.path.dirname(__file__)
     show("script")
     worker = multiprocessing.get_context("spawn").Process(target=show, args=["spawned"])
     worker.start()
@@ -183,24 +216,24 @@ ACCELERATE = ["accelerate.commands.launch", "--cpu", "--num_processes=1"]
     ],
 )
 def test_the_launcher_reaches_new_processes(start, status, built, tmp_path):
-    for folder in ("project", "temporary"):
-        (tmp_path / folder).mkdir()
+    (tmp_path / "project").mkdir()
     (tmp_path / "project" / "train.py").write_text(WORKER)
     (tmp_path / "project" / "beside.py").touch()
     done = subprocess.run(
         [sys.executable, "-m", *start, "project/train.py", str(status)],
         cwd=tmp_path,
-        env={**os.environ, "PYTHONPATH": str(built / "torch-cpu"), "TMPDIR": str(tmp_path / "temporary")},
+        env={**os.environ, "PYTHONPATH": str(built / "torch-cpu"), "XDG_CACHE_HOME": str(tmp_path)},
         capture_output=True,
         text=True,
     )
     assert done.returncode == status, done.stderr
     assert done.stdout.splitlines() == [f"{who} 0.8.7+standin liger.nn.norm" for who in ("script", "spawned")]
-    assert not list(tmp_path.glob("temporary/liger-*"))
+    assert len(list(tmp_path.glob("liger/stand-in-*"))) == 1  # for a process that starts later
 
 
 @pytest.mark.long
-def test_a_build_from_the_loader_reaches_a_child_that_loads_it_too(built, tmp_path):
+def test_a_build_from_the_loader_reaches_a_child_that_loads_it_too(built, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     load = f"import kernels, pathlib; liger = kernels.get_local_kernel(pathlib.Path({str(built)!r}))\n"
     child = (
         "import torch; from liger_kernel.transformers import LigerRMSNorm\n"

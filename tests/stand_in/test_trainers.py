@@ -49,8 +49,10 @@ def test_transformers_trainer(stand_in, tmp_path, built_logits):
     )
 
 
-def test_a_model_that_the_trainer_builds(stand_in, tmp_path):
-    ours = trainer(tmp_path, lambda: small("llama"), use_liger_kernel=True)
+@pytest.mark.filterwarnings("error:.*replaces the switches")
+@pytest.mark.parametrize("config", [None, {"rope": True}])
+def test_a_model_that_the_trainer_builds(config, stand_in, tmp_path):
+    ours = trainer(tmp_path, lambda: small("llama"), use_liger_kernel=True, liger_kernel_config=config)
     for _ in range(2):
         ours.train()
         assert ran(ours) >= {"fusions", "unpad", FUSED}
@@ -84,6 +86,25 @@ def test_the_users_own_apply_stands(stand_in, tmp_path):
     liger.apply(ours, rms_norm=False)
     ours.train()
     assert "rms_norm" not in ran(ours)
+    assert ours.model(**batch("cpu")).logits is not None
+
+
+def test_a_warning_when_the_users_switches_are_replaced(stand_in, tmp_path):
+    ours = trainer(tmp_path, use_liger_kernel=True, max_steps=1)
+    liger.apply(ours.model, rms_norm=False)
+    with pytest.warns(UserWarning, match="replaces the switches of your earlier liger.apply"):
+        ours.train()
+
+
+def test_logits_stay_wherever_liger_kernel_leaves_them(stand_in):
+    """In a family that it does not patch, and in a model inside the one that it is given."""
+    from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+    other, outer = small("gpt_neox"), torch.nn.Sequential(small("llama"))
+    for given, called in [(other, other), (outer, outer[0])]:
+        _apply_liger_kernel_to_instance(given)
+        assert called(**batch("cpu")).logits is not None
+        assert reason_left(given, FUSED) is None
 
 
 @pytest.mark.parametrize(

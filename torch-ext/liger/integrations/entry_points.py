@@ -6,20 +6,22 @@ import functools
 import importlib.util
 import inspect
 import re
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Container
 from typing import Any
 
 from torch import nn
 
 from . import head
-from .apply import apply
-from .report import Report
+from .apply import apply, is_applied
+from .report import DECIDED, Report
 
 PREFIX = "apply_liger_kernel_to_"
 SWITCHES = tuple(inspect.signature(apply).parameters)[1:]
 
 #: A family -> the switches for its models that are yet to be built.
 _awaited: dict[str, dict[str, Any]] = {}
+_decided_here: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
 def _family(model_type: str) -> list[str]:
@@ -28,9 +30,29 @@ def _family(model_type: str) -> list[str]:
     return [name, re.sub("_text(_model)?$", "", name)]
 
 
+def family_among(families: Container[str], model_type: str) -> str | None:
+    return next((name for name in _family(model_type) if name in families), None)
+
+
+def _decisions(model: nn.Module) -> dict[nn.Module, Any]:
+    """Each `apply` makes these anew."""
+    return {m: vars(m)[DECIDED] for m in model.modules() if DECIDED in vars(m) and is_applied(m)}
+
+
+def remember(model: nn.Module) -> None:
+    """That one of liger-kernel's ways in has just called `apply`."""
+    _decided_here.update(_decisions(model))
+
+
+def is_applied_by_user(model: nn.Module) -> bool:
+    decisions = _decisions(model)
+    return bool(decisions) and not any(_decided_here.get(m) is made for m, made in decisions.items())
+
+
 def _apply(model: nn.Module, switches: dict[str, Any]) -> Report:
     """As in liger-kernel, the model's calls may also carry options for the loss."""
     report = apply(model, **switches)
+    remember(model)
     head.serve_loss_keywords(model)
     return report
 
@@ -45,7 +67,7 @@ def _watch_new_models() -> None:
     @functools.wraps(stock)
     def post_init(model: Any) -> None:
         stock(model)
-        family = next((name for name in _family(model.config.model_type) if name in _awaited), None)
+        family = family_among(_awaited, model.config.model_type)
         if family is not None:
             _apply(model, _awaited[family])
 

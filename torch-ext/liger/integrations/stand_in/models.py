@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,20 @@ from ...nn.functional import liger_fused_linear_cross_entropy
 from .. import entry_points, head, trainers
 from ..accelerate_private import outside_autocast
 from ..apply import apply
-from ..head.state import FUSED
+from ..head.state import FUSED, state_of
 from ..head.under_trl import has_trls_forward
+from .absent import PACKAGE
 from .causal_loss import fused_loss
+
+#: Those that liger-kernel patches. We serve every family, but only here does it change what a model returns.
+FAMILIES = (
+    "deepseek_v2 deepseek_v3 deepseek_v4 exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gemma4 "
+    "gemma4_text glm4 glm4v glm4v_moe gpt_oss granite hunyuan_v1_dense hunyuan_v1_moe internvl llama llama4 "
+    "llava ministral mistral mixtral mllama muse_glimmer nemotron olmo2 olmo3 paligemma phi3 pixtral qwen2 "
+    "qwen2_5_vl qwen2_vl qwen3 qwen3_5 qwen3_5_moe qwen3_moe qwen3_next qwen3_vl qwen3_vl_moe smollm3 smolvlm"
+).split()
+
+_served_here: weakref.WeakSet[Any] = weakref.WeakSet()  # trainers
 
 
 def _refuse_patched_loss(switches: dict[str, Any]) -> None:
@@ -35,6 +47,7 @@ def _guarded(ours: Callable[..., Any]) -> Callable[..., Any]:
         _refuse_patched_loss(kwargs)
         return ours(**kwargs)
 
+    to_family.__module__ = f"{PACKAGE}.transformers"  # where pickle finds it
     return to_family
 
 
@@ -44,7 +57,7 @@ def function_named(name: str) -> Callable[..., Any]:
     return _guarded(entry_points.entry_point(name))
 
 
-def _function_for(model_type: str) -> Callable[..., Any]:
+def function_for(model_type: str) -> Callable[..., Any]:
     return function_named(entry_points.PREFIX + model_type.replace("-", "_"))
 
 
@@ -63,7 +76,7 @@ def functions_by_model_type() -> dict[str, Callable[..., Any]]:
     """It lists the model types of transformers. A framework may add its own."""
     from transformers import CONFIG_MAPPING
 
-    return _EveryModelType({model_type: _function_for(model_type) for model_type in CONFIG_MAPPING})
+    return _EveryModelType({model_type: function_for(model_type) for model_type in CONFIG_MAPPING})
 
 
 def _known(config: dict[str, Any]) -> dict[str, Any]:
@@ -76,7 +89,7 @@ def _known(config: dict[str, Any]) -> dict[str, Any]:
 def _call_registered(model_type: Any, config: dict[str, Any], **model: nn.Module) -> bool:
     """Call the function that someone has put into the table for this model type, if there is one."""
     function = functions_by_model_type().get(model_type)
-    if function is None or function is _function_for(model_type):
+    if function is None or function is function_for(model_type):
         return False
     shown = inspect.signature(function).parameters
     function(**model, **{name: value for name, value in config.items() if name in shown})
@@ -99,16 +112,39 @@ def _calling_trainer() -> tuple[Any, bool]:
     return frame.f_locals["self"], frame.f_code.co_name == "__init__"
 
 
+def _skip_logits(model: Any) -> None:
+    """Where liger-kernel returns no logits in training, callers such as ms-swift read any that they find."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    state = state_of(model)
+    if state is not None and entry_points.family_among(FAMILIES, model.config.model_type):
+        state.skips_logits = True
+
+
+def _apply_anew(target: Any, model: nn.Module, config: dict[str, Any]) -> None:
+    if entry_points.is_applied_by_user(model):
+        warnings.warn(
+            "liger-kernel's way in replaces the switches of your earlier liger.apply. Put them into "
+            "liger_kernel_config, or call only liger.apply(trainer) and leave liger_kernel_config unset.",
+            stacklevel=3,
+        )
+    apply(target, **entry_points.switches_of(config))
+    entry_points.remember(model)
+
+
 def _apply_to_trainer(trainer: Any, model: nn.Module, config: dict[str, Any]) -> None:
     under_trl = has_trls_forward(model)
     if under_trl:  # TRL switches liger-kernel's head off to protect its own, under which ours runs
         config = {name: value for name, value in config.items() if name != FUSED}
-    switches = entry_points.switches_of(config)
+    if trainer.model_init is not None and trainer in _served_here:  # it has applied our switches by itself
+        entry_points.remember(model)
     with outside_autocast(trainer.model, trainer.accelerator):  # an `evaluate` may have wrapped it
         # Without a config, the switches of the user's own `apply(trainer)` stand.
         if config or not trainers.is_served(trainer):
-            apply(trainer, **switches)
-        head.serve_loss_keywords(trainer.model, skips_logits=not under_trl)
+            _apply_anew(trainer, model, config)
+            _served_here.add(trainer)
+        head.serve_loss_keywords(trainer.model)
+        if not under_trl and not entry_points.is_applied_by_user(model):
+            _skip_logits(model)
 
 
 def _when_training_starts(trainer: Any, action: Callable[[], None]) -> None:
@@ -131,7 +167,8 @@ def apply_to_instance(model: nn.Module, **kwargs: Any) -> None:
     if trainer is not None and not is_being_built:
         if any(model in held.modules() for held in trainers.models_of(trainer)):
             return _apply_to_trainer(trainer, model, config)
-    apply(model, **entry_points.switches_of(config))
-    head.serve_loss_keywords(model, skips_logits=True)
+    _apply_anew(model, model, config)
+    head.serve_loss_keywords(model)
+    _skip_logits(model)
     if is_being_built:  # transformers 4 calls this before the trainer has its models and its callbacks
         _when_training_starts(trainer, lambda: _apply_to_trainer(trainer, model, config))

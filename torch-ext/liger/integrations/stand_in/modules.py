@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
-import importlib
+import importlib.util
+import inspect
+import itertools
 import sys
+import traceback
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -27,6 +30,12 @@ def _look_up(module: ModuleType, name: str) -> Any:
     return found
 
 
+def _is_only_asked() -> bool:
+    """Whether our finder was reached from `importlib.util.find_spec`, whose callers expect None."""
+    callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 4)
+    return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in callers)
+
+
 class _Importer:
     """Each module is a package. So `from module import name` ends here too, if there is no such name."""
 
@@ -34,6 +43,8 @@ class _Importer:
         if not name.startswith(f"{absent.PACKAGE}."):
             return None
         if _path_of(name) not in table.PATHS:
+            if _is_only_asked():
+                return None
             raise ModuleNotFoundError(absent.message(name))  # given a `name`, `from` would drop the message
         return ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
 

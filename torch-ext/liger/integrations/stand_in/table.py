@@ -9,15 +9,31 @@ from ... import nn
 from ...nn import functional as F
 from .. import entry_points
 from . import causal_loss, chunked, grpo, helpers, layers, models, ops
+from .absent import PACKAGE
 
 
 def _of(home: Any, names: str) -> dict[str, Any]:
     return {name: getattr(home, name) for name in names.split()}
 
 
+class _Function:
+    """In place of an `autograd.Function`, a class with only its `apply`. Our ops bring their backward."""
+
+    def __init_subclass__(cls) -> None:
+        if own := sorted(vars(cls).keys() & {"forward", "backward", "setup_context"}):
+            raise TypeError(
+                f"{cls.__name__} overrides {' and '.join(own)}, which liger's {cls.__bases__[0].__name__} "
+                "never calls. Derive it from torch.autograd.Function."
+            )
+
+
 def _functions(**applies: Callable[..., Any]) -> dict[str, Any]:
-    """In place of each `autograd.Function`, a class with only its `apply`. Our ops bring their backward."""
-    return {name: type(name, (), {"apply": staticmethod(apply)}) for name, apply in applies.items()}
+    classes = {}
+    for name, apply in applies.items():
+        home = "chunked_loss" if apply.__module__ == chunked.__name__ else "ops"  # where pickle finds it
+        members = {"apply": staticmethod(apply), "__module__": f"{PACKAGE}.{home}"}
+        classes[name] = type(name, (_Function,), members)
+    return classes
 
 
 _TRANSFORMERS = {
@@ -40,6 +56,7 @@ _TRANSFORMERS = {
     "mlp": _of(nn, "LigerMLP LigerFalconH1MLP"),
     "modulated_rms_norm": _of(nn, "LigerModulatedRMSNorm"),
     "monkey_patch": {
+        **{function.__name__: function for function in map(models.function_for, models.FAMILIES)},
         "_apply_liger_kernel": models.apply_to_model_type,
         "_apply_liger_kernel_to_instance": models.apply_to_instance,
     },
