@@ -19,6 +19,7 @@ from transformers.utils import import_utils
 import liger
 from liger import __main__ as launcher
 from liger.integrations.stand_in import absent, models, table
+from support import differences
 from support.replacement import replaced, without_liger_kernel
 
 GUIDE = (Path(__file__).parents[2] / "docs" / "liger-kernel.md").read_text(encoding="utf-8")
@@ -86,6 +87,13 @@ def test_each_of_its_classes_is_here_or_in_the_guide():
     assert lacking
     assert absent.KINDS[-1] not in lacking  # which takes whatever is left
     assert [kind.what for kind in absent.KINDS if f"| {kind.what} |" not in GUIDE] == []
+
+
+def test_each_known_failure_of_liger_kernels_tests_has_a_row_in_the_guide():
+    assert [row for row in differences.ROWS if f"\n| {row} |" not in GUIDE] == []
+    case = "test/transformers/test_jsd.py::test_correctness[dtype0]"
+    assert differences.row_of(case, differences.ONLY_THE_DTYPE) == "losses"
+    assert differences.row_of(case, "AssertionError: Number of mismatched elements: 1") is None
 
 
 @pytest.mark.parametrize(
