@@ -8,16 +8,32 @@ from typing import Any
 from ... import nn
 from ...nn import functional as F
 from .. import entry_points
-from . import causal_loss, chunked, grpo, layers, models, ops
+from . import causal_loss, chunked, grpo, helpers, layers, models, ops
+from .absent import PACKAGE
 
 
 def _of(home: Any, names: str) -> dict[str, Any]:
     return {name: getattr(home, name) for name in names.split()}
 
 
+class _Function:
+    """In place of an `autograd.Function`, a class with only its `apply`. Our ops bring their backward."""
+
+    def __init_subclass__(cls) -> None:
+        if own := sorted(vars(cls).keys() & {"forward", "backward", "setup_context"}):
+            raise TypeError(
+                f"{cls.__name__} overrides {' and '.join(own)}, which liger's {cls.__bases__[0].__name__} "
+                "never calls. Derive it from torch.autograd.Function."
+            )
+
+
 def _functions(**applies: Callable[..., Any]) -> dict[str, Any]:
-    """In place of each `autograd.Function`, a class with only its `apply`. Our ops bring their backward."""
-    return {name: type(name, (), {"apply": staticmethod(apply)}) for name, apply in applies.items()}
+    classes = {}
+    for name, apply in applies.items():
+        home = "chunked_loss" if apply.__module__ == chunked.__name__ else "ops"  # where pickle finds it
+        members = {"apply": staticmethod(apply), "__module__": f"{PACKAGE}.{home}"}
+        classes[name] = type(name, (_Function,), members)
+    return classes
 
 
 _TRANSFORMERS = {
@@ -33,13 +49,14 @@ _TRANSFORMERS = {
     "geglu": _of(nn, "LigerGEGLUMLP") | _of(layers, "LigerGEGLUMLPForGemma4"),
     "group_norm": _of(nn, "LigerGroupNorm"),
     "grpo_loss": _of(grpo, "triton_grpo_loss"),
-    "jsd": _of(nn, "LigerJSD") | _functions(LigerJSDFunction=ops.jsd),
+    "jsd": _of(nn, "LigerJSD"),
     "kl_div": _of(nn, "LigerKLDIVLoss"),
     "layer_norm": _of(nn, "LigerLayerNorm"),
     "llama4_rope": _of(nn, "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb"),
     "mlp": _of(nn, "LigerMLP LigerFalconH1MLP"),
     "modulated_rms_norm": _of(nn, "LigerModulatedRMSNorm"),
     "monkey_patch": {
+        **{function.__name__: function for function in map(models.function_for, models.FAMILIES)},
         "_apply_liger_kernel": models.apply_to_model_type,
         "_apply_liger_kernel_to_instance": models.apply_to_instance,
     },
@@ -109,6 +126,19 @@ _OPS = {
     "vocab_parallel_cross_entropy": _functions(LigerVocabParallelCEFunction=ops.vocab_parallel_cross_entropy),
 }
 
+#: Scripts also import these from the module that wraps them.
+_WRAPPED = {
+    "cross_entropy": "LigerCrossEntropyFunction",
+    "fused_linear_cross_entropy": "LigerFusedLinearCrossEntropyFunction",
+    "geglu": "LigerGELUMulFunction",
+    "jsd": "LigerJSDFunction",
+    "layer_norm": "LigerLayerNormFunction",
+    "rms_norm": "LigerRMSNormFunction",
+    "swiglu": "LigerSiLUMulFunction",
+}
+for _module, _function in _WRAPPED.items():
+    _TRANSFORMERS[_module][_function] = _OPS[_module][_function]
+
 _CHUNKED = {
     "cosine_similarity_loss": _of(nn, "LigerFusedLinearCosineSimilarityLoss")
     | _functions(LigerFusedLinearCosineSimilarityFunction=chunked.cosine),
@@ -141,14 +171,18 @@ PATHS: dict[str, dict[str, Any]] = {
     "transformers.model.loss_utils": _of(
         causal_loss, "LigerForCausalLMLoss fixed_fused_linear_cross_entropy unpack_cross_entropy_result"
     ),
-    "utils": _of(models, "infer_device"),
+    "chunked_loss.fused_linear_distillation": _of(helpers, "LigerFusedLinearDistillationBase"),
+    "ops.utils": _of(helpers, "calculate_settings compare_version ensure_contiguous is_hip"),
+    "utils": _of(helpers, "infer_device is_npu_available"),
 }
 
 
 def made_on_demand(path: str, name: str) -> Any:
-    """The names that depend on transformers' model types, or None."""
+    """The names that need transformers or Triton, or None."""
     if path in ("transformers", "transformers.monkey_patch") and name.startswith(entry_points.PREFIX):
         return models.function_named(name)
     if (path, name) == ("transformers.monkey_patch", "MODEL_TYPE_TO_APPLY_LIGER_FN"):
         return models.functions_by_model_type()
+    if (path, name) == ("ops.utils", "torch_to_triton_dtype"):
+        return helpers.triton_dtypes()
     return None
