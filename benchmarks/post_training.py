@@ -114,7 +114,7 @@ def _beside(formula: Loss, others: dict[str, Loss]) -> dict[str, Loss]:
 def _cross_entropy_peers(x: Tensor, weight: Tensor, target: Tensor, **options: Any) -> dict[str, Loss]:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
 
-    tuned = peer_chunk_constant(*x.shape, len(weight))
+    tuned = peer_chunk_constant(len(x), x.shape[1], len(weight))
     heads = {
         "liger-kernel": peer,
         "liger-kernel tuned": partial(peer, chunk_mem_const=tuned),
@@ -162,13 +162,13 @@ def _lora(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
         return liger.functional.linear_cross_entropy(x, weight, target, low_rank=(x @ a.T, b), **options)
 
     peers = {name: partial(merged, head) for name, head in _cross_entropy_peers(x, weight, target).items()}
-    own = {"ours": ours, "ours, not skipping": partial(ours, skip_ignored=False)}
+    own: dict[str, Loss] = {"ours": ours, "ours, not skipping": partial(ours, skip_ignored=False)}
     adapter = noise(RANK, x.shape[1], scale=x.shape[1] ** -0.5), noise(len(weight), RANK, scale=0.1)
     return Case(2, _beside(eager, {**peers, **own}), adapter)
 
 
 def _smoothed(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
-    options = {"target": target, "label_smoothing": 0.1}
+    options: dict[str, Any] = {"target": target, "label_smoothing": 0.1}
     ours = partial(liger.functional.linear_cross_entropy, **options)
     own = {"ours": ours, "ours, skipping": partial(ours, skip_ignored=True)}
     return Case(

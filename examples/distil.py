@@ -1,5 +1,8 @@
 """Distils one model into another that shares its tokenizer, without the logits of either.
 
+With `--top-k 64` the student learns from the teacher's stored log-probabilities, as an inference server
+returns them, and the teacher is not needed during training.
+
 make build && LOCAL_KERNELS=org/liger=build python examples/distil.py
 """
 
@@ -17,6 +20,7 @@ parser.add_argument("--teacher", default="openai-community/gpt2")
 parser.add_argument("--student", default="distilbert/distilgpt2")
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--length", type=int, default=128)
+parser.add_argument("--top-k", type=int, help="store this many of the teacher's log-probabilities a token")
 args = parser.parse_args()
 
 liger = get_kernel("org/liger", version=1, trust_remote_code=True)
@@ -45,11 +49,24 @@ def divergence(batch: torch.Tensor) -> torch.Tensor:
         return liger.functional.linear_kl_div(x, student.lm_head.weight, teacher_x, teacher.lm_head.weight)
 
 
+def top_k_of(batch: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Stands in for the server: each token's likeliest classes, and their log-probabilities."""
+    logp, classes = teacher(batch, use_cache=False).logits.float().log_softmax(-1).topk(args.top_k)
+    return classes, logp
+
+
+def stored_divergence(batch: torch.Tensor, classes: torch.Tensor, logp: torch.Tensor) -> torch.Tensor:
+    with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
+        x = student.base_model(batch, use_cache=False).last_hidden_state
+        return liger.functional.linear_topk_kl_div(x, student.lm_head.weight, classes, logp, tail=True)
+
+
+stored = [top_k_of(batch) for batch in batches] if args.top_k else None
 with torch.no_grad():
     print(f"held-out KL before: {divergence(held_out):.4f}")
 optimizer = torch.optim.AdamW(student.parameters(), 5e-5)
 for step, batch in enumerate(batches, 1):
-    loss = divergence(batch)
+    loss = stored_divergence(batch, *stored[step - 1]) if stored else divergence(batch)
     loss.backward()
     optimizer.step()
     optimizer.zero_grad()

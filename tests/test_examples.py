@@ -57,9 +57,10 @@ def test_the_demo_names_a_text_that_it_cannot_read(run, tmp_path):
 
 
 @pytest.mark.long
-def test_distillation_brings_the_student_closer(run, tmp_path):
+@pytest.mark.parametrize("options", [(), ("--top-k", 16)], ids=["with the teacher", "stored"])
+def test_distillation_brings_the_student_closer(options, run, tmp_path):
     teacher, student = save_model(tmp_path / "teacher", hidden_size=48), save_model(tmp_path / "student")
-    done = run("distil.py", "--teacher", teacher, "--student", student, "--length", 16)
+    done = run("distil.py", "--teacher", teacher, "--student", student, "--length", 16, *options)
     assert done.returncode == 0, done.stderr
     before, after = map(float, re.findall(r"held-out KL \w+: (\S+)", done.stdout))
     assert after < before

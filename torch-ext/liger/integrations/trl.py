@@ -65,7 +65,7 @@ def _log_probs(
     uniform = not torch.compiler.is_compiling() and weighs_tokens_alike(hidden.device)
     stats, scores = head(wanted, differentiable=True, uniform=uniform, score_ids=ids, temperature=temperature)
     logp = stats.logp
-    if support_ids is not None:
+    if support_ids is not None and ids is not None:
         logp, scores = support.normalized(scores, ids, support_ids.shape[1])
     squares = None
     if stats.lse is not None:

@@ -91,7 +91,7 @@ class Schedule(NamedTuple):
     counted: Tensor  # in that order
     order: Any = None  # the token in each place, if any are skipped
     used: Any = None  # for each chunk
-    count: Reading | None = None  # of the tokens that count
+    reading: Reading | None = None  # of the number of tokens that count
 
     @staticmethod
     def of(counted: Tensor, size: int, skip: bool, in_lockstep: bool = False) -> Schedule:
@@ -105,7 +105,7 @@ class Schedule(NamedTuple):
         return Schedule(size, counted[order], order, (count - starts).clamp(0, size).int(), reading)
 
     def is_known_empty_from(self, start: int) -> bool:
-        count = None if self.count is None else self.count.if_arrived()
+        count = None if self.reading is None else self.reading.if_arrived()
         return count is not None and count <= start
 
     def groups(self, rows: slice) -> Groups | None:
