@@ -94,7 +94,7 @@ class Penalising(transformers.Trainer):
         return out.loss + out.logits.square().mean()
 
 
-@pytest.mark.filterwarnings("ignore:liger. a gradient passes")
+@pytest.mark.filterwarnings("ignore:liger.*also takes a gradient through the logits")
 @pytest.mark.parametrize(
     ("parts", "reason"),
     [
