@@ -370,3 +370,17 @@ assert len(liger.apply(model).swapped) == 13
 assert_same_step(step(model), step(stock))
 """
     subprocess.run([sys.executable, "-c", script, built], cwd=Path(__file__).parent.parent, check=True)
+
+
+def test_swaps_that_a_model_around_ours_resets_are_reported(reference_device):
+    stock, ours = small("llama"), small("llama")
+    ours.load_state_dict(stock.state_dict())
+    liger.apply(ours.model)
+    ours.use_kernels = True  # as after loading
+    ours.train()
+    with pytest.warns(UserWarning, match="no longer runs LlamaRMSNorm.*give liger the whole model"):
+        found = step(ours, inputs := batch(reference_device))
+    torch.testing.assert_close(found, step(stock, inputs))
+    reasons = [entry.reason for entry in liger.report(ours).left if entry.op == "rms_norm"]
+    assert len(reasons) == 5
+    assert all("its forward was reset" in reason for reason in reasons)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -46,6 +47,9 @@ def _projection(module: nn.Module, compiling: bool) -> Part:
 def _part(child: nn.Module, compiling: bool) -> Part:
     """The reason is empty for a child that we would never compute ourselves, such as a router."""
     swap = swaps.swap_of(child)
+    if lost := swaps.why_lost(child):
+        warnings.warn(f"liger no longer runs {type(child).__name__}: {lost}", stacklevel=1)
+        return lost
     if swap is not norm.forward and swap is not glu.forward:
         return _projection(child, compiling) if swap is None and is_projection(child) else ""
     if has_hooks(child) or is_compiled(child):

@@ -12,6 +12,7 @@ from torch import nn
 
 from ..core import activity
 from ..core.dispatch import uses_triton
+from . import swaps
 from .loader_private import function_layers
 
 #: Where a module keeps what `apply` has decided for it: each op, and why it was left.
@@ -96,6 +97,8 @@ def report(model_or_trainer: Any) -> Report:
     entries = []
     for name, module in model.named_modules():
         decided = vars(module).get(DECIDED, {}).items()
-        found = {_ONE_SWAP.get(op, op): (op, reason or idle) for op, reason in decided} | ran.get(module, {})
+        unused = swaps.why_lost(module) or idle
+        found = {_ONE_SWAP.get(op, op): (op, reason or unused) for op, reason in decided}
+        found |= ran.get(module, {})
         entries += [Entry(op, name, type(module).__name__, reason) for op, reason in found.values()]
     return report_of(model, entries)

@@ -78,6 +78,16 @@ def holds(module: nn.Module, name: str) -> bool:
     return name in getattr(module, _RECORD, ())
 
 
+def why_lost(module: nn.Module) -> str | None:
+    """`hold` cannot reach a model around the one that it was given."""
+    swap = vars(module).get(_RECORD, {}).get("forward")
+    if swap is None or vars(module).get(forward_slot(module)) == swap.ours:
+        return None
+    if swap_of(module) is not None or foreign_forward(module):
+        return None
+    return "its forward was reset, as by train() or eval() of a model around ours: give liger the whole model"
+
+
 def _undo(module: nn.Module, state: dict[str, Any]) -> dict[str, Callable[..., Any]]:
     taken = {}
     for name, (before, ours) in state.pop(_RECORD, {}).items():
