@@ -24,6 +24,7 @@ from .wrappers import active_head, holders_of, way_to_call
 
 _NO_LOSS = "its logits have not reached a cross entropy"
 _TRAINS_ON_LOGITS = "its loss also takes a gradient through the logits, so they are needed anyway"
+_BUILDS_THEM = "liger: a gradient passes the logits of a fused step. From now on {} builds them at once: {}"
 _IN_PIECES = (
     "its head or its loss runs on many small pieces, and each would hold a tensor of the weight's size"
 )
@@ -174,7 +175,7 @@ class Pass:
         for model in self.models if number in self.fused else ():
             if (state := state_of(model)) is not None:
                 state.needs_logits_next = reason
-                warn_once(model, f"liger cannot fuse the loss of {type(model).__name__}: {reason}")
+                warn_once(model, _BUILDS_THEM.format(type(model).__name__, reason))
 
     def end(self, output: Any) -> Any:
         """What leaves the model. Without gradients, logits that no loss has used are real."""
