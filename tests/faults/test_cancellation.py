@@ -12,7 +12,7 @@ import torch
 from liger import functional, nn
 from support import formulas
 from support.compare import in_float64, run
-from support.table import every_dtype
+from support.table import OPS, every_dtype
 
 TOKENS = 4
 
@@ -170,3 +170,17 @@ def test_a_jsd_whose_beta_is_near_an_end(name, beta, dtype, device):
     sides = (2 * torch.randn(2, TOKENS, 300)).to(device, dtype)
     results, truth = assert_precise(case, *sides, bound=1e-5 if dtype == torch.float32 else 2**-7)
     torch.testing.assert_close(results["output 0"].double(), truth["output 0"], rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["head", "head_smoothed", "head_adapted", "token_stats", "log_probs_at", "linear_kl_div", "topk_kl_div"],
+)
+def test_a_bias_in_fp32_keeps_the_digits_that_bf16_lacks(name, device):
+    op = OPS[name]._replace(options={**OPS[name].options, "softcap": None})
+    inputs = op.inputs(device)
+    inputs["bias"] = inputs["bias"].float() + 300
+    found, truth = run(op.ours, inputs), run(op.formula, in_float64(inputs))
+    assert found["dbias"].dtype == torch.float32
+    for gradient in ("dx", "dweight", "dbias"):
+        assert (found[gradient] - truth[gradient]).norm() < 0.03 * truth[gradient].norm(), gradient

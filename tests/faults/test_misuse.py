@@ -117,7 +117,7 @@ CASES = [
     ("topk_kl_div", {"teacher_logp": torch.Tensor.requires_grad_}, RuntimeError, "teacher_logp requires a"),
     ("token_logp", {"temperature": 0}, ValueError, "temperature is 0.0"),
     ("head", {"weight": torch.Tensor.float}, TypeError, "weight has dtype torch.float32 but x"),
-    ("head", {"bias": torch.Tensor.float}, TypeError, "bias has dtype torch.float32 but x"),
+    ("head", {"bias": torch.Tensor.half}, TypeError, "bias has dtype torch.float16 but x"),
     (
         "head",
         {"weight": lambda t: t[0]},

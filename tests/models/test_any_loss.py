@@ -613,3 +613,18 @@ def test_logits_that_a_trainers_loss_keeps_outlast_the_step(reference_device, tm
     liger.apply(ours)
     ours.train(), stock.train()
     torch.testing.assert_close(kept[:4], kept[4:], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_bias_in_fp32_is_not_rounded(dtype, tiny):
+    bias = 300 + torch.arange(V) / 7
+    bias[0] = -1e9
+
+    def compute(model):
+        with torch.autocast("cpu", dtype):
+            return ce(model(IDS) + bias, Y.masked_fill(Y == 0, 1), label_smoothing=1e-9)
+
+    expected, found = (trained(model, compute) for model in tiny)
+    assert reason_left(tiny[1], FUSED) is None
+    for name, value in expected.items():
+        assert (found[name] - value).norm() < 0.02 * value.norm(), name

@@ -81,3 +81,12 @@ def test_after_kernelize_and_after_revert(reference_device):
 def test_something_that_is_no_model():
     with pytest.raises(TypeError, match="model is a str"):
         liger.report("llama")
+
+
+def test_an_obstacle_that_has_gone_since_apply_is_not_reported(reference_device):
+    model = small("llama")
+    hook = model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert [entry.name for entry in liger.apply(model).left] == ["model.layers.0.mlp"]
+    hook.remove()
+    step(model)
+    assert not [entry for entry in liger.report(model).left if entry.op == "fusions"]

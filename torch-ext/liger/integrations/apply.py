@@ -263,7 +263,7 @@ def apply(
         switches = switches._replace(on=unfused, why_head_is_off=reason)
     to_trained = functools.partial(_apply, switches=switches, trainer=model)
     trainers.serve(model, to_trained)
-    head.fuse_smoothing(model, switches.any_loss and switches.on[_HEAD])
+    head.serve_trainers_loss(model, switches.any_loss and switches.on[_HEAD])
     trained, *others = trainers.models_of(model)
     for other in others:
         _apply(other, switches, model, trained=False)

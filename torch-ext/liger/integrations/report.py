@@ -86,9 +86,12 @@ def report(model_or_trainer: Any) -> Report:
     noted = list(_noted(model))
     last = max(((outcome.training, outcome.step) for _, _, outcome in noted), default=None)
     ran: dict[nn.Module, dict[str, tuple[str, str | None]]] = {}
+    planned: set[nn.Module] = set()  # children whose layer's plan ran, which outdates what `apply` foresaw
     for module, op, outcome in noted:
         if (outcome.training, outcome.step) == last:
             ran.setdefault(module, {})[_ONE_SWAP.get(op, op)] = op, outcome.reason
+            if op == "fusions" and outcome.reason is None:
+                planned.update(module.children())
             for part in outcome.parts:
                 child = dict(module.named_modules()).get(part.path, module)
                 ran.setdefault(child, {})[_ONE_SWAP.get(part.op, part.op)] = part.op, part.reason
@@ -99,6 +102,8 @@ def report(model_or_trainer: Any) -> Report:
         decided = vars(module).get(DECIDED, {}).items()
         unused = swaps.why_lost(module) or idle
         found = {_ONE_SWAP.get(op, op): (op, reason or unused) for op, reason in decided}
+        if module in planned:
+            found.pop("fusions", None)
         found |= ran.get(module, {})
         entries += [Entry(op, name, type(module).__name__, reason) for op, reason in found.values()]
     return report_of(model, entries)

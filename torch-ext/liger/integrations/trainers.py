@@ -163,7 +163,7 @@ def is_served(trainer: Any) -> bool:
 def release(trainer: Any) -> None:
     if trainer.pop_callback(_callback_class()) is not None:
         trl.release(trainer)
-        head.fuse_smoothing(trainer, False)
+        head.serve_trainers_loss(trainer, False)
         vars(trainer).pop("call_model_init", None)
         if isinstance(trainer.floating_point_ops, _OperationCount):
             del trainer.floating_point_ops

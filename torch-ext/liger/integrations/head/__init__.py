@@ -9,15 +9,23 @@ remembers the views and casts that follow (`operations.py`, `deferred.py`), unti
 (`idioms.py`) or anything else reads it.
 """
 
+from typing import Any
+
+from . import compiled_loss, smoothing
 from .any_loss import compute_kept_logits
 from .model import is_candidate, serve_any_loss, serve_loss_keywords, swap
-from .smoothing import fuse_smoothing
 
 __all__ = [
     "compute_kept_logits",
-    "fuse_smoothing",
     "is_candidate",
     "serve_any_loss",
     "serve_loss_keywords",
+    "serve_trainers_loss",
     "swap",
 ]
+
+
+def serve_trainers_loss(trainer: Any, on: bool) -> None:
+    """Prepare a trainer's own loss for lazy logits, or undo that."""
+    compiled_loss.watch(trainer, on)
+    smoothing.fuse_smoothing(trainer, on)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ...core import torch_private
+from ...core.tensors import wide_dtype
 from .call import HeadCall
 from .lazy_logits import Finish, LazyLogits, Step
 from .operands import Head
@@ -48,8 +49,8 @@ class Recipe(NamedTuple):
 
         bias = None if head.bias is None else columns(head.bias)
         if self.added is not None:
-            added = self.added.to(head.weight.device)
-            bias = (added if bias is None else bias + added).to(head.weight.dtype)
+            added = self.added.to(head.weight.device, wide_dtype(head.weight.dtype))
+            bias = added if bias is None else bias + added
         low_rank = head.low_rank and (rows(head.low_rank[0]), columns(head.low_rank[1]))
         return Head(rows(head.hidden), columns(head.weight), bias, low_rank)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Optional
 import torch
 from torch import Tensor
 
+from ...core.tensors import wide_dtype
 from .deferred import Concatenation, Copy, Recipe, View, dense_view
 from .lazy_logits import Step, is_scale
 
@@ -56,7 +57,7 @@ def _biased(bias: Tensor) -> Amendment:
         finish = recipe.finish()
         if finish is None or finish.softcap is not None or recipe.log_prob_factor is not None:
             return None
-        added = bias.reshape(-1) / finish.scale
+        added = bias.reshape(-1).to(wide_dtype(bias.dtype)) / finish.scale
         return recipe._replace(added=added if recipe.added is None else recipe.added + added)
 
     return amend

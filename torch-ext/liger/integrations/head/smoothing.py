@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.modules import is_defined_in
-from . import compiled_loss
 from .tensor_logits import TensorLogits
 
 
@@ -48,8 +47,7 @@ def _classes() -> tuple[Any, Any]:
 
 
 def fuse_smoothing(trainer: Any, on: bool) -> None:
-    """Prepare a trainer's loss for lazy logits. A smoother of the user's own class stays as it is."""
-    compiled_loss.watch(trainer, on)
+    """A smoother of the user's own class stays as it is."""
     stock, ours = _classes()
     smoother = getattr(trainer, "label_smoother", None)
     if type(smoother) in (stock, ours):

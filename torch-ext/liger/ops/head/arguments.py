@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...core import checks
 from ...core.autograd import autocast_dtype, needs_grad
-from ...core.tensors import Maybe
+from ...core.tensors import Maybe, wide_dtype
 from ..loss import LossPlan, can_be_early
 
 #: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
@@ -59,7 +59,7 @@ def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = 
     if dtype is not None:
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     checks.same_dtype(f"{side}weight", weight, f"{side}x", x)
-    if bias is not None:
+    if bias is not None and bias.dtype != wide_dtype(x.dtype):  # it is added in that dtype anyway
         checks.same_dtype(f"{side}bias", bias, f"{side}x", x)
     return x, weight, bias
 
