@@ -8,6 +8,7 @@ from support.trl_runs import train, trainer
 
 
 @pytest.mark.filterwarnings("ignore:liger's head is not used.*DPOTrainer")
+@pytest.mark.filterwarnings("ignore:TRL found no liger-kernel")
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
 def test_use_liger_kernel(kind, tmp_path, reference_device):
     expected = train(trainer(kind, tmp_path, reference_device))
