@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import operator
+import pickle
 from pathlib import Path
 
 import pytest
@@ -201,6 +202,11 @@ def test_the_sft_trainer_of_an_older_trl(fused, stand_in, built_logits):
     torch.testing.assert_close(output.loss, stock(**inputs).loss)
     assert not built_logits
     assert not hasattr(model(**inputs), "token_accuracy")
+    with torch.no_grad():
+        assert pickle.loads(pickle.dumps(model(**inputs, **asked))).token_accuracy == output.token_accuracy
+    if fused:
+        compiled = torch.compile(model, fullgraph=True, backend="eager")
+        assert compiled(**inputs, **asked).token_accuracy == output.token_accuracy
 
 
 def test_verl(stand_in, monkeypatch):

@@ -95,6 +95,7 @@ def run_as_a_user(pages, built, folder):
             if not re.match("HF_|HUGGING|TRITON|.*KERNELS", name)
         },
         "CUDA_VISIBLE_DEVICES": "",
+        "XDG_CACHE_HOME": str(folder / "cache"),
         "HF_HOME": str(folder / "hf-home"),
         "HF_TOKEN": TOKEN,
         "OMP_NUM_THREADS": "1",

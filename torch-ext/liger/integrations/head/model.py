@@ -274,4 +274,5 @@ def serve_loss_keywords(model: nn.Module, skips_logits: bool = False) -> None:
         state = vars(module).get(STATE)
         if state is not None and state.checked_loss is not None:
             state.takes_loss_keywords, state.skips_logits = True, skips_logits
+            results.prepare_outputs(module)
             _swap_forward(module)

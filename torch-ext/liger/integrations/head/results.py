@@ -3,22 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import nn
 
 from .lazy_logits import LazyLogits
 from .state import ModelState
 from .tensor_logits import TensorLogits
 
 _METRICS = ("token_accuracy", "predicted_tokens")
+_classes: dict[type, type] = {}
 
 
-@functools.cache
 def _with_metrics(kind: type) -> type:
     """DDP and accelerate rebuild an output from its fields, so an attribute would be lost."""
-    fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
-    return dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,))
+    if kind not in _classes:
+        fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
+        pickling = {"__reduce__": lambda output: (_rebuilt, (kind, dict(output)))}
+        _classes[kind] = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), namespace=pickling)
+    return _classes[kind]
+
+
+def _rebuilt(kind: type, values: dict[str, Any]) -> Any:
+    return _with_metrics(kind)(**values)
+
+
+def prepare_outputs(model: nn.Module) -> None:
+    """Make the classes for the outputs that the model's file names. Compiled code could not."""
+    for kind in getattr(inspect.unwrap(type(model).forward), "__globals__", {}).values():
+        if isinstance(kind, type) and {"loss", "logits"} <= getattr(kind, "__dataclass_fields__", {}).keys():
+            _with_metrics(kind)
 
 
 def _is_lazy(value: Any) -> bool:
