@@ -69,6 +69,8 @@ def calls(draw, names, small):
         if name in ("target", "labels") and not is_float(inputs[name]):
             ignored = torch.rand(inputs[name].shape) < draw(st.sampled_from([0, 0.5, 0.95]))
             inputs[name].masked_fill_(ignored, -100).view(-1)[-1] = 1  # PyTorch's mean over none is NaN
+        if name == "ids":
+            inputs[name].view(-1)[-1] = 1  # or that token might have only padding
         if name in ours and ours[name].default is None and draw(st.integers(0, 2)) == 0:
             del inputs[name]
     trained = [name for name, t in inputs.items() if takes_gradient(name, t)]

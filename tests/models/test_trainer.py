@@ -145,7 +145,8 @@ for name in ("optimizer.pt", "training_args.bin"):
 
 ADAPTERS = {
     "every linear layer": ({"target_modules": "all-linear"}, None),
-    "the head too": ({"target_modules": ["q_proj", "gate_up_proj", "lm_head"]}, "not a plain Linear"),
+    "the head too": ({"target_modules": ["q_proj", "gate_up_proj", "lm_head"]}, None),
+    "DoRA on the head": ({"target_modules": ["lm_head"], "use_dora": True}, "its head"),
     "modules_to_save": ({"target_modules": ["down_proj"], "modules_to_save": ["lm_head", "norm"]}, None),
 }
 
@@ -153,7 +154,7 @@ ADAPTERS = {
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize(("config", "obstacle"), ADAPTERS.values(), ids=ADAPTERS)
 @pytest.mark.filterwarnings(
-    "ignore:Setting `save_embedding_layers`", "ignore:liger cannot fuse.* is a peft.tuners.lora"
+    "ignore:Setting `save_embedding_layers`", "ignore:liger cannot fuse.*its head"
 )
 def test_peft(order, config, obstacle, tmp_path, reference_device):
     def adapt(model):
