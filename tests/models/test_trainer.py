@@ -153,9 +153,7 @@ ADAPTERS = {
 
 @pytest.mark.parametrize("order", ["before", "after"])
 @pytest.mark.parametrize(("config", "obstacle"), ADAPTERS.values(), ids=ADAPTERS)
-@pytest.mark.filterwarnings(
-    "ignore:Setting `save_embedding_layers`", "ignore:liger cannot fuse.*its head"
-)
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`", "ignore:liger cannot fuse.*its head")
 def test_peft(order, config, obstacle, tmp_path, reference_device):
     def adapt(model):
         torch.manual_seed(3)
