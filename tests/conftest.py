@@ -82,6 +82,16 @@ def launches():
 
 
 @pytest.fixture
+def built_logits(monkeypatch):
+    """Grows whenever lazy logits are computed."""
+    from liger.integrations.head.call import HeadCall
+
+    calls, compute = [], HeadCall.compute
+    monkeypatch.setattr(HeadCall, "compute", lambda self, finish: calls.append(self) or compute(self, finish))
+    return calls
+
+
+@pytest.fixture
 def triton_device():
     """The device on which the Triton kernels run."""
     return torch.device("cuda" if GPU else "cpu")

@@ -22,7 +22,6 @@ from transformers.trainer_pt_utils import LabelSmoother
 
 import liger
 from liger.blocks import tiled as tiles
-from liger.integrations.head.call import HeadCall
 from liger.ops.experts.op import mixture
 from support import families
 from support.models import (
@@ -193,7 +192,7 @@ LATE_LOSSES = {
 
 @pytest.mark.parametrize("engine", LATE_ENGINES)
 @pytest.mark.parametrize("loss", LATE_LOSSES)
-def test_a_loss_after_forward(engine, loss, fast_mesh, monkeypatch):
+def test_a_loss_after_forward(engine, loss, fast_mesh, built_logits):
     def train(model):
         optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.1), own_batch(fast_mesh)
         labels = inputs.pop("labels")
@@ -204,15 +203,13 @@ def test_a_loss_after_forward(engine, loss, fast_mesh, monkeypatch):
             optimizer.step()
         return own_shards({"loss": found.detach(), **{n: p.detach() for n, p in model.named_parameters()}})
 
-    built, compute = [], HeadCall.compute
-    monkeypatch.setattr(HeadCall, "compute", lambda *args: built.append(1) or compute(*args))
     stock, model = wrapped_pair(
         fast_mesh, "before", lambda model: LATE_ENGINES[engine](model, fast_mesh), "gemma2",
         {"any_loss": True}, num_hidden_layers=1, tie_word_embeddings=False,
     )  # fmt: skip
     assert_same_step(train(model), train(stock))
-    assert len(built) == (3 if loss == "on real logits" else 0)
-    assert (reason_left(model, "fused_linear_cross_entropy") is None) == (not built)
+    assert len(built_logits) == (3 if loss == "on real logits" else 0)
+    assert (reason_left(model, "fused_linear_cross_entropy") is None) == (not built_logits)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp2"])

@@ -12,13 +12,3 @@ def pretrained(tmp_path, triton_device):
     return lambda **options: transformers.AutoModelForCausalLM.from_pretrained(tmp_path, **options).to(
         triton_device
     )
-
-
-@pytest.fixture
-def built_logits(monkeypatch):
-    """Grows whenever lazy logits are computed."""
-    from liger.integrations.head.call import HeadCall
-
-    calls, compute = [], HeadCall.compute
-    monkeypatch.setattr(HeadCall, "compute", lambda self, finish: calls.append(self) or compute(self, finish))
-    return calls

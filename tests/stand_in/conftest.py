@@ -8,13 +8,3 @@ def stand_in(reference_device):
 
     with replaced():
         yield
-
-
-@pytest.fixture
-def built_logits(monkeypatch):
-    """Grows whenever lazy logits are computed."""
-    from liger.integrations.head.call import HeadCall
-
-    calls, compute = [], HeadCall.compute
-    monkeypatch.setattr(HeadCall, "compute", lambda self, finish: calls.append(self) or compute(self, finish))
-    return calls

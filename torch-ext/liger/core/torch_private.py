@@ -103,7 +103,7 @@ def saving_is_hooked() -> bool:
     """Whether a checkpoint or an offloader takes what autograd saves. The compiler decides that itself."""
     if torch.compiler.is_compiling():
         return False
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return saving_hooks() is not None
 
 
 def saving_hooks() -> Any:

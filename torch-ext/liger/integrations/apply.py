@@ -19,10 +19,10 @@ from ..recognition.verdict import forget_shared
 from . import experts, head, original, planned, planning, swaps, trainers, trl
 from . import unpad as packing
 from .checkpointing import ACTIVATION_BYTES, SHARE, Share
+from .head.state import FUSED
 from .report import DECIDED, Entry, Report, report_of
 
 _OFF = "switched off"
-_HEAD = "fused_linear_cross_entropy"
 
 #: An op, and why it was left.
 Decision = tuple[str, "str | None"]
@@ -56,9 +56,9 @@ def _visit(module: nn.Module, switches: _Switches) -> Iterator[Decision]:
         )
         yield op, _swap(module, on[op], found, forward)
     elif head.is_candidate(module):
-        fused, plain = on["fused_linear_cross_entropy"], on["cross_entropy"]
+        fused, plain = on[FUSED], on["cross_entropy"]
         reasons = head.swap(module, fused, plain, switches.for_head)
-        yield "fused_linear_cross_entropy", reasons[0] if fused else switches.why_head_is_off
+        yield FUSED, reasons[0] if fused else switches.why_head_is_off
         yield "cross_entropy", reasons[1] if plain else _OFF
     elif attention.rotary_functions(module):
         yield "rope", _swap(module, on["rope"], attention.recipe_of(module), attention.forward)
@@ -144,7 +144,7 @@ def _serve_any_loss(model: nn.Module, switches: _Switches, trainer: Any) -> None
     if trainer is None and not reasons and not any(map(head.is_candidate, model.modules())):
         reasons = {model: "it has no Linear that is as wide as the vocabulary of one of its embeddings"}
     for module, reason in reasons.items():
-        vars(module).setdefault(DECIDED, {})[_HEAD] = reason
+        vars(module).setdefault(DECIDED, {})[FUSED] = reason
 
 
 def _share_budget(model: nn.Module, activation_bytes: Any) -> None:
@@ -163,11 +163,11 @@ def _share_budget(model: nn.Module, activation_bytes: Any) -> None:
 def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = True) -> Report:
     _strip(model)
     for module in model.modules():
-        if trainer is not None and switches.on["fused_linear_cross_entropy"] and head.is_candidate(module):
+        if trainer is not None and switches.on[FUSED] and head.is_candidate(module):
             vars(module)[trl.UNDER_TRAINER] = True
         if decided := dict(_visit(module, switches)):
             vars(module)[DECIDED] = decided
-    if switches.any_loss and switches.on[_HEAD]:
+    if switches.any_loss and switches.on[FUSED]:
         _serve_any_loss(model, switches, trainer)
     _protect_inputs(model)
     _plan_layers(model, switches.on["fusions"])
@@ -259,11 +259,11 @@ def apply(
         return _apply(model, switches, None)
     trainers.release(model)
     if fused_linear_cross_entropy and (reason := trainers.serve_head(model)) is not None:
-        unfused = {**switches.on, "fused_linear_cross_entropy": False}
+        unfused = {**switches.on, FUSED: False}
         switches = switches._replace(on=unfused, why_head_is_off=reason)
     to_trained = functools.partial(_apply, switches=switches, trainer=model)
     trainers.serve(model, to_trained)
-    head.serve_trainers_loss(model, switches.any_loss and switches.on[_HEAD])
+    head.serve_trainers_loss(model, switches.any_loss and switches.on[FUSED])
     trained, *others = trainers.models_of(model)
     for other in others:
         _apply(other, switches, model, trained=False)

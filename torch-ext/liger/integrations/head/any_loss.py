@@ -42,11 +42,11 @@ _kept: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.Weak
 
 def compute_kept_logits(model: nn.Module) -> None:
     """Call before the optimizer's step, after which their values would be lost."""
-    for owner in list(_kept):
-        for storage in (
-            list(_kept[owner]) if _kept[owner] and any(m is owner for m in model.modules()) else ()
-        ):
-            _kept[owner].discard(storage)
+    for owner, storages in list(_kept.items()):
+        if not storages or owner not in model.modules():
+            continue
+        for storage in list(storages):
+            storages.discard(storage)
             with activity.unnoted(), contextlib.suppress(RuntimeError):  # those of an earlier step are lost
                 storage.node.values()
 

@@ -96,13 +96,13 @@ def swap(model: Any, state: ModelState) -> str | None:
 def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
     """The loss without the logits, or None if it needs them."""
     recipe = recipe_for_loss(logits, -1) if isinstance(logits, TensorLogits) else None
-    if recipe is not None and recipe.log_prob_factor not in (None, 1):
-        return None
-    if recipe is not None:
+    if recipe is not None and recipe.log_prob_factor in (None, 1):
         call, finish = recipe.call, recipe.finish()
     elif isinstance(logits, LazyLogits):
         call, finish = logits.call, logits.scale_and_softcap()
-    if (recipe is None and not isinstance(logits, LazyLogits)) or finish is None:
+    else:
+        return None
+    if finish is None:
         return None
     options = {**options, "logit_scale": finish.scale, "final_logit_softcapping": finish.softcap}
 

@@ -268,11 +268,11 @@ def serve_any_loss(model: nn.Module, keywords: dict[str, Any]) -> dict[nn.Module
     return reasons
 
 
-def serve_loss_keywords(model: nn.Module, skips_logits: bool = False) -> None:
+def serve_loss_keywords(model: nn.Module) -> None:
     """After `apply`: let calls of the model carry options for its loss, as they may in liger-kernel."""
     for module in model.modules():
         state = vars(module).get(STATE)
         if state is not None and state.checked_loss is not None:
-            state.takes_loss_keywords, state.skips_logits = True, skips_logits
+            state.takes_loss_keywords, state.skips_logits = True, False
             results.prepare_outputs(module)
             _swap_forward(module)
