@@ -1,6 +1,7 @@
 """Runs each test on the GPU if there is one, and otherwise on Triton's interpreter."""
 
 import fcntl
+import gc
 import importlib.util
 import os
 import subprocess
@@ -53,6 +54,11 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA device")
+    # A full collection takes a second over the imported libraries, and each `Trainer` asks for some. What is
+    # frozen is never searched again, so on a GPU a tensor in a reference cycle could keep its memory.
+    if not GPU:
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(autouse=True)

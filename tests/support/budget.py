@@ -32,13 +32,11 @@ class LiveLogits(TorchDispatchMode):
         self.live, self.peak = {}, 0
 
     def __enter__(self):
-        gc.freeze()  # what exists already need not be searched for cycles
         self.inside = mock.patch.object(registry, "_is_watched", lambda args, plain: args[0].is_meta)
         self.inside.start()  # a dispatch mode does not see inside a registered op
         return super().__enter__()
 
     def __exit__(self, *exception):
-        gc.unfreeze()
         self.inside.stop()
         return super().__exit__(*exception)
 

@@ -13,13 +13,19 @@ from support.launches import kernel_arguments
 
 def _patch_once_a_launch():
     """The interpreter patches all of `tl` again at each call inside a kernel, which is half of its time."""
+    import triton.language as tl
     from triton.runtime import interpreter
 
     patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
+    @functools.cache
+    def namespaces(function):
+        """Those of Triton's that the function's module imports. A patch reaches these alone."""
+        return frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
+
     def patch_lang(function):
-        if function.__module__ not in patched:
-            patched.add(function.__module__)
+        if namespaces(function) not in patched:
+            patched.add(namespaces(function))
             return patch(function)
 
     def call(self, *args, **kwargs):
