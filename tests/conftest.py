@@ -13,7 +13,9 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 GPU = torch.cuda.is_available()
-torch.set_num_threads(1)  # the tests run in parallel processes
+# The tests run in parallel processes. The variable reaches NumPy too, in the workers and in all they start.
+torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 
 if (ROOT / "packaging").is_dir():
     if not GPU:
@@ -59,6 +61,10 @@ def pytest_runtest_setup(item):
     if not GPU:
         gc.collect()
         gc.freeze()
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report their frozen objects as leaks at exit
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,7 @@ def save_model(folder, **changes):
 def run(built, tmp_path):
     def run(script, *args, launcher=()):
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+        environment.update(LOCAL_KERNELS=f"org/liger={built}", HF_HUB_OFFLINE="1")
         if torch.cuda.is_available():  # there transformers would download Hub kernels of its own
             environment.update(USE_HUB_KERNELS="NO")
         command = [sys.executable, *launcher, EXAMPLES / script, *map(str, args)]

@@ -72,7 +72,7 @@ def test_a_newcomer_trains_a_model(source, request, tmp_path):
     environment = {name: value for name, value in os.environ.items() if name not in ours}
     printed = subprocess.check_output(
         [python, "-W", "error:liger", "-c", example + SHOW_LOSSES],
-        env={**environment, "OMP_NUM_THREADS": "1"},
+        env=environment,
         cwd=tmp_path / "empty",
         stderr=subprocess.STDOUT,
         text=True,

@@ -138,7 +138,7 @@ folder = snapshot_download("org/liger", repo_type="kernel", revision="v1")
 sys.argv = ["kernels", "benchmark", folder, "--iterations", "2", "--warmup", "0", "--json"]
 main()
 """
-    output = user(script, OMP_NUM_THREADS="1")
+    output = user(script)
     results = json.loads(output[output.index("{") :])["results"]
     expected = ("LinearCrossEntropy", "RMSNorm", "Rotary", "SwiGLU")
     assert {r["workload"]: r["verified"] for r in results} == {f"{name}.step": True for name in expected}

@@ -98,7 +98,6 @@ def run_as_a_user(pages, built, folder):
         "XDG_CACHE_HOME": str(folder / "cache"),
         "HF_HOME": str(folder / "hf-home"),
         "HF_TOKEN": TOKEN,
-        "OMP_NUM_THREADS": "1",
         "PYTHONPATH": str(ROOT / "tests"),
         "no_proxy": "127.0.0.1",
     }
