@@ -94,6 +94,16 @@ def launches():
 
 
 @pytest.fixture
+def own_gemm(monkeypatch, triton_device):
+    """Projections run on our GEMM wherever it spares a pass, however small they are."""
+    from liger.ops.gemm import dense_kernel
+
+    if not dense_kernel.hardware(triton_device).hopper:
+        pytest.skip("projections run on our GEMM only on Hopper")
+    monkeypatch.setattr(dense_kernel, "is_faster", lambda x, widths, inner, rank, passes: passes > 0)
+
+
+@pytest.fixture
 def built_logits(monkeypatch):
     """Grows whenever lazy logits are computed."""
     from liger.integrations.head.call import HeadCall

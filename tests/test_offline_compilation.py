@@ -51,6 +51,8 @@ def test_kernels_compile_and_fit(target, scope, built):
     for facts in compiled:
         assert facts["shared"] <= SHARED_MEMORY[target], facts
         assert facts["warps"] <= 16, facts
+        if facts["kernel"] == "_exponentials" and facts["warps"] == 4:
+            assert facts["shared"] <= 113 << 10, facts  # two programs share a processor
         if "instructions" in facts and scope == "each kernel":  # all in bf16
             assert re.search(r"wgmma\.mma_async|mma\.sync", " ".join(facts["instructions"])), facts
         assert facts["spilled"] <= 256, facts  # bytes a thread: a few registers, never a tile

@@ -14,7 +14,13 @@ from support import layouts
 from support.compare import assert_close, assert_identical
 from support.models import assert_planned, small
 
-KINDS = {"all weights": (False, False), "LoRA": (True, False), "LoRA, checkpointed": (True, True)}
+OWN_GEMM = "LoRA, on our GEMM"
+KINDS = {
+    "all weights": (False, False),
+    "LoRA": (True, False),
+    "LoRA, checkpointed": (True, True),
+    OWN_GEMM: (True, False),
+}
 every_kind = pytest.mark.parametrize("kind", KINDS)
 
 
@@ -24,6 +30,17 @@ def _replay_at_once(monkeypatch):
     bound.forget()
     yield
     bound.forget()
+
+
+@pytest.fixture(autouse=True)
+def _on_our_gemm(request, launches):
+    """It takes no width that is not a multiple of 8."""
+    params = request.node.callspec.params if hasattr(request.node, "callspec") else {}
+    if params.get("kind") == OWN_GEMM:
+        request.getfixturevalue("own_gemm")
+    yield
+    if params.get("kind") == OWN_GEMM and launches and not params.get("sizes"):
+        assert launches["gemm._project"]
 
 
 def layers(kind, device, dtype=torch.bfloat16, dropout=0.0, **sizes):
@@ -217,7 +234,7 @@ def test_on_a_side_stream_and_in_a_captured_graph(kind):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["all weights", "LoRA"])
+@pytest.mark.parametrize("kind", ["all weights", "LoRA", OWN_GEMM])
 def test_the_last_sequence_of_more_than_2_to_the_31_activations(kind, alone):
     _, layer = layers(kind, "cuda", intermediate_size=16384, initializer_range=0.02)
     given = inputs(layer, (1040, 128))

@@ -13,7 +13,7 @@ from liger import functional
 from liger.core import gemm
 from liger.core.kernels.launch import hardware
 from liger.ops.gemm import dispatch, kernel
-from liger.ops.gemm.reference import TILE, Groups
+from liger.ops.gemm.reference import TILE, Groups, LowRankTerm
 from support import formulas
 from support.compare import assert_right
 from support.table import OPS, every_dtype, experts_inputs, to
@@ -63,6 +63,18 @@ def test_each_group_is_multiplied_by_its_weights(transposed, splits, dtype, card
     kernel.multiply(a, weights, groups, out)
     for rows, weight in zip(groups.spans(), weights):
         assert torch.equal(out[:, rows].double().sum(0), a[rows].double() @ weight.double())
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize("transposed", [True, False])
+def test_a_low_rank_term_in_the_other_layout_joins_the_sum(transposed, card):
+    like, groups = torch.empty(0, dtype=torch.bfloat16, device=card), three_groups(card)
+    a, thin, out = (integers(3 * TILE, width, like=like) for width in (75, 5, 77))
+    weights = integers(3, 77, 75, like=like).mT if transposed else integers(3, 75, 77, like=like)
+    low = integers(3, 5, 77, like=like) if transposed else integers(3, 77, 5, like=like).mT
+    kernel.multiply(a, weights, groups, out[None], LowRankTerm(thin, low))
+    for rows, weight, small in zip(groups.spans(), weights.double(), low.double()):
+        assert torch.equal(out[rows].double(), a[rows].double() @ weight + thin[rows].double() @ small)
 
 
 @pytest.mark.every_case

@@ -284,3 +284,8 @@ def experts(
         y = F.linear(h, down_weight[e], None if down_bias is None else down_bias[e])
         total = total + up(y * (weights * (index == e)).sum(-1, keepdim=True))
     return total.to(x.dtype)
+
+
+def adapted_experts(up_weight, down_weight, up_a, up_b, down_a, down_b, **rest):
+    """As PEFT does it."""
+    return experts(up_weight=up_weight + up_b @ up_a, down_weight=down_weight + down_b @ down_a, **rest)

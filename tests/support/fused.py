@@ -1,4 +1,4 @@
-"""The fusions that only `apply` reaches, and the heads with a low-rank term, as functions of tensors."""
+"""The fusions that only `apply` reaches, and the ops with a low-rank term, as functions of tensors."""
 
 import torch
 
@@ -10,6 +10,8 @@ from liger.blocks.stages import Normalize, Rotate
 from liger.core import checks
 from liger.core.dispatch import backend
 from liger.core.torch_private import untraced
+from liger.ops.experts.op import mixture
+from liger.ops.experts.reference import Gate, LowRank
 from liger.ops.head.token_stats.op import evaluate
 
 _ANY = torch.nn.Module()
@@ -62,6 +64,17 @@ def adapted_cross_entropy(low_x, low_weight, *, reduction="mean", scratch_bytes=
 
 def adapted_token_stats(low_x, low_weight, **options):
     return functional.token_stats(**options, low_rank=(low_x, low_weight))
+
+
+def adapted_experts(
+    x, index, weights, up_weight, down_weight, up_bias, down_bias, up_a, up_b, down_a, down_b
+):
+    """The integration has checked the adapters."""
+    factors = {"up_a": up_a, "up_b": up_b, "down_a": down_a, "down_b": down_b}
+    for name, factor in factors.items():
+        checks.floating(name, factor, ("x", x))
+    adapters = {"up_adapter": LowRank(up_a, up_b), "down_adapter": LowRank(down_a, down_b)}
+    return mixture(x, index, weights, up_weight, down_weight, up_bias, down_bias, Gate(), **adapters)
 
 
 def token_nll(x, weight, target, bias=None, *, scratch_bytes=None):

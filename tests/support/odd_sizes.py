@@ -11,6 +11,7 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 import conftest
+from liger.ops.gemm import dense_kernel
 from liger.ops.scale import kernel as scale
 from support import projections
 from support.compare import run
@@ -35,6 +36,13 @@ def adapted_4_bit_projections():
         yield projections.run(projections.ours, case.model(DEVICE), case.inputs(DEVICE, 131))
 
 
+def projections_on_our_gemm():
+    dense_kernel.is_faster = lambda *_, **__: True
+    for widths, residual in (((40, 264, 8), None), ((72,), torch.bfloat16)):
+        case = projections.Case(widths, 264, bias=True, lora={"r": 5}, residual=residual)
+        yield projections.run(projections.ours, case.model(DEVICE), case.inputs(DEVICE, 131), torch.bfloat16)
+
+
 if __name__ == "__main__":
     launched, stock = set(), KernelInterface.__getitem__
     KernelInterface.__getitem__ = lambda kernel, grid: launched.add(kernel.fn.__name__) or stock(kernel, grid)
@@ -43,9 +51,8 @@ if __name__ == "__main__":
             for inputs in calls(op):
                 assert all(t.isfinite().all() for t in run(op.ours, inputs).values()), op.function
         if sys.argv[1] == "0":
-            assert all(
-                t.isfinite().all() for results in adapted_4_bit_projections() for t in results.values()
-            )
+            for results in (*adapted_4_bit_projections(), *projections_on_our_gemm()):
+                assert all(t.isfinite().all() for t in results.values())
     else:
         x = torch.ones((3, 37), device=DEVICE)
         scale.scale_rows(x, torch.ones(2, device=DEVICE), x)

@@ -39,9 +39,9 @@ def kernels_in_source(hopper):
     texts = (
         source.read_text(encoding="utf-8")
         for source in sources
-        if hopper or not re.search("linear_cross_entropy|logits_kernel", str(source))
+        if hopper or not re.search("linear_cross_entropy|(logits|dense|fused)_kernel", str(source))
     )
-    return set(re.findall(r"(?:launch|launch_often|_run)\(\s*(_\w+|over_rows),", "".join(texts)))
+    return set(re.findall(r"(?:launch|launch_often|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts)))
 
 
 def describe(kernel):
@@ -148,6 +148,7 @@ def low_rank_gemms(liger):
 def each_kernel(liger):
     projections(liger, (512, 128, 128), dropout=0.1, autocast=torch.bfloat16)
     projections(liger, (256,), rank=128, dropout=0.1)
+    projections(liger, (256,), autocast=torch.bfloat16, tokens=128 * 132)  # on Hopper, on our GEMM
     ops = liger.functional
     layers_and_head(liger, torch.bfloat16)
     experts(liger)
@@ -164,6 +165,7 @@ def variants(liger):
     for rank, dropout in ((8, 0.0), (16, 0.1), (32, 0.0), (64, 0.0), (64, 0.1)):
         projections(liger, (256,), rank, dropout)
         projections(liger, (256, 256), rank, dropout, torch.float16, torch.float16)
+    projections(liger, (512, 128, 128), autocast=torch.bfloat16, tokens=128 * 132)
     ops = liger.functional
     for dtype in (torch.float16, torch.float32):
         layers_and_head(liger, dtype)

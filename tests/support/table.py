@@ -175,6 +175,16 @@ def experts_inputs(leading, width, experts=3, inner=8, choices=2):
     }
 
 
+def adapted_experts_inputs(leading, width, experts=3, inner=8, rank=5):
+    return {
+        **experts_inputs(leading, width, experts, inner),
+        "up_a": torch.randn(experts, rank, width) / width**0.5,
+        "up_b": torch.randn(experts, 2 * inner, rank) / rank,
+        "down_a": torch.randn(experts, rank, inner) / inner**0.5,
+        "down_b": torch.randn(experts, width, rank) / rank,
+    }
+
+
 def to(inputs, device, dtype):
     return {name: t.to(device, dtype if is_float(t) else None) for name, t in inputs.items()}
 
@@ -258,6 +268,7 @@ OPS = {
         "sparsemax", {}, row_inputs, {*both("sparsemax"), "softmax._thresholds"}, keeps_output=True
     ),
     "experts": Op("experts", {}, experts_inputs, {*RAGGED, "experts._place", "experts._activation"}),
+    "experts_adapted": Op("adapted_experts", {}, adapted_experts_inputs, RAGGED, wraps="experts"),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),
     "geglu_exact": Op("geglu", {"approximate": "none"}, glu_inputs, {"glu._glu"}),

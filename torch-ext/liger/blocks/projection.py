@@ -8,7 +8,8 @@ writes it again in between. In all three:
 - `tensors` are the members' parameters, one member after another, and `needs` says which want a gradient;
 - `seed` is from `new_seed`, or None if no member draws, and `salt` tells apart the groups that share a seed.
 
-They run with grad mode off, heed only the group's autocast, write to no input, and never synchronise.
+They run with grad mode off, heed only the group's autocast, and never synchronise. The only inputs that they
+write to are `totals`.
 """
 
 from __future__ import annotations
@@ -336,8 +337,12 @@ def parameter_gradients(
     salt: int,
     dys: Sequence[Tensor],
     needs: Sequence[bool],
+    totals: Sequence[Maybe] | None = None,
 ) -> list[Maybe]:
-    """A dense gradient, or None, for each of `tensors`. x may be None unless `needs_input`."""
+    """A dense gradient, or None, for each of `tensors`. x may be None unless `needs_input`.
+
+    The gradient of a weight that has an entry in `totals` is added to that instead.
+    """
     members, (needs_da, *others) = _members(group, tensors), _carries(group, needs, dys)
     ds, db, cast_dys = _spread(carried, needs_da, *others)
     if needs_input(group, needs):
@@ -348,11 +353,15 @@ def parameter_gradients(
         found = low_rank.contract(x, [x] * count, a, ds, [False] * count, adapters, False)[1]
     (da,) = _spread(found, needs_da)
     gradients: list[Maybe] = []
+    sums = _members(group, totals or [None] * len(tensors))
     for i, (member, wanted) in enumerate(zip(members, _members(group, needs))):
         projection, cast = member.projection, cast_dys[i]
         dy = dys[i] if cast is None else cast
-        trains = _trains_weight(wanted)
-        gradients.append(low_rank.weight_gradient(dy, x, member.weight.dtype) if trains else None)
+        trains, total = _trains_weight(wanted), sums[i].weight
+        if trains and total is not None:
+            low_rank.add_weight_gradient(total, dy, x)
+        gives = trains and total is None
+        gradients.append(low_rank.weight_gradient(dy, x, member.weight.dtype) if gives else None)
         gradients += [None] * projection.scale_count
         if projection.bias:
             gradients.append(_column_sums(dys[i], member.bias, 1.0) if wanted.bias else None)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core import accumulation
 from ..core.autograd import distinct, first_derivative_only
 from ..core.bound import bound
 from ..core.tensors import Maybe
@@ -31,6 +32,11 @@ class Segment:
     passed_on: tuple[int, ...]  # inputs that are outputs too, so that their later gradient comes through here
     saves: bool  # whether a stage's backward reads any slot
 
+    @functools.cached_property
+    def weights(self) -> tuple[int, ...]:
+        """The slots of its projections' weights."""
+        return tuple(slot for stage in self.stages if isinstance(stage, Project) for slot in stage.weights)
+
 
 @functools.lru_cache(1024)
 def segment_of(
@@ -48,6 +54,7 @@ class _Settings(NamedTuple):
     keep: Keep = Keep.ALL  # backward computes the rest again
     gives_outputs: bool = True
     gives_saved: bool = True
+    accumulated: tuple[int, ...] = ()  # the weights whose gradients backward adds to their `.grad`
 
 
 class _Schedule(NamedTuple):
@@ -158,16 +165,22 @@ def _restored(
 
 
 def _backward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
-    """Takes the outputs' gradients and then what forward has saved. Gives the inputs' gradients."""
+    """Takes the outputs' gradients, what forward has saved, and the `.grad`s of the `accumulated` weights.
+
+    Gives the other inputs' gradients.
+    """
     schedule, stages = _schedule(s), s.segment.stages
+    end = len(tensors) - len(s.accumulated)
+    totals: Values = dict(zip(s.accumulated, tensors[end:]))
     grads = {
         slot: g for slot, g in zip(schedule.outputs, tensors) if g is not None and slot in schedule.tracked
     }
-    values, kept = _restored(s, schedule, tensors[len(schedule.outputs) :])
+    values, kept = _restored(s, schedule, tensors[len(schedule.outputs) : end])
     waiting: dict[int, Any] = {}
     for i, stage in reversed(list(enumerate(stages))):
         if any(slot in grads for slot in stage.outputs):
-            rest = stage.backward(values, grads, kept[i], Pass(s.autocast, schedule.tracked, tuple(waiting)))
+            p = Pass(s.autocast, schedule.tracked, tuple(waiting), totals)
+            rest = stage.backward(values, grads, kept[i], p)
             if rest is not None and isinstance(stage, Project) and stage.x in schedule.regenerated:
                 waiting[stage.x] = [*waiting.get(stage.x, []), rest]
             elif rest is not None:
@@ -189,6 +202,14 @@ def _backward(s: _Settings, tensors: Sequence[Maybe]) -> list[Maybe]:
 def _output_count(s: _Settings) -> int:
     segment = s.segment
     return len(segment.outputs) + sum(s.needs[segment.inputs.index(slot)] for slot in segment.passed_on)
+
+
+def _totals(s: _Settings, edges: Sequence[tuple[Any, int]]) -> dict[int, Tensor]:
+    """The `.grad`s that backward may add to, by slot. Autograd has no edge for an input that is None."""
+    trained = [slot for slot, needed in zip(s.segment.inputs, s.needs) if needed]
+    nodes = dict(zip(trained, [node for node, _ in edges if node is not None], strict=True))
+    totals = {slot: accumulation.total_behind(nodes.get(slot)) for slot in s.segment.weights}
+    return {slot: total for slot, total in totals.items() if total is not None}
 
 
 class _Function(torch.autograd.Function):
@@ -225,7 +246,11 @@ class _Function(torch.autograd.Function):
             *saved, last = saved
             for i in ctx.offloaded:
                 saved[i] = claim_of(last).offloaded.fetch()
-        return None, None, None, *(ctx.launch or bound)(_backward, ctx.settings, (*incoming, *saved))
+        s = ctx.settings
+        if ctx.launch is None and accumulation.is_allowed():  # a graph would have to copy them in and out
+            totals = _totals(s, ctx.next_functions)
+            s, saved = s._replace(accumulated=tuple(totals)), [*saved, *totals.values()]
+        return None, None, None, *(ctx.launch or bound)(_backward, s, (*incoming, *saved))
 
 
 def _settings(segment: Segment, tensors: Sequence[Maybe], autocast: torch.dtype | None) -> _Settings:

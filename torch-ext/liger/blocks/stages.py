@@ -6,7 +6,8 @@ mode off, and takes a gradient in any dtype. `segment.py` runs a list of stages 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
 
@@ -35,6 +36,7 @@ class Pass(NamedTuple):
     autocast: torch.dtype | None
     tracked: Collection[int]  # the slots that need a gradient
     wanted: Collection[int]  # the outputs that something reads; in backward, those to compute again
+    totals: Mapping[int, Tensor] = {}  # in backward, the `.grad`s that a weight's gradient may be added to
 
 
 class Stage:
@@ -338,6 +340,12 @@ class Project(Stage):
         """Apart from `x`, which `reads_input` speaks of."""
         return self.tensors if self.seed is None else (*self.tensors, self.seed)
 
+    @property
+    def weights(self) -> tuple[int, ...]:
+        """Each member's weight comes first among its tensors."""
+        starts = itertools.accumulate([member.tensor_count for member in self.projections[:-1]], initial=0)
+        return tuple(self.tensors[start] for start in starts)
+
     def reads_input(self, p: Pass) -> bool:
         return projection.needs_input(Group(self.projections, p.autocast), self._needs(p))
 
@@ -383,7 +391,10 @@ class Project(Stage):
 
         def rest() -> None:
             x = _rows(values[self.x]) if self.reads_input(p) else None
-            found = projection.parameter_gradients(group, tensors, kept, carried, x, seed, salt, dys, needs)
+            totals = [p.totals.get(slot) if is_used else None for slot, is_used in zip(self.tensors, used)]
+            found = projection.parameter_gradients(
+                group, tensors, kept, carried, x, seed, salt, dys, needs, totals
+            )
             for slot, gradient, is_used in zip(self.tensors, found, used):
                 _give(grads, slot, gradient if is_used else None, p)
 

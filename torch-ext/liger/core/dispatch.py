@@ -29,7 +29,8 @@ def uses_triton(device: torch.device) -> bool:
 
 
 @functools.cache
-def _module(folder: str, file: str) -> Any:
+def load(folder: str, file: str) -> Any:
+    """A module of `ops`. One with kernels imports Triton, so it is loaded only once `runs_kernels`."""
     return importlib.import_module(f"..ops.{folder}.{file}", __package__)
 
 
@@ -42,4 +43,4 @@ def runs_kernels(x: Tensor) -> bool:
 
 def backend(folder: str, x: Tensor) -> Any:
     """`kernel.py` or `reference.py` in that folder of `ops`, whichever serves `x`."""
-    return _module(folder, "kernel" if runs_kernels(x) else "reference")
+    return load(folder, "kernel" if runs_kernels(x) else "reference")

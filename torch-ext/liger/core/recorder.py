@@ -190,9 +190,8 @@ class Recorder:
                 return f"{self.script.constant(type(value))}({entries})"
             return f"[{entries}]" if isinstance(value, list) else f"({entries},)"
         if _is_descriptor(value):
-            kind: Any = type(value)
-            rest = {name: field for name, field in vars(value).items() if name != "base"}
-            make = self.script.constant(functools.partial(kind, **rest))
+            fields = {name: field for name, field in vars(value).items() if name != "base"}
+            make = self.script.constant(functools.partial(_descriptor_of, type(value), fields))
             return f"{make}({self._tensor(value.base, uses, False)})"
         return self.script.constant(value)
 
@@ -265,7 +264,8 @@ class Recorder:
     def _launched(self, launch: DirectLaunch) -> None:
         constant, uses = self.script.constant, []  # type: ignore[var-annotated]
         if not self.prologue:
-            stream = f"stream = {constant(launch.stream)}({constant(launch.tensors[0].get_device())})"
+            index = device_index(launch.descriptors, launch.tensors)
+            stream = f"stream = {constant(launch.stream)}({constant(index)})"
             self.prologue = [f"if {constant(launch.is_watched)}(): return None", stream]
         arguments = [self._value(descriptor, uses) for descriptor in launch.descriptors]
         arguments += [self._address(tensor, uses) for tensor in launch.tensors]
@@ -341,8 +341,21 @@ class DirectLaunch(NamedTuple):
     is_watched: Callable[[], bool]  # whether it has to go through Triton after all
 
 
+def device_index(descriptors: Sequence[Any], tensors: Sequence[Any]) -> int:
+    """That of a launch. Its first tensor may be None only if it has a descriptor."""
+    first = tensors[0] if tensors and tensors[0] is not None else next(filter(None, descriptors)).base
+    return first.get_device()
+
+
 def _is_descriptor(value: Any) -> bool:
     return isinstance(getattr(value, "base", None), Tensor)
+
+
+def _descriptor_of(kind: type, fields: dict[str, Any], base: Tensor) -> Any:
+    """Without the constructor's checks, which cost more than the rest and have passed for a like tensor."""
+    descriptor: Any = object.__new__(kind)
+    vars(descriptor).update(fields, base=base)
+    return descriptor
 
 
 def _holds_tensor(value: Any) -> bool:

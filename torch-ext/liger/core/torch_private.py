@@ -424,3 +424,19 @@ def borrowed(tensor: Tensor) -> Tensor:
 def is_watched_by_autograd(tensor: Tensor) -> bool:
     """Whether someone has asked to see its gradient."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
+def will_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of the leaf that has this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # `autograd.grad` is running, and returns the gradient instead
+        return False
+
+
+def has_gradient_hooks(node: Any) -> bool:
+    """Whether a leaf, or this node of its, has a hook in Python. Only a new hook's handle shows a node's."""
+    if node.variable._backward_hooks or node.variable._post_accumulate_grad_hooks:
+        return True
+    with node.register_prehook(print) as before, node.register_hook(print) as after:
+        return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2

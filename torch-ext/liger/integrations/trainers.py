@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..core import accumulation
 from ..core.modules import is_defined_in
 from . import head, trl, unpad, walks
 from .report import Report, report
@@ -124,6 +126,19 @@ class _OperationCount:
         return self.per_element * x.numel()
 
 
+class _Backward:
+    """Stands in for `Accelerator.backward`, so that dW may be added straight into `.grad`."""
+
+    def __init__(self, accelerator: Any) -> None:
+        self.accelerator = accelerator
+
+    def __call__(self, loss: Any, **options: Any) -> Any:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        plain = self.accelerator.distributed_type == "NO" and not distributed and not options
+        with accumulation.in_place() if plain else contextlib.nullcontext():
+            return type(self.accelerator).backward(self.accelerator, loss, **options)
+
+
 def serve_head(trainer: Any) -> str | None:
     """Put our head under a trainer of TRL's. Returns why its models' heads stay unfused, if so."""
     if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
@@ -147,6 +162,8 @@ def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
     counts = trainer.floating_point_ops
     if is_defined_in(getattr(counts, "__func__", None), "transformers.trainer", "floating_point_ops"):
         trainer.floating_point_ops = _OperationCount(trainer)
+    if "backward" not in vars(trainer.accelerator):
+        trainer.accelerator.backward = _Backward(trainer.accelerator)
     if trainer.model_init is not None:  # `train` builds the model anew
 
         def call_model_init(*args: Any, **kwargs: Any) -> nn.Module:
@@ -167,3 +184,5 @@ def release(trainer: Any) -> None:
         vars(trainer).pop("call_model_init", None)
         if isinstance(trainer.floating_point_ops, _OperationCount):
             del trainer.floating_point_ops
+        if isinstance(trainer.accelerator.backward, _Backward):
+            del trainer.accelerator.backward

@@ -66,8 +66,8 @@ def launch_often(
 
     Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
     depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
-    those. The kernel takes the `descriptors`, the tensors and the values in that order, and all but the
-    first tensor may be None. `key` may stand for values that are slow to hash. Returns what it remembers.
+    those. The kernel takes the `descriptors`, the tensors and the values in that order, and any
+    but one of them may be None. `key` may stand for values that are slow to hash. Returns what it remembers.
     """
     if count_dispatch_modes() and (recording := recorder.current()) is not None:
         with recording.paused():
@@ -81,7 +81,7 @@ def launch_often(
             direct = (launcher, (*grid, 1, 1)[:3], stream_reader(), descriptors, tensors, values)
             recording.launched(recorder.DirectLaunch(*direct, has_launch_hooks))
         return launcher
-    index = tensors[0].get_device()
+    index = recorder.device_index(descriptors, tensors)
     pointers = [t if t is None else t.data_ptr() for t in tensors]
     alignment = math.gcd(16, *filter(None, pointers)) == 16 or (*(not p or p % 16 == 0 for p in pointers),)
     dtypes = [t if t is None else t.dtype for t in tensors]

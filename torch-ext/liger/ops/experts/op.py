@@ -15,24 +15,29 @@ from torch import Tensor
 
 from ...core import checks
 from ...core.autograd import autocast_dtype, distinct, first_derivative_only
+from ...core.tensors import Maybe
 from ..gemm.reference import TILE
 from ..head.arguments import flat
 from ..logits.labels import to_device_of
 from . import passes
-from .reference import Gate, Routes
+from .reference import Gate, LowRank, Routes
+
+
+def _transposed(gradient: Maybe) -> Maybe:
+    return None if gradient is None else gradient.mT
 
 
 class _Up(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, *routes: Tensor) -> Any:
-        ctx.save_for_backward(x, weight, *routes)
-        return passes.up(x, weight, Routes(*routes))
+    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Maybe, b: Maybe, *routes: Tensor) -> Any:
+        ctx.save_for_backward(x, weight, a, b, *routes)
+        return passes.up(x, weight, a, b, Routes(*routes))
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, weight, *routes = ctx.saved_tensors
-        gradients = passes.up_backward(x, weight, dy, Routes(*routes), list(ctx.needs_input_grad[:2]))
-        return *gradients, *[None] * len(routes)
+        tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
+        dx, dweight, da, db = passes.up_backward(*tensors[:4], dy, Routes(*tensors[4:]), needs)
+        return dx, dweight, _transposed(da), db, *[None] * (len(tensors) - 4)
 
 
 class _Down(torch.autograd.Function):
@@ -40,14 +45,22 @@ class _Down(torch.autograd.Function):
     def forward(ctx: Any, gate: Gate, dtype: torch.dtype, *tensors: Any) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.gate = gate
-        return passes.down(*tensors[:5], Routes(*tensors[5:]), gate, dtype)
+        return passes.down(*tensors[:7], Routes(*tensors[7:]), gate, dtype)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         first_derivative_only("experts")
-        tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[2:7])
-        gradients = passes.down_backward(*tensors[:5], dy, Routes(*tensors[5:]), ctx.gate, needs)
-        return None, None, *gradients, *[None] * (len(tensors) - 5)
+        tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[2:9])
+        *gradients, da, db = passes.down_backward(*tensors[:7], dy, Routes(*tensors[7:]), ctx.gate, needs)
+        return None, None, *gradients, _transposed(da), db, *[None] * (len(tensors) - 7)
+
+
+def _factors(adapter: LowRank | None, weight: Tensor) -> tuple[Maybe, Maybe]:
+    """Dense, and in the dtype of the weight, which PEFT adds their product to."""
+    if adapter is None:
+        return None, None
+    a, b = (factor.to(weight.dtype, memory_format=torch.contiguous_format).contiguous() for factor in adapter)
+    return a, b
 
 
 def _checked(x: Tensor, gate: Gate, **parameters: Any) -> list[Any]:
@@ -83,6 +96,8 @@ def mixture(
     down_bias: Any,
     gate: Gate,
     own_gate: Callable[[Tensor], Tensor] | None = None,
+    up_adapter: LowRank | None = None,
+    down_adapter: LowRank | None = None,
 ) -> Tensor:
     """`own_gate` is any function of single rows. It takes the place of `gate`, whose layout still counts."""
     checks.floating("x", x)
@@ -98,15 +113,14 @@ def mixture(
     )
     tokens, index, weights = (flat(t) for t in (x, to_device_of(x, index), weights))
     routes = passes.route(tokens.detach(), index, down.shape[0])
-    inner = _Up.apply(tokens, up, *routes)
+    inner = _Up.apply(tokens, up, *_factors(up_adapter, up), *routes)
     if own_gate is not None:  # it must not meet the rows that hold no pair, nor their gradients
         real, owners = routes.sources[:, None] >= 0, routes.owners.clamp(min=0).repeat_interleave(TILE)
         inner = torch.where(real, inner if up_bias is None else inner + up_bias[owners], 0)
         inner = torch.where(real, own_gate(inner), 0).to(down.dtype).contiguous()
         up_bias, gate = None, Gate("identity", "ungated")
-    return _Down.apply(gate, x.dtype, *distinct(inner, up_bias, down, down_bias, weights), *routes).view(
-        x.shape
-    )
+    tensors = distinct(inner, up_bias, down, down_bias, weights, *_factors(down_adapter, down))
+    return _Down.apply(gate, x.dtype, *tensors, *routes).view(x.shape)
 
 
 def experts(

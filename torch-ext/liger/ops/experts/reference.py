@@ -34,6 +34,13 @@ class Routes(NamedTuple):
         return Groups(*self[2:])
 
 
+class LowRank(NamedTuple):
+    """Expert e's weight counts as `weight[e] + b[e] @ a[e]`. Any strides and floating dtypes."""
+
+    a: Tensor  # (experts, rank, in_features)
+    b: Tensor  # (experts, out_features, rank), with the adapter's scale in it
+
+
 class Gate(NamedTuple):
     """How an expert turns its first projection into the input of its second.
 

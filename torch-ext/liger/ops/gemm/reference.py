@@ -12,6 +12,13 @@ from ...core import gemm
 TILE = 128
 
 
+class LowRankTerm(NamedTuple):
+    """A further term of a product, thin @ weights, which is summed in the same accumulator."""
+
+    thin: Tensor
+    weights: Tensor
+
+
 class Groups(NamedTuple):
     """All in int32. Without the last three, the used rows are the only group."""
 
@@ -31,11 +38,18 @@ def splits(a: Tensor, columns: int) -> int:
     return 1
 
 
-def multiply(a: Tensor, weights: Tensor, groups: Groups, out: Tensor) -> None:
-    """Σ out[:, rows] = a[rows] @ weights[group], for each group. Rows past the used ones are arbitrary."""
+def multiply(
+    a: Tensor, weights: Tensor, groups: Groups, out: Tensor, low_rank: LowRankTerm | None = None
+) -> None:
+    """Σ out[:, rows] = a[rows] @ weights[group], for each group. Rows past the used ones are arbitrary.
+
+    With `low_rank`, `out` has one part.
+    """
     out.zero_()
-    for rows, weight in zip(groups.spans(), weights):
-        gemm.multiply(a[rows], weight, out[0, rows])
+    for group, rows in enumerate(groups.spans()):
+        if low_rank is not None:
+            gemm.multiply(low_rank.thin[rows], low_rank.weights[group], out[0, rows])
+        gemm.multiply(a[rows], weights[group], out[0, rows], add=low_rank is not None)
 
 
 def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) -> None:

@@ -40,12 +40,12 @@ class Tiling(NamedTuple):
 
 
 @triton.jit
-def _pick(slot: tl.tensor, values: tl.tuple) -> tl.tensor:
+def pick(slot: tl.tensor, values: tl.tuple) -> tl.tensor:
     return tl.where(slot == 0, values[0], tl.where(slot == 1, values[1], values[2]))
 
 
 @triton.jit
-def _first_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def first_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The slots' blocks of columns are numbered in one run. Returns where the second and the third begin."""
     second = (widths[0] + COLUMNS - 1) // COLUMNS
     return second, second + (widths[1] + COLUMNS - 1) // COLUMNS
@@ -54,9 +54,9 @@ def _first_blocks(widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, t
 @triton.jit
 def _locate(block: tl.tensor, widths: tl.tuple, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A block's slot, and that slot's first block."""
-    second, third = _first_blocks(widths, COLUMNS)
+    second, third = first_blocks(widths, COLUMNS)
     slot = (block >= second).to(tl.int32) + (block >= third).to(tl.int32)
-    return slot, _pick(slot, (0, second, third))
+    return slot, pick(slot, (0, second, third))
 
 
 @triton.jit
@@ -91,7 +91,7 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _in_weight(
+def in_weight(
     cols: tl.tensor, ranks: tl.tensor, width: tl.tensor, rank: tl.tensor, IS_B: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Offsets into B, which is (width, rank), or A, which is (rank, width), and which of them exist."""
@@ -116,11 +116,11 @@ def _contract(
     """
     block, part = tl.program_id(0), tl.program_id(1)
     slot, first = _locate(block, widths, COLUMNS)
-    wide, stride, width = _pick(slot, (wide0, wide1, wide2)), _pick(slot, strides), _pick(slot, widths)
+    wide, stride, width = pick(slot, (wide0, wide1, wide2)), pick(slot, strides), pick(slot, widths)
     cols, ranks = (block - first) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, RANK)[None, :]
-    in_weight, exists = _in_weight(cols[:, None], ranks, width, _pick(slot, true_ranks), IS_B)
+    offsets, exists = in_weight(cols[:, None], ranks, width, pick(slot, true_ranks), IS_B)
     if products is not None:
-        weight = tl.load(_pick(slot, (weight0, weight1, weight2)) + in_weight, exists, other=0.0)
+        weight = tl.load(pick(slot, (weight0, weight1, weight2)) + offsets, exists, other=0.0)
         weight = weight.to(tl.float32 if IN_FP32 else wide0.dtype.element_ty)
         products += block.to(tl.int64) * tokens * RANK
     if seed is not None:
@@ -134,16 +134,16 @@ def _contract(
             wide + rows[:, None] * stride + cols[None, :], inside & (cols[None, :] < width), other=0.0
         )
         if seed is not None:
-            stays = _stays(key, _pick(slot, streams), threshold, rows, block - first, COLUMNS)
+            stays = _stays(key, pick(slot, streams), threshold, rows, block - first, COLUMNS)
             tile = tl.where(stays, tile, tl.zeros_like(tile))
         if gradients is not None:
-            thin = tl.load(_pick(slot, (thin0, thin1, thin2)) + in_thin, inside, other=0.0)
+            thin = tl.load(pick(slot, (thin0, thin1, thin2)) + in_thin, inside, other=0.0)
             gradient = _dot(tl.trans(tile), thin, gradient)
         if products is not None:
             tl.store(products + in_thin, _dot(tile, weight, tl.zeros((ROWS, RANK), tl.float32)), inside)
     if gradients is not None:
         gradients += (part.to(tl.int64) * tl.num_programs(0) + first) * (COLUMNS * RANK)
-        tl.store(gradients + in_weight, gradient, exists)
+        tl.store(gradients + offsets, gradient, exists)
 
 
 @triton.jit
@@ -172,16 +172,16 @@ def _add_up(
 ) -> None:  # fmt: skip
     """Sums what `_contract` has left: each slot's product (kind 0), and its gradient (kind 1) of `sizes`."""
     slot = tl.program_id(1)
-    second, third = _first_blocks(widths, COLUMNS)
-    first = _pick(slot, (0, second, third)).to(tl.int64)
+    second, third = first_blocks(widths, COLUMNS)
+    first = pick(slot, (0, second, third)).to(tl.int64)
     if first_kind + tl.program_id(2) == 0:
-        size, count = tokens.to(tl.int64) * RANK, (_pick(slot, widths) + COLUMNS - 1) // COLUMNS
-        product = _pick(slot, (product0, product1, product2))
-        _sum_parts(products + first * size, count, size, product, size, _pick(slot, factors), PRODUCT_BLOCK)
+        size, count = tokens.to(tl.int64) * RANK, (pick(slot, widths) + COLUMNS - 1) // COLUMNS
+        product = pick(slot, (product0, product1, product2))
+        _sum_parts(products + first * size, count, size, product, size, pick(slot, factors), PRODUCT_BLOCK)
     else:
-        gradient, stride = _pick(slot, (gradient0, gradient1, gradient2)), blocks * (COLUMNS * RANK)
+        gradient, stride = pick(slot, (gradient0, gradient1, gradient2)), blocks * (COLUMNS * RANK)
         _sum_parts(
-            gradients + first * (COLUMNS * RANK), spans, stride, gradient, _pick(slot, sizes), 1.0, BLOCK
+            gradients + first * (COLUMNS * RANK), spans, stride, gradient, pick(slot, sizes), 1.0, BLOCK
         )
 
 
@@ -199,26 +199,26 @@ def _expand(
     """A program writes one tile: for B, of its slot's output; for A, of the sum over `count` slots."""
     block, rows = tl.program_id(0) % blocks, indices(tl.program_id(0) // blocks, ROWS)
     slot, first = _locate(block, widths, COLUMNS)
-    width, ranks = _pick(slot, widths), tl.arange(0, RANK)
+    width, ranks = pick(slot, widths), tl.arange(0, RANK)
     cols = (block - first) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside, at = (rows[:, None] < tokens) & (cols < width), rows[:, None] * width + cols
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for step in range(1 if IS_B else count):
         term = slot + step
-        thin = _pick(term, (thin0, thin1, thin2)) + rows[:, None] * RANK + ranks[None, :]
+        thin = pick(term, (thin0, thin1, thin2)) + rows[:, None] * RANK + ranks[None, :]
         thin = tl.load(thin, rows[:, None] < tokens, other=0.0)
-        in_weight, exists = _in_weight(cols, ranks[:, None], width, _pick(term, true_ranks), IS_B)
-        weight = tl.load(_pick(term, (weight0, weight1, weight2)) + in_weight, exists, other=0.0)
+        offsets, exists = in_weight(cols, ranks[:, None], width, pick(term, true_ranks), IS_B)
+        weight = tl.load(pick(term, (weight0, weight1, weight2)) + offsets, exists, other=0.0)
         if seed is None:
             total = _dot(thin, weight.to(thin.dtype), total)
         else:
-            stays = _stays(tl.load(seed), _pick(term, streams), threshold, rows, block, COLUMNS)
+            stays = _stays(tl.load(seed), pick(term, streams), threshold, rows, block, COLUMNS)
             total += tl.where(stays, _dot(thin, weight.to(thin.dtype), tl.zeros_like(total)), 0.0)
     if base0 is not None:
-        total += tl.load(_pick(slot, (base0, base1, base2)) + at, inside).to(tl.float32)
+        total += tl.load(pick(slot, (base0, base1, base2)) + at, inside).to(tl.float32)
     if residual is not None:
         total += tl.load(residual + rows[:, None] * residual_stride + cols, inside).to(tl.float32)
-    tl.store(_pick(slot, (out0, out1, out2)) + at, total, inside)
+    tl.store(pick(slot, (out0, out1, out2)) + at, total, inside)
 
 
 @triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
@@ -268,7 +268,7 @@ def _kind(job: Contraction | Expansion, is_b: bool) -> Hashable:
     return *dtypes, reference.padded(job.weight.shape[is_b]), job.mask and job.mask.threshold
 
 
-def _slots(values: Sequence[Any]) -> tuple[Any, ...]:
+def slots(values: Sequence[Any]) -> tuple[Any, ...]:
     return (*values, *[values[0]] * (_SLOTS - len(values)))
 
 
@@ -277,7 +277,7 @@ def _dropout(batch: Sequence[Contraction | Expansion]) -> tuple[Tensor | None, i
     masks = [job.mask for job in batch if job.mask is not None]
     if not masks:
         return None, 0, (0,) * _SLOTS
-    return masks[0].seed, masks[0].threshold, _slots([mask.stream for mask in masks])
+    return masks[0].seed, masks[0].threshold, slots([mask.stream for mask in masks])
 
 
 def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
@@ -300,9 +300,9 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     seed, threshold, streams = _dropout(batch)
     launch_often(
         _contract, (blocks, spans),
-        (*_slots(wides), *_slots(weights), *_slots(thins), seed, products, gradients, used),
+        (*slots(wides), *slots(weights), *slots(thins), seed, products, gradients, used),
         tokens, span, threshold,
-        _slots(strides), _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
+        slots(strides), slots(widths), slots([job.weight.shape[is_b] for job in batch]), streams,
         is_b, in_fp32, rank, tiling.rows, tiling.columns,
         num_warps=tiling.warps, num_stages=tiling.stages,
     )  # fmt: skip
@@ -318,11 +318,11 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     launch_often(
         _add_up, (max(programs), len(batch), len(programs)),
         (
-            gradients if products is None else products, *_slots(thin_outs),
-            products if gradients is None else gradients, *_slots(weight_outs),
+            gradients if products is None else products, *slots(thin_outs),
+            products if gradients is None else gradients, *slots(weight_outs),
         ),
         int(product is None), tokens, blocks, spans,
-        _slots(widths), _slots(sizes), _slots([job.factor for job in batch]), rank, tiling.columns,
+        slots(widths), slots(sizes), slots([job.factor for job in batch]), rank, tiling.columns,
         block, 512, num_warps=4,
     )  # fmt: skip
 
@@ -348,9 +348,9 @@ def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
         seed, threshold, streams = _dropout(batch)
         launch_often(
             _expand, (cdiv(tokens, tiling.rows) * blocks,),
-            (*_slots(outs), *_slots(weights), *_slots(thins), *_slots(bases), residual, seed),
+            (*slots(outs), *slots(weights), *slots(thins), *slots(bases), residual, seed),
             tokens, blocks, len(batch), threshold, residual_stride,
-            _slots(widths), _slots([job.weight.shape[is_b] for job in batch]), streams,
+            slots(widths), slots([job.weight.shape[is_b] for job in batch]), streams,
             is_b, rank, tiling.rows, tiling.columns,
             num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip

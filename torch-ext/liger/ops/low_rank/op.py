@@ -1,7 +1,8 @@
 """The ops from which `blocks/projection.py` builds a group of projections that share an input.
 
 A list has an entry for each member of the group, which is None where a member has no such tensor. The big
-GEMMs are the library's. They and the low-rank terms add up in place, which no compiler or checkpoint may see.
+GEMMs are the library's, unless `fused_kernel.py` takes them. They and the low-rank terms add up in place,
+which no compiler or checkpoint may see.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...core.autograd import dense_like
-from ...core.dispatch import backend
+from ...core.dispatch import backend, load, runs_kernels
 from ...core.gemm import before_ampere, multiply
 from ...core.registry import op
 from ...core.tensors import Maybe
@@ -142,14 +143,18 @@ def project(
     down = _down(x, a, adapters)
     _contract(down, False)
     thins = _results(down)[0]
+    ys = [x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype) for weight in weights]
+    if thins and runs_kernels(x):
+        rest = iter(thins)
+        each = [None if up is None else next(rest) for up in b]
+        if load("low_rank", "fused_kernel").project(x, weights, each, b, biases, residual, ys):
+            return ys, thins
     inputs = {kind: x.to(kind) for kind in {weight.dtype for weight in weights}}
     expansions: list[Expansion] = []
-    ys = []
     # Two 16-bit numbers often sum to a tie, which even the smallest term of an adapter would decide.
     adds_after = b[0] is not None and dtype.itemsize == 2
-    for weight, bias, up in zip(weights, biases, b):
-        x, y = inputs[weight.dtype], x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
-        ys.append(y)
+    for weight, bias, up, y in zip(weights, biases, b, ys):
+        x = inputs[weight.dtype]
         if up is not None:
             # The GEMM goes first, as in PEFT. Rounding S Bᵀ first would add error where that term is large.
             base = _linear(x, weight, bias, y)
@@ -188,6 +193,9 @@ def input_gradient(
         for member, (thin, down) in enumerate(zip(thins, a))
         if thin is not None and down is not None
     ]
+    if runs_kernels(dx) and not any(job.mask for job in expansions):  # a mask lies between dS A and the sum
+        if load("low_rank", "fused_kernel").input_gradient(dys, weights, thins, a, dx):
+            return dx
     _expand(expansions, False)
     for member, (dy, weight) in enumerate(zip(dys, weights)):
         if dy.dtype == dx.dtype:
@@ -206,3 +214,11 @@ def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """dyᵀ x in `dtype`. For an fp32 weight under autocast the GEMM writes fp32, which spares a cast."""
     direct = dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0
     return multiply(dy.t(), x, _fake_weight_gradient(dy, x, dtype if direct else dy.dtype)).to(dtype)
+
+
+def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
+    """total += dyᵀ x, within the GEMM if that can write the dtype of `total`."""
+    if total.dtype == dy.dtype or (total.dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0):
+        multiply(dy.t(), x, total, add=True)
+    else:
+        total.add_(weight_gradient(dy, x, total.dtype))

@@ -1,0 +1,118 @@
+"""Runs a group's projections on our own GEMM, with all its adapters in the same accumulator.
+
+The adapters become one low-rank term: their thin matrices side by side, and their weights in 16 bits. The
+As lie below each other, as all their terms go to dx. The Bs lie along a diagonal, as each goes to its own y.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.launch import cdiv, launch_often
+from ...core.kernels.tiles import indices
+from ...core.tensors import Maybe
+from ..gemm import dense_kernel as dense
+from ..gemm.loop import HOPPER
+from ..gemm.reference import LowRankTerm
+from .kernel import first_blocks, in_weight, pick, slots
+from .reference import MAX_KERNEL_RANK, padded
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _join(
+    thin0: tl.tensor, thin1: tl.tensor, thin2: tl.tensor,
+    weight0: tl.tensor, weight1: tl.tensor, weight2: tl.tensor,
+    joint_thin: tl.tensor, joint_weights: tl.tensor, tokens: tl.tensor, joint_rank: tl.tensor,
+    widths: tl.tuple, true_ranks: tl.tuple, thin_strides: tl.tuple,
+    IS_B: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program copies a block of one member's tokens, and one of its features. Rank 0 is no adapter."""
+    at, slot = indices(tl.program_id(0), BLOCK)[:, None], tl.program_id(1)
+    ranks, rank, width = tl.arange(0, RANK)[None, :], pick(slot, true_ranks), pick(slot, widths)
+    thin = pick(slot, (thin0, thin1, thin2)) + at * pick(slot, thin_strides) + ranks
+    thin = tl.load(thin, (at < tokens) & (ranks < rank), other=0.0)
+    tl.store(joint_thin + at * joint_rank + slot * RANK + ranks, thin, at < tokens)
+
+    offsets, exists = in_weight(at, ranks, width, rank, IS_B)
+    weight = tl.load(pick(slot, (weight0, weight1, weight2)) + offsets, exists, other=0.0)
+    if IS_B:
+        second, third = first_blocks(widths, BLOCK)
+        rows = joint_weights + (pick(slot, (0, second, third)) * BLOCK + at) * joint_rank + ranks
+        if tl.program_id(0) * BLOCK < width:
+            for other in range(tl.num_programs(1)):
+                tl.store(rows + other * RANK, tl.where(other == slot, weight, tl.zeros_like(weight)))
+    else:
+        tl.store(joint_weights + (slot * RANK + ranks) * width + at, weight, at < width)
+
+
+def _joint_rank(factors: Sequence[Maybe], is_b: bool) -> int:
+    """Each member gets as many columns as the largest rank takes."""
+    return len(factors) * max((padded(f.shape[is_b]) for f in factors if f is not None), default=0)
+
+
+def _can_join(like: Tensor, thins: Sequence[Maybe], factors: Sequence[Maybe]) -> bool:
+    """An adapter that computes in fp32 would lose its bits."""
+    return len({factor.dtype for factor in factors if factor is not None}) <= 1 and all(
+        thin.dtype == like.dtype and thin.shape[1] <= MAX_KERNEL_RANK for thin in thins if thin is not None
+    )
+
+
+def _joined(
+    thins: Sequence[Maybe], factors: Sequence[Maybe], widths: Sequence[int], is_b: bool
+) -> LowRankTerm:
+    some_thin, some_factor = (next(t for t in tensors if t is not None) for tensors in (thins, factors))
+    tokens, rank, block = len(some_thin), _joint_rank(factors, is_b), HOPPER.n
+    thin = some_thin.new_empty((tokens, rank))
+    if is_b:
+        weights = thin.new_empty((sum(cdiv(width, block) for width in widths) * block, rank)).T
+    else:
+        weights = thin.new_empty((rank, widths[0]))
+    sources = [(some_thin if t is None else t).contiguous() for t in thins]
+    present = [(some_factor if f is None else f).contiguous() for f in factors]
+    launch_often(
+        _join, (cdiv(max(tokens, *widths), block), len(factors)),
+        (*slots(sources), *slots(present), thin, weights),
+        tokens, rank, slots(widths), slots([0 if f is None else f.shape[is_b] for f in factors]),
+        slots([source.shape[1] for source in sources]), is_b, rank // len(factors), block,
+        num_warps=4,
+    )  # fmt: skip
+    return LowRankTerm(thin, weights)
+
+
+def project(
+    x: Tensor, weights: Sequence[Tensor], thins: Sequence[Maybe], b: Sequence[Maybe], biases: Sequence[Maybe],
+    residual: Maybe, ys: Sequence[Tensor],
+) -> bool:  # fmt: skip
+    """Fills `ys` if our GEMM can, and is faster than the library's with `_expand`. Returns whether it has."""
+    widths, rank = [len(weight) for weight in weights], _joint_rank(b, True)
+    if not (
+        rank
+        and dense.takes(x, weights)
+        and _can_join(x, thins, b)
+        and all(t is None or t.dtype == x.dtype for t in (*ys, residual))
+        and len({bias is None for bias in biases}) == 1
+        and dense.is_faster(x, widths, x.shape[1], rank, passes=1 + (residual is not None))
+    ):
+        return False
+    dense.project(x, weights, _joined(thins, b, widths, True), biases, residual, ys)
+    return True
+
+
+def input_gradient(
+    dys: Sequence[Tensor], weights: Sequence[Tensor], thins: Sequence[Maybe], a: Sequence[Maybe], dx: Tensor
+) -> bool:
+    """The same for dx, which the library reads and writes again for each further term."""
+    rank, inner = _joint_rank(a, False), sum(map(len, weights))
+    if not (
+        dense.takes(dx, weights)
+        and _can_join(dx, thins, a)
+        and all(dy.dtype == dx.dtype for dy in dys)
+        and dense.is_faster(dx, dx.shape[1:], inner, rank, passes=len(dys) - 1 + (rank > 0))
+    ):
+        return False
+    dense.input_gradient(dys, weights, _joined(thins, a, [dx.shape[1]] * len(a), False) if rank else None, dx)
+    return True
