@@ -51,6 +51,17 @@ def test_adapters_are_planned(quantized, reference_device):
     assert_planned(stock)
 
 
+def test_llama4s_experts_with_lora(reference_device):
+    stock = models.small("llama4_text", num_local_experts=4, intermediate_size_mlp=48, num_hidden_layers=1)
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    stock.add_adapter(LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False))
+    expected = {name: value.clone() for name, value in step(stock).items()}
+    liger.apply(stock)
+    assert_same_step(step(stock), expected)
+    assert reason_left(stock, "experts") is None
+    assert "Llama4TextMoe" in {entry.kind for entry in liger.report(stock).swapped}
+
+
 def test_a_routers_loss_keeps_the_padding_in_every_step(reference_device):
     """transformers 4 wraps a module's `forward` for each call that collects its outputs."""
     stock, ours = models.pair("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)

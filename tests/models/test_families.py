@@ -36,7 +36,7 @@ SAMPLE = {
     "text falcon_h1": USUAL,  # factors in the MLP
     "text gemma4_text": {*USUAL, "geglu"} - {"swiglu"},  # rotary with tokens first
     "image qwen2_vl": {*USUAL, "layer_norm"},  # multimodal rotary, and the tower's
-    "image llama4": {*USUAL, "layer_norm"},  # complex rotary; a model with a head inside another
+    "image llama4": {*MIXTURE, "layer_norm"},  # complex rotary; a model with a head inside another
     "image gemma3": {*USUAL, "layer_norm", "geglu"} - {"swiglu"},
 }
 

@@ -62,7 +62,7 @@ def test_apply_lists_a_child_that_the_plan_will_call(reference_device):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind"), [("llama4_text", "Llama4TextExperts"), ("qwen3_next", "Qwen3NextGatedDeltaNet")]
+    ("name", "kind"), [("jetmoe", "JetMoeParallelExperts"), ("qwen3_next", "Qwen3NextGatedDeltaNet")]
 )
 def test_apply_lists_what_no_op_of_ours_computes(name, kind, reference_device):
     assert kind in {entry.kind for entry in liger.apply(families.tiny("text", name)).left}

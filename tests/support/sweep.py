@@ -78,8 +78,18 @@ def stock_run(task, model_type, device="cpu"):
     return model, inputs, expected
 
 
+def weights_of_experts(model):
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if hasattr(module, "has_gate") or type(module).__name__.endswith("Experts")
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.dim() == 3
+    ]
+
+
 def tuned(model):
-    """With LoRA on every projection, and with checkpointing if the type has it."""
+    """With LoRA on every projection and on the experts, and with checkpointing if the type has it."""
     from peft import LoraConfig, inject_adapter_in_model
 
     model, head = copy.deepcopy(model), model.get_output_embeddings()
@@ -93,13 +103,15 @@ def tuned(model):
         model.activation_checkpointing_enable()
     torch.manual_seed(3)
     model_type, model.config.model_type = model.config.model_type, "any"  # PEFT has rules of its own for some
-    inject_adapter_in_model(LoraConfig(r=4, target_modules=targets, init_lora_weights=False), model)
+    stacks = weights_of_experts(model) or None
+    config = LoraConfig(r=4, target_modules=targets, target_parameters=stacks, init_lora_weights=False)
+    inject_adapter_in_model(config, model)
     model.config.model_type = model_type
     return model.train()
 
 
 def compare_tuned(liger, model, inputs):
-    """The mismatches, or None if the stock model does not train in that way."""
+    """The mismatches, or None if the stock model does not train in that way. A merge by PEFT is one too."""
     try:
         model = tuned(model)
         expected = step(copy.deepcopy(model), inputs)
@@ -110,7 +122,9 @@ def compare_tuned(liger, model, inputs):
     liger.apply(model)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return [f"LoRA: {name}" for name in mismatches(step(model, inputs), expected)]
+        wrong = mismatches(step(model, inputs), expected)
+    wrong += [e.reason for e in liger.report(model).left if e.op == "experts" and "PEFT" in e.reason]
+    return [f"LoRA: {name}" for name in wrong]
 
 
 def padded(inputs, side):

@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import nn
 
+from ..core.modules import is_defined_in
+
 #: The Python module that upcasts every output under mixed precision, and moves it under `device_map`.
 CONVERTS_OUTPUTS = "accelerate.utils.operations"
 
@@ -19,6 +21,16 @@ CONVERTS_OUTPUTS = "accelerate.utils.operations"
 def placement_hook(module: nn.Module) -> Any:
     """The hook with which `device_map` wraps the module's `forward`, or None."""
     return vars(module).get("_hf_hook")
+
+
+def is_only_placed(module: nn.Module) -> bool:
+    """Whether the module's `forward` is that hook's, and the hook does no more than move the inputs."""
+    hook, forward = placement_hook(module), getattr(vars(module).get("forward"), "func", None)
+    return (
+        is_defined_in(forward, "accelerate.hooks", "new_forward")
+        and (type(hook).__module__, type(hook).__name__) == ("accelerate.hooks", "AlignDevicesHook")
+        and not (hook.offload or hook.no_grad)
+    )
 
 
 @contextlib.contextmanager

@@ -13,7 +13,6 @@ from torch import nn
 from ..blocks.budget import Budget
 from ..core import checks
 from ..recognition import attention, formulas, gated_norm, glu, layer, norm
-from ..recognition import experts as known_experts
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
 from . import experts, head, original, planned, planning, swaps, trainers, trl
@@ -43,9 +42,8 @@ def _swap(module: nn.Module, on: bool, found: Any, forward: Any) -> str | None:
 def _visit(module: nn.Module, switches: _Switches) -> Iterator[Decision]:
     """Swap what can be swapped in this one module."""
     on = switches.on
-    if known_experts.is_candidate(module):
-        experts.register_experts()
-        found = experts.recipe_of(module)
+    if experts.is_candidate(module):
+        found = experts.prepare(module)
         by_name = experts.is_chosen_by_name(module) and not isinstance(found, str)
         yield "experts", None if by_name else _swap(module, on["experts"], found, experts.forward)
     elif known := next((k for k in (formulas, gated_norm, norm, glu) if k.is_candidate(module)), None):
@@ -70,7 +68,8 @@ def _missed(module: nn.Module) -> Decision | None:
     """What users would expect us to reach, and no op of ours computes."""
     name = type(module).__name__
     if name.endswith("Experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
-        return "experts", "it does not go through transformers' ExpertsInterface"
+        reason = "it does not go through transformers' ExpertsInterface"
+        return None if experts.is_in_dense_block(module) else ("experts", reason)
     if any(word in name for word in ("DeltaNet", "Mamba", "LinearAttention")) and hasattr(module, "conv1d"):
         return "fusions", "we have no kernel for its scan, so it runs as transformers has it"
     return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import nn
 
@@ -14,3 +15,16 @@ def is_disabled(layer: nn.Module) -> bool:
 def active_adapters(layer: nn.Module) -> Sequence[str]:
     active = layer.__dict__["_active_adapter"]
     return (active,) if isinstance(active, str) else active
+
+
+def stores_outputs_first(wrapper: nn.Module) -> bool:
+    """Whether a `ParamWrapper` adds `B @ A` to each expert's weight, and not its transpose."""
+    return wrapper.__dict__.get("_did_swap_in_out_features", False)
+
+
+def merging_methods(wrapper: nn.Module) -> dict[str, Any]:
+    """Those by which a `ParamWrapper` adds its adapters to the weight, without their own decorators."""
+    kind: Any = type(wrapper)
+    methods = {name: getattr(kind, name, None) for name in ("get_delta_weight", "get_delta_factors")}
+    methods["_activate_lora"] = getattr(kind._activate_lora, "__wrapped__", kind._activate_lora)
+    return {name: method for name, method in methods.items() if method is not None}

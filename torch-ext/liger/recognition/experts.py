@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ..core.autograd import autocast_dtype
 from ..core.modules import has_hooks, is_plain
 from ..core.torch_private import buffers_of, parameters_of
 from ..ops.experts.op import mixture
-from ..ops.experts.reference import Gate
+from ..ops.experts.reference import Gate, LowRank
 from . import glu, probe
 from .guards import Guard
 from .verdict import verdict
@@ -24,22 +25,29 @@ _OPERATIONS = glu.ACTIVATIONS | {"clamp", "relu"}
 class Recipe(NamedTuple):
     gate: Gate
     calls_gate: bool  # for a gate that is not one of ours
+    names: tuple[str, ...]  # of the two weights, and then of their biases if it has any
+    transposed: bool  # whether the weights are stored as (experts, in_features, out_features)
 
     def parameters(self, module: Any) -> list[Any] | str:
         """The two weights and their biases, or why this call is not ours."""
-        found = [getattr(module, name) for name in _names(module)]
+        found = [getattr(module, name) for name in self.names]
         for t in found:
             if not is_plain(t):
                 return f"a weight of it is a {type(t).__name__}, not a plain tensor"
-        weights = [w.mT if module.is_transposed else w for w in found[:2]]
+        weights = [w.mT if self.transposed else w for w in found[:2]]
         return [*weights, *(found[2:] or (None, None))]
 
-    def run(self, module: Any, parameters: list[Any], x: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    def run(
+        self, module: Any, parameters: list[Any], adapters: Sequence[LowRank | None],
+        x: Tensor, index: Tensor, weights: Tensor,
+    ) -> Tensor:  # fmt: skip
         """The recognised module, on our op. transformers' own back ends cast x to the weights' dtype too."""
         if autocast_dtype(x) is None and x.dtype != parameters[0].dtype:
-            return self.run(module, parameters, x.to(parameters[0].dtype), index, weights).to(x.dtype)
+            return self.run(module, parameters, adapters, x.to(parameters[0].dtype), index, weights).to(
+                x.dtype
+            )
         own = _gate_of(module) if self.calls_gate else None
-        rest: Any = (*parameters, self.gate, own)
+        rest: Any = (*parameters, self.gate, own, *adapters)
         if not getattr(module, "has_post_expert_norm", False):
             return mixture(x, index, weights, *rest)
         # The norm needs each pair's result by itself.
@@ -93,17 +101,15 @@ def _probe(module: Any, trial: probe.Trial) -> Gate | str:
     return "its gate is not one of ours"
 
 
-def recipe_of(module: Any) -> Recipe | str:
-    """A gate that is not one of ours is called between our GEMMs."""
+def recipe_of(module: Any, probes: bool = True) -> Recipe | str:
+    """A gate that is not one of ours is called between our GEMMs, and so is any without `probes`."""
     names = _names(module)
     for name in itertools.chain(parameters_of(module), buffers_of(module)):
         if "proj" in name and name not in names:
             return f"it holds {name} beside its projections"
     if isinstance(activation := getattr(module, "act_fn", None), nn.Module) and has_hooks(activation):
         return "its act_fn has a hook"  # which between our GEMMs would see rows of padding
-    gate = verdict(module, recognise, _guard)
-    if isinstance(gate, str):
-        return Recipe(
-            Gate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0), True
-        )
-    return Recipe(gate, False)
+    gate = verdict(module, recognise, _guard) if probes else None
+    if calls_gate := not isinstance(gate, Gate):
+        gate = Gate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0)
+    return Recipe(gate, calls_gate, tuple(names), bool(module.is_transposed))

@@ -30,8 +30,12 @@ _LEADING = ((2, 3), (6,), (2, 1, 3))
 class _Formula(Recorder):
     """Lets only `allowed` operations through, and notes their constants."""
 
-    def __init__(self, allowed: Collection[str], held: Collection[Tensor], device: str) -> None:
-        super().__init__((2, 3, 5, 6), device)
+    shaping = Recorder.shaping | {"repeat"}
+
+    def __init__(
+        self, allowed: Collection[str], held: Collection[Tensor], token_counts: Collection[int], device: str
+    ) -> None:
+        super().__init__(token_counts, device)
         self.allowed, self.held = allowed, set(map(id, held))
         self.constants: dict[str, set[float]] = {}
         self.last, self.last_under_autocast = "", False  # the last operation
@@ -73,6 +77,7 @@ class Trial:
     ) -> None:
         self.allowed, self.training, self.half, self.device = allowed, training, half, device
         self.leading = _LEADING[rank]
+        self.token_counts = {2, 3, 5, 6}  # the sizes that the code may not branch on
         self.generator = torch.Generator().manual_seed(0)
         self.asked_device = self.asked_rank = False
         self.constants: dict[str, set[float]] = {}  # the numbers that the last run gave to each operation
@@ -89,7 +94,7 @@ class Trial:
         sizes = torch.tensor([1e-3, 0.05, 1, 2, 30, 3e3], device="cpu").float()
         return (self.noise(6, width) * sizes[:, None]).view(*self.leading, width)
 
-    def specimen(self, module: nn.Module, **stand_ins: Callable[[Tensor], Tensor]) -> Any:
+    def specimen(self, module: nn.Module, **stand_ins: Callable[[Tensor], Any]) -> Any:
         """In this trial's mode. A child that is named is a single step, which that function takes."""
 
         def child(name: str, inner: nn.Module) -> nn.Module:
@@ -110,12 +115,15 @@ class Trial:
         self._weights = [t for t in weights.values() if t is not None]
         return twin
 
-    def _single_step(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    def _single_step(self, function: Callable[[Tensor], Any], x: Tensor) -> Any:
         if self._recorder is None:
             return function(x)
         with self._recorder.paused():
             self._recorder.check_known(x)
-            return self._recorder.track(function(x), True)
+            result = function(x)
+            for tensor in leaves(result):
+                self._recorder.track(tensor, True)
+            return result
 
     def run(self, twin: Any, function: Callable[..., Any], inputs: Sequence[Any], cast: bool = False) -> Any:
         """`function(*inputs)`, under autocast if `cast`, with every operation accounted for.
@@ -146,7 +154,7 @@ class Trial:
         self, twin: Any, function: Callable[..., Any], inputs: Sequence[Any]
     ) -> tuple[Any, _Formula]:
         snapshot = None if twin is None else Snapshot(twin)
-        recorder = _Formula(self.allowed, self._weights, self.device)
+        recorder = _Formula(self.allowed, self._weights, self.token_counts, self.device)
         for tensor in (t for t in inputs if isinstance(t, Tensor)):
             recorder.inputs.add(recorder.track(tensor, True).untyped_storage().data_ptr())
         self._recorder = recorder

@@ -107,6 +107,9 @@ def is_idle_dropout(operation: Operation) -> bool:
 class Recorder(TorchFunctionMode):
     """Passes each operation to `step`. Its tensors are on the CPU, but claim to be on `device`."""
 
+    #: The operations that may be given a number of tokens.
+    shaping = MOVES | {"expand"}
+
     def __init__(self, token_counts: Collection[int], device: str) -> None:
         super().__init__()
         self.token_counts, self.device = token_counts, torch.device(device)
@@ -172,7 +175,7 @@ class Recorder(TorchFunctionMode):
         if operation.name == "set_grad_enabled":
             return operation.run()
         self.check_modes()
-        shaping = operation.name in MOVES or operation.name == "expand"
+        shaping = operation.name in self.shaping
         if not shaping and any(isinstance(operand, TokenCount) for operand in operation.operands()):
             raise Unaccounted("it depends on the number of tokens")
         kwargs = {name: self._real(value) for name, value in operation.kwargs.items()}
