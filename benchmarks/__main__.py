@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import a100, adapters, experts, head, limits, masked, models, plots, post_training, rows
+from . import a100, adapters, experts, gemms, head, limits, masked, models, olmoe, plots, post_training, rows
 from .measure import Later
 from .trainer import cold, curve, longest, speed
 from .trainer.processes import find_machine
@@ -42,6 +42,10 @@ SUITES = {
     "losses": post_training.run_losses,
     "skipping": head.run_skipping,
     "experts": experts.run,
+    "experts-lora": experts.run_lora,
+    "olmoe": olmoe.run,
+    "olmoe-lora": olmoe.run_lora,
+    "gemms": gemms.run,
     "a100": a100.run,
     "rows": rows.run,
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_byte
 TOKENS = 8192
 #: hidden size, experts, their inner size, choices
 LAYERS = {"Qwen3-30B-A3B": (2048, 128, 768, 8), "Mixtral": (4096, 8, 14336, 2)}
+LORA_TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def make_layer(hidden: int, count: int, inner: int, choices: int) -> tuple[Any, list[Tensor]]:
@@ -108,3 +110,85 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     shorten_peers_search()
     print(f"\nExperts at {TOKENS} tokens: time over dense GEMMs (scratch in MiB; error from fp32)")
     return {title: _measure(title, liger, later) for title in LAYERS}
+
+
+# With LoRA
+
+
+def sharing_weights(module: Any) -> Any:
+    """A copy for one contender, which takes no memory."""
+    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
+
+
+def with_lora(model: Any, modules: list[str], parameters: list[str]) -> Any:
+    """Rank 16 in fp32, as PEFT keeps it. B is not zero, so that every gradient can be checked."""
+    from peft import LoraConfig, get_peft_model
+
+    with torch.device("cuda"):
+        wrapped = get_peft_model(
+            model, LoraConfig(r=16, target_modules=modules, target_parameters=parameters)
+        )
+    torch.manual_seed(1)
+    for parameter in wrapped.parameters():
+        if parameter.requires_grad:
+            torch.nn.init.normal_(parameter, std=0.02)
+    return wrapped.train()
+
+
+def require_our_experts(liger: Any, model: Any) -> None:
+    report = liger.report(model)
+    ran, left = ([entry for entry in part if entry.op == "experts"] for part in (report.swapped, report.left))
+    if left or not ran:
+        raise RuntimeError(f"the experts did not run on our op alone:\n{report}")
+
+
+def _adapted(layer: Any, back_end: str) -> Any:
+    """PEFT's wrappers around a layer with the same weights. Each gets the same adapters."""
+    block: Any = torch.nn.ModuleDict({"experts": sharing_weights(layer)})
+    block["experts"].config._experts_implementation = back_end
+    return with_lora(block, [], LORA_TARGETS).get_base_model()["experts"]
+
+
+def _adapted_both_ways(layer: Any, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    x, index, weights, dy = inputs
+    y, trained = layer(x, index, weights), [p for p in layer.parameters() if p.requires_grad]
+    return y.detach(), *torch.autograd.grad(y, (x, weights, *trained), dy)
+
+
+def run_lora(liger: Any, later: Later) -> dict[str, Any]:
+    """Against PEFT on transformers' own back ends. `batched_mm` would copy an expert for each pair."""
+    title = "Qwen3-30B-A3B"
+    layer, inputs = make_layer(*LAYERS[title])
+    wide = [t.detach().float().requires_grad_() if t.is_floating_point() else t for t in inputs]
+    truth = _adapted_both_ways(_adapted(copy.deepcopy(layer).float(), "eager"), wide)
+    layers = {name: _adapted(layer, name) for name in ("eager", "grouped_mm")}
+    liger.apply(layers.setdefault("ours", _adapted(layer, "grouped_mm")))
+    works = {name: partial(_adapted_both_ways, adapted, inputs) for name, adapted in layers.items()}
+    held = sum(t.nbytes for t in (*inputs, *layers["ours"].parameters()))
+
+    figures: dict[str, Any] = {}
+    for name, work in works.items():
+        errors = list(map(error, work(), truth))
+        for found in errors:
+            require(f"{title} with LoRA, {name},", found, 3e-2)
+        peak = peak_bytes(work)
+        figures[name] = {"error": max(errors), "peak_mib": peak / 2**20, "total_mib": (peak + held) / 2**20}
+    require_our_experts(liger, layers["ours"])
+    times = elapsed({"eager": works.pop("eager")}, rounds=1, repeats=2) | elapsed(works, rounds=2, repeats=20)
+
+    print(f"\n{title}'s experts with LoRA of rank 16, {TOKENS} tokens: ms")
+    print("(peak MiB above the weights and inputs, and with them; error from fp32)")
+    for name, f in figures.items():
+        f["ms"] = times[name]
+        print(f"  {name:12} {f['ms']:7.2f} ({f['peak_mib']:.0f}, {f['total_mib']:.0f}; {f['error']:.1e})")
+    best = min(("eager", "grouped_mm"), key=times.__getitem__)
+    speed, memory = times[best] / times["ours"], figures["ours"]["peak_mib"] / figures[best]["peak_mib"]
+    print(f"  ours has {speed:.2f} x the speed of PEFT on {best}, in {memory:.2f} x its peak", flush=True)
+
+    def profile() -> None:
+        layer, inputs = make_layer(*LAYERS[title])
+        liger.apply(adapted := _adapted(layer, "grouped_mm"))
+        figures["ours"]["kernels"] = kernel_times(partial(_adapted_both_ways, adapted, inputs), 3)
+
+    later.append(profile)
+    return {title: {"speed_over_peft": speed, "peak_over_peft": memory, "contenders": figures}}

@@ -110,6 +110,16 @@ def _measure(
     return {"gemms_ms": times["gemms"], "contenders": figures}
 
 
+def _with_random_labels(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
+    """As at the start of training, when a label's logit is far below the largest."""
+    inputs = [*inputs[:2], torch.randint_like(inputs[2], len(inputs[1]))]
+    work = partial(_both_ways, ours, inputs)
+    require("random labels", max(map(error, work(), _in_float64(cross_entropy, inputs))), 1e-1)
+    times = elapsed({"ours": work, "gemms": _bare_gemms(inputs)}, rounds=3, repeats=3)
+    print(f"{SHAPES[0]} with random labels: {times['ours'] / times['gemms']:.2f}")
+    return {"over_gemms": times["ours"] / times["gemms"]}
+
+
 def _ten_times(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
     """The short call is repeated ten times, so that the card is as hot for the one as for the other."""
     x, weight, target = inputs
@@ -134,7 +144,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
 
     print("\nCross entropy: time over three bare GEMMs (scratch in MiB; relative error of dX, dW)")
-    figures = {}
+    figures: dict[str, Any] = {}
     for shape in SHAPES:
         title = " x ".join(map(str, shape))
         losses = {
@@ -147,6 +157,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         figures[title] = _measure(title, cross_entropy, losses, partial(make_inputs, shape, False), later)
         ours = liger.functional.linear_cross_entropy
         figures[title].update(skipping("skipping", ours, make_inputs(shape, False), (0.6,)))
+    figures["random labels"] = _with_random_labels(losses["ours"], make_inputs(SHAPES[0], False))
     figures["ten times the tokens"] = _ten_times(losses["ours"], make_inputs(SHAPES[1], False))
     return figures
 
