@@ -112,6 +112,30 @@ def test_a_weight_with_a_second_use_and_a_transposed_sum(reference_device, added
     assert len(added) == 6
 
 
+def test_a_weight_that_was_frozen_after_forward_gets_nothing(reference_device, added):
+    _, ours = pair(reference_device)
+    before = accumulate(ours, IDS[:1])["model.layers.0.mlp.down_proj.weight"].clone()
+    loss = loss_of(ours, IDS[1])
+    down(ours).requires_grad_(False)
+    with accumulation.in_place():
+        loss.backward()
+    assert torch.equal(down(ours).grad, before)
+    assert len(added) == 6
+
+
+def test_an_input_that_requires_a_gradient_and_has_no_node(reference_device, added):
+    models = pair(reference_device)
+    for model in models:
+        for ids in IDS:
+            embedded = model.model.embed_tokens(ids)
+            with torch.no_grad():
+                view = embedded[:1]
+            with accumulation.in_place():
+                model(inputs_embeds=view, labels=ids[:1]).loss.backward()
+    torch.testing.assert_close(*([p.grad for p in model.model.layers.parameters()] for model in models))
+    assert len(added) == 7
+
+
 def test_outside_a_trainer_autograd_adds(reference_device, added):
     _, ours = pair(reference_device)
     for ids in IDS:

@@ -30,6 +30,15 @@ def assert_same(module, stock, shape=(2, 5, 32)):
     torch.testing.assert_close(results(module, x), results(stock, x), rtol=1e-4, atol=1e-4)
 
 
+def test_experts_that_are_stored_in_8_bits_are_left(reference_device):
+    stock = block()
+    stock.experts.requires_grad_(False).to(torch.float8_e4m3fn)
+    liger.apply(module := copy.deepcopy(stock), swiglu=False)
+    x = torch.randn(5, 32)
+    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="is in torch.float8_e4m3fn"):
+        torch.testing.assert_close(module(x), stock(x))
+
+
 def test_llama4_reaches_the_kernels(triton_device, launches):
     sizes = {**SIZES, "num_experts_per_tok": 1, "num_hidden_layers": 1}
     stock, model = pair("llama4_text", triton_device, **sizes)

@@ -253,6 +253,22 @@ def test_in_doubt_peft_merges_and_the_report_says_why(reason, reference_device):
     assert reason in reasons(model)[0]
 
 
+def test_a_patch_of_the_merge_itself_is_heeded(reference_device, monkeypatch):
+    from peft.tuners.lora.layer import _LoraFactorsProxy as proxy
+
+    (stock, model), merge = applied_pair(), proxy.forward
+    monkeypatch.setattr(proxy, "forward", lambda self, weight: merge(self, weight).tanh())
+    with pytest.warns(UserWarning, match="which is slow"):
+        assert_same_step(step(model), step(stock))
+    assert "_LoraFactorsProxy has been replaced" in reasons(model)[0]
+
+
+def test_a_wrapper_of_a_subclass_as_under_fsdp2(reference_device, check):
+    stock, model = applied_pair()
+    outer(model).__class__ = type("FSDPParamWrapper", (ParamWrapper,), {})
+    check(model, stock)
+
+
 def test_a_hook_on_the_outer_wrapper_and_a_device_map_cost_no_merge(reference_device, check):
     stock, model = (adapted(base()) for _ in range(2))
     for m in (stock, model):

@@ -204,10 +204,8 @@ def _output_count(s: _Settings) -> int:
     return len(segment.outputs) + sum(s.needs[segment.inputs.index(slot)] for slot in segment.passed_on)
 
 
-def _totals(s: _Settings, edges: Sequence[tuple[Any, int]]) -> dict[int, Tensor]:
-    """The `.grad`s that backward may add to, by slot. Autograd has no edge for an input that is None."""
-    trained = [slot for slot, needed in zip(s.segment.inputs, s.needs) if needed]
-    nodes = dict(zip(trained, [node for node, _ in edges if node is not None], strict=True))
+def _totals(s: _Settings, nodes: dict[int, Any]) -> dict[int, Tensor]:
+    """The `.grad`s that backward may add to, given autograd's node for each slot."""
     totals = {slot: accumulation.total_behind(nodes.get(slot)) for slot in s.segment.weights}
     return {slot: total for slot, total in totals.items() if total is not None}
 
@@ -234,6 +232,7 @@ class _Function(torch.autograd.Function):
         ctx.checkpointed, ctx.leased = isinstance(keeper, Checkpoint), isinstance(keeper, Lease)
         if not torch.compiler.is_compiling():  # the compiler always sends zeros
             ctx.set_materialize_grads(False)
+            ctx.slots = [slot for slot, t in zip(s.segment.inputs, tensors) if t is not None]  # with an edge
         return tuple(results[:count])
 
     @staticmethod
@@ -248,7 +247,8 @@ class _Function(torch.autograd.Function):
                 saved[i] = claim_of(last).offloaded.fetch()
         s = ctx.settings
         if ctx.launch is None and accumulation.is_allowed():  # a graph would have to copy them in and out
-            totals = _totals(s, ctx.next_functions)
+            edges = zip(ctx.slots, ctx.next_functions, strict=True)
+            totals = _totals(s, {slot: node for slot, (node, _) in edges})
             s, saved = s._replace(accumulated=tuple(totals)), [*saved, *totals.values()]
         return None, None, None, *(ctx.launch or bound)(_backward, s, (*incoming, *saved))
 

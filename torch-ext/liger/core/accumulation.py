@@ -37,7 +37,9 @@ def is_allowed() -> bool:
 def total_behind(node: Any) -> Tensor | None:
     """The `.grad` that the running backward would add to through this autograd node, if we may do so."""
     parameter = getattr(node, "variable", None)  # which only the node of a leaf has
-    total = None if parameter is None else parameter.grad
+    if parameter is None or not parameter.requires_grad:  # it may have been frozen since forward
+        return None
+    total = parameter.grad
     if type(total) is not Tensor or total.layout != torch.strided or total.requires_grad:
         return None
     if not total.is_contiguous() or not will_accumulate(node) or has_gradient_hooks(node):

@@ -6,6 +6,7 @@ neither the inner wrappers nor the experts. Nothing is cached, and PEFT is not i
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ from ..ops.experts.reference import LowRank
 from ..recognition.experts import Recipe
 from . import swaps
 from .accelerate_private import is_only_placed
-from .peft_private import active_adapters, is_disabled, merging_methods, stores_outputs_first
+from .peft_private import active_adapters, is_disabled, merging_methods, merging_proxies, stores_outputs_first
 from .projections import why_unknown
 
 _LORA = "peft.tuners.lora.layer"
@@ -33,7 +34,9 @@ class Adapter(NamedTuple):
 
 
 def is_wrapper(module: Any) -> bool:
-    return (type(module).__module__, type(module).__name__) == (_LORA, "ParamWrapper")
+    """FSDP2 gives the modules that it shards a subclass."""
+    kind = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
+    return kind is not None and isinstance(module, kind)
 
 
 def nest_of(module: nn.Module) -> list[Any]:
@@ -78,6 +81,9 @@ def why_patched(wrapper: nn.Module) -> str | None:
     for name, method in {"forward": type(wrapper).forward, **merging_methods(wrapper)}.items():
         if not is_defined_in(method, _LORA, name) or (name != "forward" and name in vars(wrapper)):
             return f"ParamWrapper.{name} has been replaced"
+    for proxy in merging_proxies(sys.modules[_LORA]):
+        if not is_defined_in(proxy.forward, _LORA, "forward"):
+            return f"the forward of PEFT's {proxy.__name__} has been replaced"
     return None
 
 

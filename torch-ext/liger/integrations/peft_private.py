@@ -28,3 +28,12 @@ def merging_methods(wrapper: nn.Module) -> dict[str, Any]:
     methods = {name: getattr(kind, name, None) for name in ("get_delta_weight", "get_delta_factors")}
     methods["_activate_lora"] = getattr(kind._activate_lora, "__wrapped__", kind._activate_lora)
     return {name: method for name, method in methods.items() if method is not None}
+
+
+def merging_proxies(lora_layer: Any) -> list[Any]:
+    """The classes in that module of PEFT's whose `forward` forms the adapted weight."""
+    return [
+        vars(lora_layer)[name]
+        for name in ("_LoraParameterProxy", "_LoraFactorsProxy")
+        if name in vars(lora_layer)
+    ]

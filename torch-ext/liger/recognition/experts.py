@@ -34,6 +34,8 @@ class Recipe(NamedTuple):
         for t in found:
             if not is_plain(t):
                 return f"a weight of it is a {type(t).__name__}, not a plain tensor"
+            if not t.is_floating_point() or t.itemsize < 2:
+                return f"a weight of it is in {t.dtype}"
         weights = [w.mT if self.transposed else w for w in found[:2]]
         return [*weights, *(found[2:] or (None, None))]
 
