@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.offline import kernels_in_source
+from support.offline import WITH_FP8, kernels_in_source
 
 SHARED_MEMORY = {
     "sm80": 99 << 10,
@@ -47,7 +47,7 @@ def test_a_new_length_compiles_nothing_after_the_first_few(built):
 @pytest.mark.first
 def test_kernels_compile_and_fit(target, scope, built):
     compiled = offline(built, target, scope)
-    assert {facts["kernel"] for facts in compiled} == kernels_in_source(target == "sm90")
+    assert {facts["kernel"] for facts in compiled} == kernels_in_source(target == "sm90", target in WITH_FP8)
     for facts in compiled:
         assert facts["shared"] <= SHARED_MEMORY[target], facts
         assert facts["warps"] <= 16, facts

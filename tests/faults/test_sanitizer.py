@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support.fp8 import HAS_FP8
 from support.offline import kernels_in_source
 
 pytestmark = [
@@ -54,4 +55,4 @@ def test_nothing_is_reported_at_odd_sizes():
         found = re.search("^launched (.*)", report, re.MULTILINE)
         assert found, report[-4000:]
         launched.update(found[1].split())
-    assert launched == kernels_in_source(hardware(torch.device("cuda")).hopper)
+    assert launched == kernels_in_source(hardware(torch.device("cuda")).hopper, HAS_FP8)

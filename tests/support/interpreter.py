@@ -158,6 +158,16 @@ def mend():
         narrow = torch.from_numpy(np.array(widened(source).data, dtype=np.float32)).bfloat16()
         return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def convert(self, source, dtype, rounding):
+        """Its own conversion misrounds FP8. A GPU's saturates, and keeps NaN."""
+        if source.dtype.scalar == tl.float8e4nv:
+            wide = torch.from_numpy(np.array(source.data)).view(torch.float8_e4m3fn).float()
+            return cast_impl(self, TensorHandle(wide.numpy(), tl.float32), dtype)
+        if dtype.scalar != tl.float8e4nv:
+            return fp_to_fp(self, source, dtype, rounding)
+        wide = torch.from_numpy(np.array(widened(source).data, dtype=np.float32)).clamp(-448, 448)
+        return TensorHandle(wide.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), tl.float8e4nv)
+
     def add_through(self, kind, descriptor, value, indices):
         """It has no reduction through a descriptor. Ours are sums."""
         old = self.create_descriptor_load(descriptor, indices, *[None] * (loads_take - 3))
@@ -167,6 +177,7 @@ def mend():
     loads_take = InterpreterBuilder.create_descriptor_load.__code__.co_argcount
     InterpreterBuilder.create_descriptor_reduce = add_through
     InterpreterBuilder.cast_impl = cast_impl
+    fp_to_fp, InterpreterBuilder.create_fp_to_fp = InterpreterBuilder.create_fp_to_fp, convert
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     _patch_once_a_launch()
     _spare_bookkeeping()

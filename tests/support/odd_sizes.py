@@ -11,10 +11,12 @@ import torch
 from triton.runtime.jit import KernelInterface
 
 import conftest
+import liger
 from liger.ops.gemm import dense_kernel
 from liger.ops.scale import kernel as scale
-from support import projections
+from support import offline, projections
 from support.compare import run
+from support.fp8 import HAS_FP8
 from support.table import OPS, RAGGED, to
 
 DEVICE = "cuda" if conftest.GPU else "cpu"
@@ -43,6 +45,12 @@ def projections_on_our_gemm():
         yield projections.run(projections.ours, case.model(DEVICE), case.inputs(DEVICE, 131), torch.bfloat16)
 
 
+def in_fp8():
+    """The GEMMs take only multiples of 16."""
+    for sizes in ((131, 48, 80), (3, 272, 1104)):
+        yield from offline.fp8(liger, lambda *shape: torch.randn(shape).to(DEVICE, torch.bfloat16), *sizes)
+
+
 if __name__ == "__main__":
     launched, stock = set(), KernelInterface.__getitem__
     KernelInterface.__getitem__ = lambda kernel, grid: launched.add(kernel.fn.__name__) or stock(kernel, grid)
@@ -53,6 +61,8 @@ if __name__ == "__main__":
         if sys.argv[1] == "0":
             for results in (*adapted_4_bit_projections(), *projections_on_our_gemm()):
                 assert all(t.isfinite().all() for t in results.values())
+        if sys.argv[1] == "1" and HAS_FP8:
+            assert all(t.float().isfinite().all() for t in in_fp8())
     else:
         x = torch.ones((3, 37), device=DEVICE)
         scale.scale_rows(x, torch.ones(2, device=DEVICE), x)

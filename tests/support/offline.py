@@ -29,11 +29,12 @@ TARGETS = {
     "sm120": GPUTarget("cuda", 120, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+WITH_FP8 = ("sm89", "sm90", "sm100", "sm120")
 MEMORY_AND_MATRIX = r"cp\.async|ld\.global|mma\.|wgmma\.|tcgen05\.mma|buffer_load|global_load|v_mfma"
 LABELS = torch.arange(16)
 
 
-def kernels_in_source(hopper):
+def kernels_in_source(hopper, fp8=True):
     """The names of all kernels that are launched on such a card."""
     sources = (Path(__file__).parents[2] / "torch-ext" / "liger").rglob("*.py")
     texts = (
@@ -41,7 +42,10 @@ def kernels_in_source(hopper):
         for source in sources
         if hopper or not re.search("linear_cross_entropy|(logits|dense|fused)_kernel", str(source))
     )
-    return set(re.findall(r"(?:launch|launch_often|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts)))
+    found = set(
+        re.findall(r"(?:launch|launch_often|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts))
+    )
+    return found if fp8 else found - {"_cast", "_transpose", "_balance", "_glu_to_fp8"}
 
 
 def describe(kernel):
@@ -139,6 +143,26 @@ def gemms(liger):
     ragged.outer(rows, rows, groups, weights)
     ragged.multiply(rows[:, :1001], weights[:, :1001], groups, rows[None].float())
     ragged.outer(rows[:, :1001], rows, ragged.Groups(groups.used), weights[:1, :1001].float(), add=True)
+
+
+def fp8(liger, new, tokens, width, gate_width, variants=True):
+    """Each kernel that writes FP8, on tensors in bf16 from `new`. Returns the results."""
+    ops, producers = liger.ops.fp8.op, liger.ops.fp8.producers
+    x, weight, gate = new(tokens, width), new(width), new(tokens, gate_width)
+    settings, narrow = producers.NormSettings(torch.bfloat16, True, 1e-6), ops.cast(x, [gate, x])
+    results = [
+        *producers.norm_backward(x, weight, None, x, x, settings, [True, False, False, False, True, True]),
+        *producers.glu_backward(gate, gate, gate, "silu", [False, False, False, True, True]),
+        ops.weight_gradient(*narrow, narrow, torch.bfloat16),
+    ]
+    if variants:
+        results += [
+            *producers.norm_forward(x, x, weight, None, settings, True),
+            *producers.glu_forward(gate, gate, "silu", True),
+            *producers.glu_backward(gate, gate, gate, "gelu_tanh", [True] * 5),
+            *ops.transposed_stack(x, [x], ops.stack(x, [x], True)[1].amax()),
+        ]
+    return [t for t in results if t is not None]
 
 
 def low_rank_gemms(liger):
@@ -257,4 +281,7 @@ if __name__ == "__main__":
         {"gemms": gemms, "low rank": low_rank_gemms}.get("".join(sys.argv[3:]), each_kernel)(package)
         if sys.argv[3:] == ["variants"]:
             variants(package)
+        if sys.argv[2] in WITH_FP8 and sys.argv[3:] in (["each kernel"], ["variants"]):
+            blank = partial(torch.zeros, dtype=torch.bfloat16)
+            fp8(package, lambda *shape: blank(shape), 16, 256, 14336, sys.argv[3:] == ["variants"])
         print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))

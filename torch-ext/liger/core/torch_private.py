@@ -440,3 +440,26 @@ def has_gradient_hooks(node: Any) -> bool:
         return True
     with node.register_prehook(print) as before, node.register_hook(print) as after:
         return len(before.hooks_dict_ref()) + len(after.hooks_dict_ref()) > 2
+
+
+# FP8
+
+scaled_mm = torch._scaled_mm
+
+
+def watch_for_writes(tensor: Tensor) -> bool:
+    """Marks its storage as copy-on-write, if the allocator allows it.
+
+    PyTorch takes the mark off when anyone asks for a pointer to write through, which unlike the version
+    counter includes `tensor.data += ...`. Nothing shares the storage, so that copies nothing. It misses a
+    write through an older pointer, and CUDA's foreach ops and fused optimizers, which ask only to read.
+    """
+    try:
+        torch._lazy_clone(tensor.detach())
+    except RuntimeError:
+        return False
+    return True
+
+
+#: Whether the mark of `watch_for_writes` is still there.
+is_unwritten: Callable[[Tensor], bool] = torch._C._is_cow_tensor

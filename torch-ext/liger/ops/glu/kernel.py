@@ -2,6 +2,9 @@
 
 Forward reads two tensors and writes one. Backward reads three and writes two, and y again if a
 projection's gradient needs it.
+
+In FP8 a row's scale needs the whole row. `_glu_to_fp8` holds a row's results in registers, as 16-bit pairs,
+until it knows their largest magnitudes.
 """
 
 from __future__ import annotations
@@ -10,12 +13,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import rounded, row_and_columns
+from ...core.tensors import Maybe
+from ..fp8.kernel import scale_of
 from .reference import halves
 
 _BLOCK = 1024
 _PER_THREAD = 8
+#: Of `_glu_to_fp8`: the most elements of a row that a thread should hold, in forward and in backward.
+_HELD = (64, 32)
 
 
 @triton.jit
@@ -102,6 +109,70 @@ def _glu(
         tl.store(dup + row * gradient_stride + cols, du, mask)
 
 
+@triton.jit
+def _narrowed(x: tl.tensor, like: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
+    """`x` in the dtype that `like` points to. Converted in pairs, bf16 takes half the registers."""
+    if NVIDIA and like.dtype.element_ty == tl.bfloat16:
+        y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
+    else:
+        y = x.to(like.dtype.element_ty)
+    return y
+
+
+@triton.jit
+def _store_held(
+    held: tl.tuple, scale: tl.tensor, wide: tl.tensor, wide_start: tl.tensor, data: tl.tensor,
+    start: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    for i in tl.static_range(len(held)):
+        cols, values = i * BLOCK + tl.arange(0, BLOCK), held[i]
+        if wide is not None:
+            tl.store(wide + wide_start + cols, values, cols < WIDTH)
+        if data is not None:
+            tl.store(
+                data + start + cols, (values.to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv), cols < WIDTH
+            )
+
+
+@triton.jit
+def _glu_to_fp8(
+    gate: tl.tensor, up: tl.tensor, dy: tl.tensor, dgate: tl.tensor, dup: tl.tensor, y: tl.tensor,
+    d_fp8: tl.tensor, d_scales: tl.tensor, y_fp8: tl.tensor, y_scales: tl.tensor,
+    gate_stride: tl.tensor, up_stride: tl.tensor, dy_stride: tl.tensor, gradient_stride: tl.tensor,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, NVIDIA: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes a row, and writes the outputs that are not None. `d_fp8` has dgate beside dup."""
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # what the GEMM wrote last is still in L2
+    ys, dgs, dus = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
+    y_largest, d_largest = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
+    for i in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
+        cols = i * BLOCK + tl.arange(0, BLOCK)
+        g = tl.load(gate + row * gate_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
+        u = tl.load(up + row * up_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
+        d = (
+            0.0
+            if dy is None
+            else tl.load(dy + row * dy_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
+        )
+        active, u, dg, du = gated(g, u, d, None, None, None, ACTIVATION)
+        product = _narrowed(active, gate, NVIDIA).to(tl.float32) * u
+        ys += (_narrowed(product, gate, NVIDIA),)
+        dgs += (_narrowed(dg, gate, NVIDIA),)
+        dus += (_narrowed(du, gate, NVIDIA),)
+        # Each thread reduces its own eight elements, which takes one register and no barrier.
+        y_largest = tl.maximum(y_largest, tl.max(tl.reshape(tl.abs(product), (BLOCK // 8, 8)), 1))
+        larger = tl.maximum(tl.abs(dg), tl.abs(du))
+        d_largest = tl.maximum(d_largest, tl.max(tl.reshape(larger, (BLOCK // 8, 8)), 1))
+    y_scale, d_scale = scale_of(rounded(tl.max(y_largest), gate)), scale_of(rounded(tl.max(d_largest), gate))
+    if y_scales is not None:
+        tl.store(y_scales + row, y_scale)
+    if d_scales is not None:
+        tl.store(d_scales + row, d_scale)
+    _store_held(ys, y_scale, y, row * WIDTH, y_fp8, row * WIDTH, WIDTH, BLOCK)
+    _store_held(dgs, d_scale, dgate, row * gradient_stride, d_fp8, 2 * row * WIDTH, WIDTH, BLOCK)
+    _store_held(dus, d_scale, dup, row * gradient_stride, d_fp8, (2 * row + 1) * WIDTH, WIDTH, BLOCK)
+
+
 def _launch(
     inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str, packed: bool
 ) -> None:
@@ -136,3 +207,28 @@ def backward(
 ) -> None:
     gradients = halves(dgate, dup) if up is None else (dgate, dup)
     _launch((*halves(gate, up), dy), (y, *gradients), activation, up is None)
+
+
+def _launch_to_fp8(
+    inputs: tuple[Tensor, ...], outputs: tuple[Maybe, ...], activation: str, packed: bool
+) -> None:
+    width = inputs[0].shape[-1]
+    count = warps(power_of_two(width), _HELD[len(inputs) == 3])
+    tensors, strides = zip(*[*map(as_rows, inputs), (None, 0)][:3])
+    launch_often(
+        _glu_to_fp8, (inputs[0].numel() // width,),
+        (*tensors, *outputs), *strides, 2 * width if packed else width, activation, width,
+        32 * count * _PER_THREAD, hardware(inputs[0].device).nvidia, num_warps=count,
+    )  # fmt: skip
+
+
+def forward_to_fp8(gate: Tensor, up: Maybe, activation: str, y: Maybe, data: Tensor, scales: Tensor) -> None:
+    _launch_to_fp8(halves(gate, up), (None, None, y, None, None, data, scales), activation, up is None)
+
+
+def backward_to_fp8(
+    gate: Tensor, up: Maybe, dy: Tensor, activation: str, dgate: Maybe, dup: Maybe, *others: Maybe
+) -> None:
+    """`others` are y, and the data and the scales of the gradients and of y."""
+    gradients = halves(dgate, dup) if up is None and dgate is not None else (dgate, dup)
+    _launch_to_fp8((*halves(gate, up), dy), (*gradients, *others), activation, up is None)

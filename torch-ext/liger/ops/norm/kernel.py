@@ -21,7 +21,7 @@ from torch import Tensor
 from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
 from ..rows.kernel import Reductions, Tile, row_sum
-from ..rows.launch import Formula, run
+from ..rows.launch import NO_FP8, Formula, run
 from ..rows.reference import Kinds, ParamLayout
 from .reference import NormSettings
 
@@ -102,10 +102,11 @@ def formula(center: bool, round_first: bool, kinds: Kinds = ("per_column", "per_
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Tensor, summed: Maybe
-) -> None:
-    f = formula(s.center, s.round_first)
-    run(f, _LAYOUT, s.eps, s.offset, x, (weight, bias), residual=residual, y=y, summed=summed)
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Maybe, summed: Maybe,
+    y_fp8: Maybe = None, y_scales: Maybe = None,
+) -> None:  # fmt: skip
+    f, fp8 = formula(s.center, s.round_first), (None, None, y_fp8, y_scales)
+    run(f, _LAYOUT, s.eps, s.offset, x, (weight, bias), residual=residual, y=y, summed=summed, fp8=fp8)
 
 
 def backward(
@@ -118,7 +119,8 @@ def backward(
     needs: list[bool],
     *outputs: Maybe,
 ) -> None:
-    f, (dx, dw, db, y) = formula(s.center, s.round_first), outputs
+    f, (dx, dw, db, y, *fp8) = formula(s.center, s.round_first), outputs
     run(
-        f, _LAYOUT, s.eps, s.offset, x, (weight, bias), dy=dy, dsummed=dsummed, y=y, dx=dx, gradients=(dw, db)
-    )
+        f, _LAYOUT, s.eps, s.offset, x, (weight, bias), dy=dy, dsummed=dsummed, y=y, dx=dx,
+        gradients=(dw, db), fp8=fp8 or NO_FP8,
+    )  # fmt: skip

@@ -50,11 +50,14 @@ class Norm(NamedTuple):
         return NormSettings(dtype, round_first, eps, offset, self.center)
 
 
+def new_sum(x: Tensor, residual: Maybe) -> Maybe:
+    return None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
+
+
 @kernel_op("norm", "forward")
 def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings) -> tuple[Tensor, Maybe]:
     """y, and the sum that it is the norm of."""
-    summed = None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
-    return dense_like(x, s.dtype), summed
+    return dense_like(x, s.dtype), new_sum(x, residual)
 
 
 @kernel_op("norm", "backward")

@@ -12,7 +12,7 @@ A row that is wider than BLOCK is split among programs. A formula's reductions t
 of which the second may depend on the first, and each level then takes a reduction pass of its own.
 
 With a residual, forward also writes the sum x + residual, and backward adds that sum's own gradient to dx.
-Backward can also recompute y, so that nothing has to save it.
+Backward can also recompute y, so that nothing has to save it. Both can store y and dx in FP8 too.
 """
 
 from __future__ import annotations
@@ -23,6 +23,7 @@ import triton
 import triton.language as tl
 
 from ...core.kernels.tiles import indices, load_tile, rounded
+from ..fp8.kernel import store_rows
 
 #: Each reduction of a level has a slot of its own. Those that y depends on must take the first three.
 SLOTS, _FORWARD_SLOTS = tl.constexpr(8), tl.constexpr(3)
@@ -60,6 +61,10 @@ class _Tensors(NamedTuple):
     y: tl.tensor
     summed: tl.tensor
     dx: tl.tensor
+    dx_fp8: tl.tensor
+    dx_scales: tl.tensor
+    y_fp8: tl.tensor
+    y_scales: tl.tensor
     x_stride: tl.tensor
     residual_stride: tl.tensor  # also of `dsummed`
     dy_stride: tl.tensor
@@ -169,6 +174,11 @@ def _process_tile(
         tl.store(t.y + out, ys, mask)
     if t.dx is not None:
         tl.store(t.dx + out, dxs if t.dsummed is None else dxs + dsummed, mask)
+    if t.y_fp8 is not None:
+        store_rows(t.y_fp8, out, t.y_scales + rows[:, None], ys, tile.x, mask, tile.row_mask)
+    if t.dx_fp8 is not None:
+        dxs = dxs if t.dsummed is None else dxs + dsummed
+        store_rows(t.dx_fp8, out, t.dx_scales + rows[:, None], dxs, tile.x, mask, tile.row_mask)
     return terms
 
 
@@ -190,6 +200,7 @@ def _rows_of(
 def over_rows(
     x: tl.tensor, residual: tl.tensor, dy: tl.tensor, dsummed: tl.tensor,
     y: tl.tensor, summed: tl.tensor, dx: tl.tensor,
+    dx_fp8: tl.tensor, dx_scales: tl.tensor, y_fp8: tl.tensor, y_scales: tl.tensor,
     p0: tl.tensor, p1: tl.tensor, p2: tl.tensor, p3: tl.tensor,
     dp0: tl.tensor, dp1: tl.tensor, dp2: tl.tensor, dp3: tl.tensor,
     level0: tl.tensor, level1: tl.tensor, partial: tl.tensor,
@@ -216,7 +227,10 @@ def over_rows(
         p2 if p2 is None else _load_parameter(p2, group, at, repeat, KIND2, BLOCK, RUN),
         p3 if p3 is None else _load_parameter(p3, group, at, repeat, KIND3, BLOCK, RUN),
     )
-    tensors = _Tensors(x, residual, dy, dsummed, y, summed, dx, x_stride, residual_stride, dy_stride)
+    tensors = _Tensors(
+        x, residual, dy, dsummed, y, summed, dx, dx_fp8, dx_scales, y_fp8, y_scales,
+        x_stride, residual_stride, dy_stride,
+    )  # fmt: skip
     workspace = _Workspace(level0, level1, None if partial is None else partial + block * SLOTS, blocks)
     if STAGES == 0:
         rows, row_mask = _rows_of(program, group, groups, n_rows, ROWS, INTERLEAVED)

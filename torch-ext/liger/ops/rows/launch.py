@@ -18,6 +18,8 @@ from ...core.tensors import Maybe, dense
 from .kernel import SLOTS, over_rows
 from .reference import SCALARS, Kind, Kinds, ParamLayout, RowSettings
 
+NO_FP8 = (None,) * 4
+
 
 @dataclass(frozen=True, eq=False)
 class Formula:
@@ -111,11 +113,12 @@ def run(
     f: Formula, layout: ParamLayout, eps: float, offset: float, x: Tensor, parameters: Sequence[Maybe], *,
     residual: Maybe = None, dy: Maybe = None, dsummed: Maybe = None,
     y: Maybe = None, summed: Maybe = None, dx: Maybe = None, gradients: Sequence[Maybe] = (),
-    level0: Maybe = None,
+    level0: Maybe = None, fp8: Sequence[Maybe] = NO_FP8,
 ) -> None:  # fmt: skip
     """Fills the outputs that are given. With `dy` it is backward.
 
     `level0` holds the results of that level's reductions, as (rows, SLOTS), if the caller has them.
+    `fp8` receives the data and the scales of dx, and then of y. It takes rows that are not split.
     """
     width, other = x.shape[-1], dsummed if residual is None else residual
     read_bytes = x.itemsize + (0 if dy is None else dy.itemsize) + (0 if other is None else other.itemsize)
@@ -153,7 +156,7 @@ def run(
             levels[0] = total.expand(-1, SLOTS.value) * (width / start.shape[1])
             continue
         t, by_block = p.reduction_tiling, x.new_empty((all_rows, p.blocks, SLOTS.value), dtype=torch.float32)
-        launch(t, programs if t.stages else n_rows, (None,) * 3, (None,) * 4, by_block)
+        launch(t, programs if t.stages else n_rows, (None,) * 7, (None,) * 4, by_block)
         levels[level] = getattr(by_block, reduction)(1)
     partials: list[Any] = [None] * 4
     for i, gradient in enumerate(gradients):
@@ -163,7 +166,7 @@ def run(
                 (programs, groups * columns) if f.kinds[i] == "per_group" else (programs * groups, columns)
             )
             partials[i] = x.new_empty(shape, dtype=torch.float32)
-    launch(p.tiling, programs, (y, summed, dx), partials, None)
+    launch(p.tiling, programs, (y, summed, dx, *fp8), partials, None)
     for partial, gradient, kind in zip(partials, gradients, f.kinds):
         if gradient is not None:
             _sum_partial_gradients(partial, gradient, kind)

@@ -1,0 +1,178 @@
+"""The passes of `reference.py`. All are bound by memory.
+
+`_cast` reads a row twice, the second time from the cache, and writes a byte for each element. `_transpose`
+reads and writes each element once. `scale_of` and `store_rows` are the rounding for the kernels that write
+FP8 themselves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...core.kernels.launch import as_rows, cdiv, launch_often, power_of_two, warps
+from ...core.kernels.tiles import indices, rounded
+from ...core.tensors import Maybe
+from ...core.torch_private import scaled_mm
+from . import reference
+from .reference import Scaled
+
+_CARRY, _LARGEST_EXPONENT = tl.constexpr(reference.CARRY), tl.constexpr(reference.LARGEST_EXPONENT)
+_MANTISSA, _BIAS = tl.constexpr(reference.MANTISSA), tl.constexpr(reference.BIAS)
+_NOT_FINITE, _INFINITY = tl.constexpr(reference.NOT_FINITE), tl.constexpr(float("inf"))
+
+_PARTS = 3
+#: These are the fastest of a sweep on an H200.
+_CAST_BLOCK, _CAST_PER_THREAD = 4096, 16
+_TRANSPOSE_TILE, _TRANSPOSE_WARPS = (256, 64), 8
+
+
+@triton.jit
+def _exponent(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True) >> _MANTISSA
+
+
+@triton.jit
+def _power(exponent: tl.tensor) -> tl.tensor:
+    return (tl.minimum(tl.maximum(exponent, 1), _NOT_FINITE) << _MANTISSA).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_of(largest: tl.tensor) -> tl.tensor:
+    """Of a row with that largest magnitude. A NaN that the maximum has passed over stays NaN in the cast."""
+    fitting = _power(((largest.to(tl.int32, bitcast=True) + _CARRY) >> _MANTISSA) - _LARGEST_EXPONENT)
+    return tl.where(largest < _INFINITY, fitting, _INFINITY)
+
+
+@triton.jit
+def store_rows(
+    data: tl.tensor, at: tl.tensor, scales: tl.tensor, values: tl.tensor, like: tl.tensor,
+    mask: tl.tensor, row_mask: tl.tensor,
+) -> None:  # fmt: skip
+    """Stores a tile of whole rows in FP8 at those offsets, and their scales through a column of pointers.
+
+    The values are first rounded to the dtype that `like` points to, as they would be on their way to a cast.
+    """
+    # Rounding the tile before its maximum, or giving a thread more than 8 of its elements to store, would
+    # make Triton send the tile through shared memory.
+    scale = scale_of(rounded(tl.max(tl.where(mask, tl.abs(values), 0.0), 1), like))[:, None]
+    tl.store(scales, scale, row_mask)
+    narrow = (rounded(values, like) * (1.0 / scale)).to(tl.float8e4nv)
+    tl.store(tl.max_contiguous(data + at, (1, 8)), narrow, mask)
+
+
+@triton.jit
+def _cast(
+    x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, data: tl.tensor, scales: tl.tensor,
+    strides: tl.tuple, widths: tl.tuple, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one row of the parts, which lie side by side in `data`."""
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # what was written last is still in L2
+    parts, lanes = (x0, x1, x2), tl.arange(0, BLOCK)
+    largest = tl.zeros((BLOCK,), tl.float32)
+    for i in tl.static_range(3):
+        if parts[i] is not None:
+            for start in range(0, widths[i], BLOCK):
+                x = tl.load(parts[i] + row * strides[i] + start + lanes, start + lanes < widths[i], other=0.0)
+                largest = tl.maximum(largest, tl.abs(x.to(tl.float32)))
+    scale = scale_of(tl.max(largest))
+    tl.store(scales + row, scale)
+    if data is not None:
+        out, inverse = data + row * (widths[0] + widths[1] + widths[2]), 1.0 / scale
+        for i in tl.static_range(3):
+            if parts[i] is not None:
+                for start in range(0, widths[i], BLOCK):
+                    mask = start + lanes < widths[i]
+                    x = tl.load(parts[i] + row * strides[i] + start + lanes, mask)
+                    tl.store(out + start + lanes, (x.to(tl.float32) * inverse).to(tl.float8e4nv), mask)
+                out += widths[i]
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _transpose(
+    x: tl.tensor, divisors: tl.tensor, out: tl.tensor,
+    n_rows: tl.tensor, padded_rows: tl.tensor, width: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
+    ONE_DIVISOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    blocks = tl.cdiv(width, COLUMNS)
+    rows, cols = indices(tl.program_id(0) // blocks, ROWS), indices(tl.program_id(0) % blocks, COLUMNS)
+    mask = (rows < n_rows)[:, None] & (cols < width)[None, :]
+    tile = tl.load(x + rows[:, None] * x_stride + cols[None, :], mask, other=0.0)
+    tile = tile.to(tl.float16 if tile.dtype == tl.float8e4nv else tl.float32)  # exact, and two at a time
+    divisor = (
+        tl.load(divisors) if ONE_DIVISOR else tl.load(divisors + rows, rows < n_rows, other=1.0)[:, None]
+    )
+    tile = (tile * (1.0 / divisor).to(tile.dtype)).to(tl.float8e4nv)
+    mask = (cols < width)[:, None] & (rows < padded_rows)[None, :]
+    tl.store(out + cols[:, None] * out_stride + rows[None, :], tl.trans(tile), mask)
+
+
+@triton.jit
+def _exponents_at(a: tl.tensor, b: tl.tensor, rows: tl.tensor, n_rows: tl.tensor) -> tuple[tl.tensor, ...]:
+    mask = rows < n_rows
+    return _exponent(tl.load(a + rows, mask, other=0.0)), _exponent(tl.load(b + rows, mask, other=0.0))
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _balance(
+    a: tl.tensor, b: tl.tensor, a_divisors: tl.tensor, b_divisors: tl.tensor,
+    a_scale: tl.tensor, b_scale: tl.tensor, n_rows: tl.tensor, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Every program finds the largest sum of exponents, which costs less than a launch that would."""
+    sums = tl.zeros((BLOCK,), tl.int32)
+    for start in range(0, n_rows, BLOCK):
+        of_a, of_b = _exponents_at(a, b, start + tl.arange(0, BLOCK), n_rows)
+        sums = tl.maximum(sums, tl.where(tl.maximum(of_a, of_b) < _NOT_FINITE, of_a + of_b, 2 * _NOT_FINITE))
+    largest, rows = tl.max(sums), indices(tl.program_id(0), BLOCK)
+    of_a, of_b = _exponents_at(a, b, rows, n_rows)
+    tl.store(a_divisors + rows, _power(_BIAS + (largest - of_a - of_b) // 2), rows < n_rows)
+    tl.store(b_divisors + rows, _power(_BIAS + (largest - of_a - of_b + 1) // 2), rows < n_rows)
+    if tl.program_id(0) == 0:
+        tl.store(a_scale, _power(largest // 2))
+        tl.store(b_scale, _power((largest + 1) // 2))
+
+
+def cast(parts: Sequence[Tensor], data: Maybe, scales: Tensor) -> None:
+    if len(parts) > _PARTS:
+        parts = [*parts[: _PARTS - 1], torch.cat([*parts[_PARTS - 1 :]], 1)]
+    absent = _PARTS - len(parts)
+    tensors, strides = zip(*map(as_rows, parts), *[(None, 0)] * absent)
+    widths = (*(part.shape[1] for part in parts), *[0] * absent)
+    block = min(_CAST_BLOCK, power_of_two(max(widths)))
+    launch_often(
+        _cast, (len(scales),), (*tensors, data, scales), strides, widths, block,
+        num_warps=warps(block, _CAST_PER_THREAD),
+    )  # fmt: skip
+
+
+def transpose(x: Tensor, divisors: Tensor, out: Tensor) -> None:
+    (x, stride), (width, padded), (rows, columns) = as_rows(x), out.shape, _TRANSPOSE_TILE
+    launch_often(
+        _transpose, (cdiv(padded, rows) * cdiv(width, columns),), (x, divisors, out),
+        len(x), padded, width, stride, out.stride(0), divisors.dim() == 0, rows, columns,
+        num_warps=_TRANSPOSE_WARPS,
+    )  # fmt: skip
+
+
+def balance(a: Tensor, b: Tensor, divisors: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
+    launch_often(_balance, (cdiv(len(a), 4096),), (a, b, *divisors, *scales), len(a), 4096, num_warps=16)
+
+
+def multiply(a: Scaled, b: Scaled, bias: Maybe, out: Tensor, fast_accumulation: bool) -> None:
+    if out.is_cuda:
+        scales = (a.scales, b.scales) if a.scales.dim() == 0 else (a.scales[:, None], b.scales[None, :])
+        scaled_mm(
+            a.data,
+            b.data.t(),
+            *scales,
+            bias=bias,
+            out_dtype=out.dtype,
+            use_fast_accum=fast_accumulation,
+            out=out,
+        )
+    else:
+        reference.multiply(a, b, bias, out, fast_accumulation)
