@@ -24,6 +24,7 @@ import liger
 from liger.blocks import tiled as tiles
 from liger.ops.experts.op import mixture
 from support import families
+from support.fp8 import needs_fp8
 from support.models import (
     TRAINING,
     assert_planned,
@@ -138,6 +139,27 @@ def test_planned_layers_that_recompute_themselves(engine, lora, fast_mesh, monke
     liger.apply(model := copy.deepcopy(stock))
     assert_fused_and_the_same(wrap(stock), wrap(model), own_batch(fast_mesh), steps=3)
     assert_planned(model)
+
+
+@needs_fp8
+@pytest.mark.parametrize("engine", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("lora", [False, True], ids=["all weights", "LoRA"])
+def test_fp8(engine, lora, fast_mesh):
+    """The gradients are the mean of those that each rank gets by itself."""
+    model = small("llama", fast_mesh.device_type, torch.bfloat16, num_hidden_layers=1)
+    model.activation_checkpointing_enable()
+    liger.apply(alone := with_lora(model) if lora else model, fp8="force")
+    model, inputs = copy.deepcopy(alone), own_batch(fast_mesh)
+    for unit in (*model.get_decoder().layers, model) if engine == "fsdp2" else ():
+        fully_shard(unit, mesh=fast_mesh, reshard_after_forward=True)
+    wrapped, expected = DistributedDataParallel(model) if engine == "ddp" else model, step(alone, inputs)
+    for gradient in list(expected.values())[1:]:
+        dist.all_reduce(gradient.div_(fast_mesh.size()))
+    for _ in range(2):
+        torch.testing.assert_close(whole(step(model, inputs, wrapped)), expected)
+    assert reason_left(model, "fp8") is None
+    if lora:
+        assert (reason_left(model, "fp8_copies") is None) == (engine == "ddp")
 
 
 ENGINES = {

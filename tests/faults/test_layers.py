@@ -12,6 +12,7 @@ import liger
 from liger.core import bound
 from support import layouts
 from support.compare import assert_close, assert_identical
+from support.fp8 import HAS_FP8, emulated
 from support.models import assert_planned, small
 
 OWN_GEMM = "LoRA, on our GEMM"
@@ -21,7 +22,10 @@ KINDS = {
     "LoRA, checkpointed": (True, True),
     OWN_GEMM: (True, False),
 }
-every_kind = pytest.mark.parametrize("kind", KINDS)
+KINDS |= {"FP8": (False, False), "FP8, LoRA, checkpointed": (True, True)} if HAS_FP8 else {}
+every_kind = pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=pytest.mark.long if "FP8" in kind else ()) for kind in KINDS]
+)
 
 
 @pytest.fixture(autouse=True)
@@ -53,8 +57,8 @@ def layers(kind, device, dtype=torch.bfloat16, dropout=0.0, **sizes):
         targets = [name for name, _ in stock.named_modules() if name.endswith("_proj")]
         config = LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_dropout=dropout)
         inject_adapter_in_model(config, stock)
-    liger.apply(ours := copy.deepcopy(stock))
-    return stock, ours
+    liger.apply(ours := copy.deepcopy(stock), fp8="FP8" in kind and "force")
+    return emulated(stock) if "FP8" in kind else stock, ours
 
 
 def inputs(layer, leading=(2, 5)):
@@ -99,6 +103,8 @@ def test_tensor_forms(kind, form, device):
     ids=["two tokens", "odd sizes"],
 )
 def test_sizes(kind, leading, sizes, device):
+    if "FP8" in kind:  # odd multiples of 16
+        sizes = {name: -(-size // 32) * 32 + 16 for name, size in sizes.items()}
     stock, ours = layers(kind, device, **sizes)
     assert_right(stock, ours, inputs(stock, leading))
 

@@ -35,12 +35,11 @@ class Lease:
 def bytes_of(tensors: Iterable[Maybe], besides: Iterable[Any]) -> int:
     """The memory behind `tensors`, less what they share with those `besides`."""
 
-    def storages(values: Iterable[Any]) -> dict[int, int]:
-        found = (t.untyped_storage() for t in values if isinstance(t, Tensor))
-        return {storage.data_ptr(): storage.nbytes() for storage in found}
+    # Not by address: to ask for a weight's would outdate its FP8 copies.
+    def storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
+        return {t.untyped_storage() for t in values if isinstance(t, Tensor)}
 
-    known = storages(besides)
-    return sum(nbytes for address, nbytes in storages(tensors).items() if address not in known)
+    return sum(storage.nbytes() for storage in storages(tensors) - storages(besides))
 
 
 class _Step(NamedTuple):

@@ -141,7 +141,7 @@ class _Member(NamedTuple):
     adapter_bias: Any
 
 
-def _members(group: Group, values: Sequence[Any]) -> list[_Member]:
+def members_of(group: Group, values: Sequence[Any]) -> list[_Member]:
     members, start = [], 0
     for projection in group.projections:
         own = list(values[start : start + projection.tensor_count])
@@ -168,7 +168,7 @@ def adapters_of(group: Group, seed: Maybe, salt: int) -> low_rank.Adapters:
     return low_rank.Adapters(group.autocast, factors, seed, streams, thresholds)
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+def in_dtype(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     """Compiled by torch 2.11, a `Function` loses the gradient of an output of a `to` that did nothing."""
     return tensor if dtype is None or tensor.dtype == dtype else tensor.to(dtype)
 
@@ -177,7 +177,7 @@ def _gemm_dtype(group: Group, projection: Projection, operand: Tensor) -> torch.
     return group.autocast or projection.dtype or operand.dtype
 
 
-def _output_dtype(group: Group, projection: Projection, x: Tensor) -> torch.dtype:
+def output_dtype(group: Group, projection: Projection, x: Tensor) -> torch.dtype:
     if projection.quantization is None:
         return group.autocast or x.dtype
     # bitsandbytes answers in the input's dtype. PEFT adds to that uncast, but notices only CUDA's autocast.
@@ -193,7 +193,7 @@ def _is_cast(group: Group, projection: Projection) -> bool:
     )
 
 
-def _weight(member: _Member, cast: Maybe, dtype: torch.dtype) -> Tensor:
+def weight_of(member: _Member, cast: Maybe, dtype: torch.dtype) -> Tensor:
     projection = member.projection
     if projection.quantization is None:
         return member.weight if cast is None else cast
@@ -201,15 +201,15 @@ def _weight(member: _Member, cast: Maybe, dtype: torch.dtype) -> Tensor:
     return dequantize(member.weight, Scales(*member.scales), projection.quantization.block_size, shape, dtype)
 
 
-def _bias(member: _Member, dtype: torch.dtype) -> Maybe:
+def bias_of(member: _Member, dtype: torch.dtype) -> Maybe:
     bias, adapter = member.bias, member.projection.adapter
     if adapter is not None and adapter.bias:
         scaled = member.adapter_bias * adapter.scale
         bias = scaled if bias is None else bias + scaled
-    return None if bias is None else _cast(bias, dtype)
+    return None if bias is None else in_dtype(bias, dtype)
 
 
-def _spread(values: Sequence[Tensor], *present: Sequence[bool]) -> list[list[Maybe]]:
+def spread(values: Sequence[Tensor], *present: Sequence[bool]) -> list[list[Maybe]]:
     """Undoes the joining of lists from which the Nones were dropped."""
     lists, taken = [], 0
     for flags in present:
@@ -250,15 +250,15 @@ def forward(
 
     A group of one may add a `residual`, which promotes the dtype. `outputs=False` skips the big GEMMs.
     """
-    members, adapters = _members(group, tensors), adapters_of(group, seed, salt)
+    members, adapters = members_of(group, tensors), adapters_of(group, seed, salt)
     _check(group, members, x, residual)
     gemm_dtypes = [_gemm_dtype(group, projection, x) for projection in group.projections]
-    dtypes = [_output_dtype(group, projection, x) for projection in group.projections]
+    dtypes = [output_dtype(group, projection, x) for projection in group.projections]
     casts = [m.weight.to(group.autocast) if _is_cast(group, m.projection) else None for m in members]
     kept, a, count = [cast for cast in casts if cast is not None], [m.a for m in members], len(members)
     if not outputs:
         if any(projection.adapter is not None for projection in group.projections):
-            x = _cast(x, group.autocast)
+            x = in_dtype(x, group.autocast)
             kept += low_rank.contract(x, [x] * count, a, [None] * count, [True] * count, adapters, False)[0]
         return [], kept
     if residual is not None:
@@ -266,29 +266,29 @@ def forward(
     widest = dtypes[0]
     for dtype in dtypes[1:]:
         widest = torch.promote_types(widest, dtype)
-    weights = [_weight(*arguments) for arguments in zip(members, casts, gemm_dtypes)]
-    biases = [_bias(*arguments) for arguments in zip(members, gemm_dtypes)]
-    x, b = _cast(x, group.autocast), [m.b for m in members]
+    weights = [weight_of(*arguments) for arguments in zip(members, casts, gemm_dtypes)]
+    biases = [bias_of(*arguments) for arguments in zip(members, gemm_dtypes)]
+    x, b = in_dtype(x, group.autocast), [m.b for m in members]
     ys, thins = low_rank.project(x, weights, widest, a, adapters, b, biases, residual)
-    return [_cast(y, dtype) for y, dtype in zip(ys, dtypes)], [*kept, *thins]
+    return [in_dtype(y, dtype) for y, dtype in zip(ys, dtypes)], [*kept, *thins]
 
 
 def _carries(group: Group, needs: Sequence[bool], dys: Sequence[Tensor]) -> list[list[bool]]:
     """For which members the second phase gets each of these from the first: dS, dB, and a cast of dy."""
-    wanted = _members(group, needs)
+    wanted = members_of(group, needs)
     cast = [
-        _trains_weight(w) and dy.dtype != _gemm_dtype(group, w.projection, dy) for w, dy in zip(wanted, dys)
+        trains_weight(w) and dy.dtype != _gemm_dtype(group, w.projection, dy) for w, dy in zip(wanted, dys)
     ]
     return [[bool(w.a) for w in wanted], [bool(w.b) for w in wanted], cast]
 
 
-def _trains_weight(wanted: _Member) -> bool:
+def trains_weight(wanted: _Member) -> bool:
     return bool(wanted.weight) and wanted.projection.quantization is None
 
 
 def needs_input(group: Group, needs: Sequence[bool]) -> bool:
     """Whether `parameter_gradients` reads x."""
-    return any(_trains_weight(wanted) or bool(wanted.a) for wanted in _members(group, needs))
+    return any(trains_weight(wanted) or bool(wanted.a) for wanted in members_of(group, needs))
 
 
 def input_gradient(
@@ -302,15 +302,15 @@ def input_gradient(
     needs_dx: bool,
 ) -> tuple[Maybe, list[Tensor]]:
     """dx, and what `parameter_gradients` takes over. dx has the GEMMs' dtype, which x may not have."""
-    members, adapters = _members(group, tensors), adapters_of(group, seed, salt)
+    members, adapters = members_of(group, tensors), adapters_of(group, seed, salt)
     adapted = [projection.adapter is not None for projection in group.projections]
-    casts, s = _spread(kept, [_is_cast(group, projection) for projection in group.projections], adapted)
+    casts, s = spread(kept, [_is_cast(group, projection) for projection in group.projections], adapted)
     needs_da, needs_db, carries_dy = _carries(group, needs, dys)
     needs_ds = [has and (needs_dx or needs) for has, needs in zip(adapted, needs_da)]
     dtypes = [_gemm_dtype(group, m.projection, dy) for m, dy in zip(members, dys)]
     # Without autocast, the adapter of a 4-bit weight does not go through the dtype of the weight's GEMM.
     dys = [
-        dy if m.projection.quantization is not None and group.autocast is None else _cast(dy, dtype)
+        dy if m.projection.quantization is not None and group.autocast is None else in_dtype(dy, dtype)
         for m, dy, dtype in zip(members, dys, dtypes)
     ]
     products: list[Tensor] = []
@@ -318,10 +318,10 @@ def input_gradient(
     if any(needs_ds) or any(needs_db):  # dB shares the pass over dy with dS
         s = [thin if needed else None for thin, needed in zip(s, needs_db)]
         products, db = low_rank.contract(dys[0], dys, [m.b for m in members], s, needs_ds, adapters, True)
-    (ds,), dx = _spread(products, needs_ds), None
+    (ds,), dx = spread(products, needs_ds), None
     if needs_dx:
-        weights = [_weight(*arguments) for arguments in zip(members, casts, dtypes)]
-        dys = [_cast(dy, dtype) for dy, dtype in zip(dys, dtypes)]
+        weights = [weight_of(*arguments) for arguments in zip(members, casts, dtypes)]
+        dys = [in_dtype(dy, dtype) for dy, dtype in zip(dys, dtypes)]
         dx = low_rank.input_gradient(dys[0], dys, weights, ds, [m.a for m in members], adapters)
     carried = [thin for thin, needed in zip(ds, needs_da) if needed and thin is not None]
     return dx, [*carried, *db, *(dy for dy, carries in zip(dys, carries_dy) if carries)]
@@ -343,21 +343,21 @@ def parameter_gradients(
 
     The gradient of a weight that has an entry in `totals` is added to that instead.
     """
-    members, (needs_da, *others) = _members(group, tensors), _carries(group, needs, dys)
-    ds, db, cast_dys = _spread(carried, needs_da, *others)
+    members, (needs_da, *others) = members_of(group, tensors), _carries(group, needs, dys)
+    ds, db, cast_dys = spread(carried, needs_da, *others)
     if needs_input(group, needs):
-        x = _cast(x, group.autocast)
+        x = in_dtype(x, group.autocast)
     found: list[Tensor] = []
     if any(needs_da):
         a, count, adapters = [m.a for m in members], len(members), adapters_of(group, seed, salt)
         found = low_rank.contract(x, [x] * count, a, ds, [False] * count, adapters, False)[1]
-    (da,) = _spread(found, needs_da)
+    (da,) = spread(found, needs_da)
     gradients: list[Maybe] = []
-    sums = _members(group, totals or [None] * len(tensors))
-    for i, (member, wanted) in enumerate(zip(members, _members(group, needs))):
+    sums = members_of(group, totals or [None] * len(tensors))
+    for i, (member, wanted) in enumerate(zip(members, members_of(group, needs))):
         projection, cast = member.projection, cast_dys[i]
         dy = dys[i] if cast is None else cast
-        trains, total = _trains_weight(wanted), sums[i].weight
+        trains, total = trains_weight(wanted), sums[i].weight
         if trains and total is not None:
             low_rank.add_weight_gradient(total, dy, x)
         gives = trains and total is None
@@ -375,4 +375,4 @@ def parameter_gradients(
 
 def _column_sums(dy: Tensor, bias: Tensor, factor: float) -> Tensor:
     sums = dy.sum(0, dtype=torch.promote_types(dy.dtype, bias.dtype))
-    return _cast(sums if factor == 1 else sums * factor, bias.dtype)
+    return in_dtype(sums if factor == 1 else sums * factor, bias.dtype)

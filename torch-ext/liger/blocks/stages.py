@@ -356,46 +356,66 @@ class Project(Stage):
         seed = None if self.seed is None else values[self.seed]
         return Group(self.projections, p.autocast), [values[slot] for slot in self.tensors], seed
 
+    # `fp8/stages.py` overrides these four. The first two give matrices of tokens, and their leading sizes.
+
+    def _input(self, values: Values) -> tuple[Any, tuple[int, ...]]:
+        return _rows(values[self.x]), tuple(values[self.x].shape[:-1])
+
+    def _incoming(self, grads: Values) -> tuple[Any, tuple[int, ...]]:
+        like = next(grads[y] for y in self.ys if y in grads)
+        dys = [
+            _rows(grads.pop(y) if y in grads else like.new_zeros((*like.shape[:-1], member.out_features)))
+            for y, member in zip(self.ys, self.projections)
+        ]
+        return dys, tuple(like.shape[:-1])
+
+    def _project(
+        self, values: Values, x: Any, residual: Tensor | None, wanted: bool, p: Pass
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        group, tensors, seed = self._operands(values, p)
+        return projection.forward(group, tensors, x, seed, self.ys[0], residual, wanted)
+
+    def _differentiate(
+        self, values: Values, kept: Sequence[Tensor], dys: Any, p: Pass
+    ) -> tuple[Tensor | None, Callable[[Any, Any], list[Tensor | None]]]:
+        """dx, and the parameters' gradients as a function of x and of their `totals`."""
+        (group, tensors, seed), needs, salt = self._operands(values, p), self._needs(p), self.ys[0]
+        dx, carried = projection.input_gradient(
+            group, tensors, kept, seed, salt, dys, needs, self.x in p.tracked
+        )
+        return dx, lambda x, totals: projection.parameter_gradients(
+            group, tensors, kept, carried, x, seed, salt, dys, needs, totals
+        )
+
     def forward(self, values: Values, p: Pass) -> list[Tensor]:
-        (group, tensors, seed), x = self._operands(values, p), values[self.x]
+        x, leading = self._input(values)
         residual = None if self.residual is None else values[self.residual]
-        shape = (*x.shape[:-1], self.projections[0].out_features)
-        shapes = [] if residual is None else _shapes_if_broadcast(x, tuple(residual.shape), shape)
+        shape = (*leading, self.projections[0].out_features)
+        shapes = [] if residual is None else _shapes_if_broadcast(residual, tuple(residual.shape), shape)
         inside = None if residual is None or shapes else _rows(residual)
-        wanted = any(y in p.wanted for y in self.ys)
-        ys, kept = projection.forward(group, tensors, _rows(x), seed, self.ys[0], inside, wanted)
+        ys, kept = self._project(values, x, inside, any(y in p.wanted for y in self.ys), p)
         for slot, y in zip(self.ys, ys):
-            y = y.view(*x.shape[:-1], y.shape[1])
+            y = y.view(*leading, y.shape[1])
             values[slot] = y + residual if shapes and residual is not None else y
         return [*shapes, *kept]
 
     def backward(self, values: Values, grads: Values, kept: Sequence[Tensor], p: Pass) -> Rest:
-        (group, tensors, seed), needs, salt = self._operands(values, p), self._needs(p), self.ys[0]
         if self.residual is not None:
             shapes = kept[:2] if kept and kept[0].dtype == torch.bool else []
             kept = kept[len(shapes) :]
             passing, grads[self.ys[0]] = _through_sum(grads[self.ys[0]], shapes)
             _give(grads, self.residual, passing, p)
-        like = next(grads[y] for y in self.ys if y in grads)
         used = [
             y in grads for y, member in zip(self.ys, self.projections) for _ in range(member.tensor_count)
         ]
-        dys = [
-            _rows(grads.pop(y) if y in grads else like.new_zeros((*like.shape[:-1], member.out_features)))
-            for y, member in zip(self.ys, self.projections)
-        ]
-        dx, carried = projection.input_gradient(
-            group, tensors, kept, seed, salt, dys, needs, self.x in p.tracked
-        )
-        _give(grads, self.x, None if dx is None else dx.view(*like.shape[:-1], dx.shape[1]), p)
+        dys, leading = self._incoming(grads)
+        dx, parameter_gradients = self._differentiate(values, kept, dys, p)
+        _give(grads, self.x, None if dx is None else dx.view(*leading, dx.shape[1]), p)
 
         def rest() -> None:
-            x = _rows(values[self.x]) if self.reads_input(p) else None
+            x = self._input(values)[0] if self.reads_input(p) else None
             totals = [p.totals.get(slot) if is_used else None for slot, is_used in zip(self.tensors, used)]
-            found = projection.parameter_gradients(
-                group, tensors, kept, carried, x, seed, salt, dys, needs, totals
-            )
-            for slot, gradient, is_used in zip(self.tensors, found, used):
+            for slot, gradient, is_used in zip(self.tensors, parameter_gradients(x, totals), used):
                 _give(grads, slot, gradient if is_used else None, p)
 
         return rest

@@ -16,6 +16,7 @@ from ..recognition import attention, formulas, gated_norm, glu, layer, norm
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
 from . import experts, head, original, planned, planning, swaps, trainers, trl
+from . import fp8 as eight_bits
 from . import unpad as packing
 from .checkpointing import ACTIVATION_BYTES, SHARE, Share
 from .head.state import FUSED
@@ -86,9 +87,10 @@ def _layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-def _plan_layers(model: nn.Module, on: bool) -> None:
+def _plan_layers(model: nn.Module, switches: _Switches) -> None:
     """After all other swaps, on which a plan builds. Layers that are alike are tried once."""
     foreseen: dict[Any, Any] = {}
+    on = switches.on["fusions"]
     for module in _layers(model):
         kind = planning.kind_of(module) if on else None
         if on and kind not in foreseen:
@@ -103,6 +105,10 @@ def _plan_layers(model: nn.Module, on: bool) -> None:
         for part in found.parts if reason is None else ():
             if part.reason is not None:
                 vars(module.get_submodule(part.path)).setdefault(DECIDED, {}).setdefault(part.op, part.reason)
+        if switches.fp8:
+            eight_bits.switch_on(module, found, switches.fp8 == "force", switches.on[eight_bits.COPIES])
+    if switches.fp8 and not foreseen:
+        vars(model).setdefault(DECIDED, {})[eight_bits.FP8] = "it has no planned layers"
 
 
 def _protect_inputs(model: nn.Module) -> None:
@@ -121,6 +127,7 @@ class _Switches(NamedTuple):
     any_loss: bool
     activation_bytes: float | str | None
     cuda_graphs: bool | None
+    fp8: bool | str
     why_head_is_off: str = _OFF
 
 
@@ -169,7 +176,7 @@ def _apply(model: nn.Module, switches: _Switches, trainer: Any, trained: bool = 
     if switches.any_loss and switches.on[FUSED]:
         _serve_any_loss(model, switches, trainer)
     _protect_inputs(model)
-    _plan_layers(model, switches.on["fusions"])
+    _plan_layers(model, switches)
     _pack_batches(model, switches, trainer)
     if trained and switches.activation_bytes is not None:
         _share_budget(model, switches.activation_bytes)
@@ -194,7 +201,7 @@ def _check_target(model: Any) -> None:
 
 def _checked(given: dict[str, Any], for_trainer: bool) -> _Switches:
     for_head = {name: given.pop(name) for name in ("scratch_bytes", "skip_ignored")}
-    others = [given.pop(name) for name in ("unpad", "any_loss", "activation_bytes", "cuda_graphs")]
+    others = [given.pop(name) for name in ("unpad", "any_loss", "activation_bytes", "cuda_graphs", "fp8")]
     switches = _Switches(given, for_head, *others)
     for name, value in switches.on.items():
         checks.one_of(name, value, (True, False))
@@ -204,6 +211,9 @@ def _checked(given: dict[str, Any], for_trainer: bool) -> _Switches:
     checks.one_of("unpad", switches.unpad, (None, True, False))
     checks.one_of("any_loss", switches.any_loss, (None, True, False))
     checks.one_of("cuda_graphs", switches.cuda_graphs, (None, True, False))
+    checks.one_of("fp8", switches.fp8, (True, False, "force"))
+    if switches.fp8 and not switches.on["fusions"]:
+        raise ValueError(f"fp8 is {switches.fp8!r} but fusions is False: only planned layers run in FP8")
     budget = switches.activation_bytes
     is_size = isinstance(budget, Real) and not isinstance(budget, bool) and 0 <= float(budget) <= math.inf
     if not (is_size or budget is None or (isinstance(budget, str) and budget == "auto")):
@@ -236,6 +246,8 @@ def apply(
     any_loss: bool | None = None,
     activation_bytes: float | Literal["auto"] | None = None,
     cuda_graphs: bool | None = None,
+    fp8: bool | Literal["force"] = False,
+    fp8_copies: bool = True,
 ) -> Report:
     """Put our ops into a model, or into all models of a trainer, wherever they compute what the model does.
 
@@ -249,13 +261,20 @@ def apply(
     `any_loss` fuses the head with losses other than the stock causal one. By default it is off for a model,
     and on for a trainer.
     `activation_bytes` is how much the checkpointed layers may keep, so as not to recompute it.
+    `fp8` runs the planned layers' projections in FP8 where that is faster. "force" does so wherever their
+    shapes fit, and emulates it on a CPU. `fp8_copies` keeps FP8 copies of the weights that do not change.
     """
     given = dict(locals())
     _check_target(given.pop("model"))
     switches = _checked(given, for_trainer=not isinstance(model, nn.Module))
+    if fp8:
+        for each in [model] if isinstance(model, nn.Module) else trainers.models_of(model):
+            eight_bits.check_devices(each, fp8 == "force")
     forget_shared()
     if isinstance(model, nn.Module):
         return _apply(model, switches, None)
+    if fp8:
+        eight_bits.warn_of_precomputed_reference(model)
     trainers.release(model)
     if fused_linear_cross_entropy and (reason := trainers.serve_head(model)) is not None:
         unfused = {**switches.on, FUSED: False}

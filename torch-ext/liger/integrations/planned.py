@@ -15,7 +15,7 @@ from ..recognition import norm
 from ..recognition.layer import Planned
 from ..recognition.signature import flattened
 from ..recognition.tracing import CHECKPOINT_FUNCTION
-from . import projections, unpad
+from . import fp8, projections, unpad
 from .checkpointing import Work, note_no_budget, run_checkpointed
 from .planning import decide
 
@@ -51,7 +51,8 @@ def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         activity.note(layer, "fusions", found := "it decodes a single token, where a plan saves nothing")
     else:
         signature, leaves = flattened(args, kwargs)
-        found = untraced(decide, layer, signature, torch.compiler.is_compiling())
+        compiling = torch.compiler.is_compiling()
+        found = untraced(fp8.decide_for_compiler if compiling else decide, layer, signature, compiling)
         if not isinstance(found, str):
             values = _tensors(layer, found.plan, x)
             if values is not None:
@@ -63,6 +64,7 @@ def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if batch is not None:
         unpad.packed_call(batch, layer, found, {}, [], None)
     note_no_budget(layer, "it does not run by a plan")
+    fp8.note_no_plan(layer)
     return type(layer).forward(layer, *args, **kwargs)
 
 
@@ -72,6 +74,8 @@ def _run(work: Work, found: Planned, batch: Any, leaves: list[Any], args: tuple[
         packed = unpad.packed_call(batch, layer, found.plan, work.values, leaves, work.autocast)
     if packed is not None:
         work = Work(layer, packed.plan, packed.values, work.autocast, packed.graphs)
+    if not torch.compiler.is_compiling():
+        work = fp8.applied(work)
     if found.checkpointed:
         positional = len(flattened(args, {})[1]) if args else 0
         result = run_checkpointed(work, getattr(layer, CHECKPOINT_FUNCTION), positional, leaves[0].shape[:-1])

@@ -16,7 +16,7 @@ from torch import nn
 
 from ..core import accumulation
 from ..core.modules import is_defined_in
-from . import head, trl, unpad, walks
+from . import fp8, head, trl, unpad, walks
 from .report import Report, report
 
 #: Where transformers' and TRL's trainers keep models, alone or in a list or a dictionary.
@@ -27,6 +27,7 @@ _SUMMARY = {
     "experts": "experts",
     "unpad": "no padding",
     "cuda_graphs": "CUDA graphs",
+    "fp8": "FP8",
 }
 #: Reasons that leave nothing to gain.
 _HARMLESS = (
@@ -87,9 +88,14 @@ def _callback_class() -> Any:
         def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             walks.remember(model)
 
+        def on_step_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+            if args.gradient_accumulation_steps > 1:
+                fp8.begin_accumulation(model)
+
         def on_pre_optimizer_step(
             self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
         ) -> None:
+            fp8.end_accumulation()
             head.compute_kept_logits(model)
 
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -101,6 +107,7 @@ def _callback_class() -> Any:
             for each in (model, *self.others):
                 unpad.release_graphs(each)
             walks.forget(model)
+            fp8.end_accumulation()
 
     return LigerCallback
 

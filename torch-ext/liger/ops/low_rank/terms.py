@@ -1,0 +1,63 @@
+"""The adapters' terms alone, for results of big GEMMs that have run elsewhere."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...core.autograd import dense_like
+from ...core.registry import op
+from ...core.tensors import Maybe
+from .op import Adapters, _expand, _mask
+from .reference import Expansion
+
+
+def _new_outputs(
+    first: Tensor,
+    others: list[Tensor],
+    thins: list[Tensor],
+    b: list[Maybe],
+    residual: Maybe,
+    dtype: torch.dtype,
+) -> tuple[Tensor, list[Tensor]]:
+    return dense_like(first, dtype), [dense_like(base, dtype) for base in others]
+
+
+@op("low_rank_plus_outputs", _new_outputs)
+def plus_outputs(
+    first: Tensor,
+    others: list[Tensor],
+    thins: list[Tensor],
+    b: list[Maybe],
+    residual: Maybe,
+    dtype: torch.dtype,
+) -> tuple[Tensor, list[Tensor]]:
+    """Each member's x Wᵀ, plus S Bᵀ and the residual. `thins` are the S of those with an adapter."""
+    outputs = _new_outputs(first, others, thins, b, residual, dtype)
+    jobs: list[Expansion] = []
+    for y, base, up in zip((outputs[0], *outputs[1]), (first, *others), b):
+        if up is None:
+            y.copy_(base)
+        else:
+            jobs.append(Expansion(y, thins[len(jobs)], up, None, base, residual))
+    _expand(jobs, True)
+    return outputs
+
+
+def _new_input_gradient(dx: Tensor, *_: Any) -> Tensor:
+    return dense_like(dx)
+
+
+@op("low_rank_plus_input_gradient", _new_input_gradient)
+def plus_input_gradient(dx: Tensor, thins: list[Maybe], a: list[Maybe], adapters: Adapters) -> Tensor:
+    """dx + Σ (dS A) ∘ M over the members."""
+    out = dense_like(dx)
+    jobs = [
+        Expansion(out, thin, down, _mask(adapters, member), dx)
+        for member, (thin, down) in enumerate(zip(thins, a))
+        if thin is not None and down is not None
+    ]
+    _expand(jobs, False)
+    return out
