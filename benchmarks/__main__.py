@@ -1,11 +1,15 @@
 """Runs the benchmarks, prints their tables, and writes every figure as JSON and as plots."""
 
+# ruff: noqa: E402
 from __future__ import annotations
 
 import os
+import sys
 
 # Otherwise asking whether there is a device initialises CUDA, and the trainers' processes cannot be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# So does importing torchao, as transformers would if it found it.
+sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
 
 import argparse
 import importlib.metadata
@@ -17,10 +21,14 @@ import torch
 from kernels import get_kernel
 
 from . import a100, adapters, experts, gemms, head, limits, masked, models, olmoe, plots, post_training, rows
+from .fp8 import from_scratch, pretrained, products, sizes, steps
 from .measure import Later
 from .trainer import cold, curve, longest, speed
 from .trainer.processes import find_machine
 from .trainer.runs import CONTENDERS, ROWS, Options
+
+if sys.modules["torchao"] is None:
+    del sys.modules["torchao"]
 
 #: These go first: they fork, which a process cannot once it has used CUDA.
 TRAINER_SUITES = {
@@ -28,6 +36,11 @@ TRAINER_SUITES = {
     "trainer-cold": cold.run,
     "trainer-curve": curve.run,
     "trainer-longest": longest.run,
+    "fp8": steps.run,
+    "fp8-sizes": sizes.run,
+    "fp8-curve": from_scratch.run,
+    "fp8-pretrained": pretrained.run,
+    "fp8-products": products.run,
 }
 SUITES = {
     "models": models.run,
@@ -64,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     suites = [*TRAINER_SUITES, *SUITES]
     parser.add_argument("--suites", nargs="+", choices=suites, default=suites)
     parser.add_argument("--out", type=Path, default=Path("out/bench.json"))
-    group = parser.add_argument_group("the trainer suites")
+    group = parser.add_argument_group("the trainer and FP8 suites")
     group.add_argument(
         "--rows",
         nargs="+",
@@ -97,14 +110,15 @@ def main() -> None:
     if args.limit <= 0 or (args.steps is not None and args.steps < 1):
         parser.error("--steps and --limit must be positive")
     machine = find_machine()
-    if machine.card is None and not (args.tiny and set(args.suites) <= TRAINER_SUITES.keys()):
+    on_cpu = {*TRAINER_SUITES} if args.tiny else {"fp8-pretrained", "fp8-products"}
+    if machine.card is None and not set(args.suites) <= on_cpu:
         parser.exit(1, "The benchmarks need a CUDA device with 80 GB, and this machine has none.\n")
     profiled = () if args.profile is None else tuple(args.profile or ["ours"])
     options = Options(
         machine, dict(args.rows), tuple(args.contenders), profiled, args.steps, args.limit, args.tiny
     )
 
-    packages = ("torch", "triton", "transformers", "liger-kernel", "trl", "peft", "bitsandbytes")
+    packages = ("torch", "triton", "transformers", "liger-kernel", "trl", "peft", "bitsandbytes", "torchao")
     figures: dict[str, Any] = {
         "card": machine.card or "CPU",
         "versions": {name: _version(name) for name in packages},

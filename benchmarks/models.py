@@ -49,9 +49,9 @@ CASES = (
 )
 
 
-def build(case: Case, device: str = "cuda") -> Any:
+def build(case: Case, device: str = "cuda", seed: int = 0) -> Any:
     config = transformers.AutoConfig.for_model(**dict(list(case._asdict().items())[2:]))
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     with torch.device(device):
         return transformers.AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, attn_implementation="sdpa"
@@ -107,7 +107,7 @@ def step_of(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
     return results
 
 
-def _held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
+def held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
     """What the loss keeps alive at the end of forward."""
     before = torch.cuda.memory_allocated()
     loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
@@ -117,7 +117,7 @@ def _held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
     return held
 
 
-def _captured(step: Work) -> Work:
+def captured(step: Work) -> Work:
     """The whole step as one CUDA graph. Its results stay in the same tensors."""
     with torch.cuda.stream(side := torch.cuda.Stream()):
         side.wait_stream(torch.cuda.default_stream())
@@ -139,7 +139,7 @@ def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tens
         options["chunk_mem_const"] = peer_chunk_constant(ids.numel(), case.hidden_size, case.vocab_size)
     with contender(name, case, liger) as model:
         step = partial(step_of, model, ids, **options)
-        timed = _captured(step) if name == "ours captured" else step
+        timed = captured(step) if name == "ours captured" else step
         results = timed()
         if not expected:
             expected += results
@@ -151,7 +151,7 @@ def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tens
             "ms": ms,
             "tokens_per_s": ids.numel() / ms * 1e3,
             "peak_gib": peak_bytes(step) / 2**30,
-            "held_gib": _held_bytes(model, ids, **options) / 2**30,
+            "held_gib": held_bytes(model, ids, **options) / 2**30,
             "gradient_gap_to_eager": gradient_gap,
         }
 
@@ -195,7 +195,7 @@ def _compare_ways_in(case: Case, liger: Any) -> dict[str, Any]:
             name: {
                 "ms": ms[name],
                 "peak_gib": peak_bytes(steps[name]) / 2**30,
-                "held_gib": _held_bytes(model, ids) / 2**30,
+                "held_gib": held_bytes(model, ids) / 2**30,
                 "swapped": len(liger.report(model).swapped),
             }
             for name, model in models.items()

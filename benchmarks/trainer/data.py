@@ -70,11 +70,15 @@ def random_pairs(lengths: Lengths, rows: int) -> Any:
     return Dataset.from_list(pairs)
 
 
-def text_samples(lengths: Lengths, rows: int) -> Any:
-    """Pieces of Python's manual and library, a byte a token."""
+def real_text() -> bytes:
+    """Python's manual and library, which every machine has."""
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-    text = "".join(pydoc_data.topics.topics.values()).encode() + b"".join(p.read_bytes() for p in library)
-    generator, samples = random.Random(0), []
+    return "".join(pydoc_data.topics.topics.values()).encode() + b"".join(p.read_bytes() for p in library)
+
+
+def text_samples(lengths: Lengths, rows: int) -> Any:
+    """Pieces of `real_text`, a byte a token."""
+    text, generator, samples = real_text(), random.Random(0), []
     for length in itertools.islice(lengths.draw(), rows):
         start = generator.randrange(len(text) - length)
         samples.append(sample([len(SPECIAL) + byte for byte in text[start : start + length]]))

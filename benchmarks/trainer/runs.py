@@ -41,6 +41,8 @@ CONTENDERS = {
     "ours-smallest": Contender({}, {"activation_bytes": 0}),
     "ours-graphs": Contender({}, {"cuda_graphs": True}),
     "ours-no-graphs": Contender({}, {"cuda_graphs": False}),
+    "ours-fp8": Contender({}, {"fp8": True}),
+    "ours-fp8-no-copies": Contender({}, {"fp8": True, "fp8_copies": False}),
 }
 IN_EVERY_ROW = ("stock", "liger-kernel", "torch.compile", "ours", "ours-auto")
 
@@ -63,7 +65,8 @@ class Row(NamedTuple):
         return self._replace(case=case, gib=2, auto_gib=2, lengths=data.Lengths(10, 32))
 
     def gib_of(self, contender: str) -> float:
-        return self.auto_gib if contender == "ours-auto" else self.gib
+        copies = self.gib / 2 if contender == "ours-fp8" and not self.nf4 else 0
+        return self.auto_gib if contender == "ours-auto" else self.gib + copies
 
     def samples(self, steps: int) -> Any:
         if self.dpo:
@@ -73,8 +76,8 @@ class Row(NamedTuple):
 
 ROWS = {
     "lora": Row("Qwen3-1.7B, LoRA", QWEN, 10, 24, ("ours-no-graphs",)),
-    "8b-lora": Row("Llama-3-8B, LoRA", LLAMA, 25.5, 50, ("ours-graphs",)),
-    "8b-qlora": Row("Llama-3-8B, QLoRA", LLAMA, 21, 36, ("ours-smallest",), nf4=True),
+    "8b-lora": Row("Llama-3-8B, LoRA", LLAMA, 25.5, 50, ("ours-graphs", "ours-fp8", "ours-fp8-no-copies")),
+    "8b-qlora": Row("Llama-3-8B, QLoRA", LLAMA, 21, 36, ("ours-smallest", "ours-fp8"), nf4=True),
     "full": Row("Qwen3-1.7B, all weights", QWEN, 19, 32, ("ours-no-graphs",), lora=False),
     "packed": Row("Qwen3-1.7B, LoRA, packed", QWEN, 10, 32, packed=True),
     "dpo": Row("Qwen3-1.7B, LoRA, DPO", QWEN, 14, 38, dpo=True),
@@ -153,7 +156,10 @@ class Run:
     def train(self, callback: Any) -> None:
         self.trainer.add_callback(callback)
         if self.liger is not None:
-            self.liger.apply(self.trainer, **(self.contender.switches or {}))
+            switches = dict(self.contender.switches or {})
+            if "fp8" in switches and device.name() == "cpu":
+                switches["fp8"] = "force"
+            self.liger.apply(self.trainer, **switches)
         self.trainer.train()
 
     def logged(self) -> Figures:
@@ -171,11 +177,13 @@ class Run:
         if self.liger is None:
             return {}
         report = self.liger.report(self.trainer)
-        ops = ("unpad", "cuda_graphs", "activation_bytes")
+        ops = ("unpad", "cuda_graphs", "activation_bytes", "fp8", "fp8_copies")
         ran = [op for op in ops if any(entry.op == op for entry in report.swapped)]
         figures = {"report": str(report), "ran": ran}
         if padded and "unpad" not in ran:
             figures["error"] = f"unpad did not run: {[e.reason for e in report.left if e.op == 'unpad']}"
+        if "fp8" in (self.contender.switches or {}) and "fp8" not in ran:
+            figures["error"] = f"FP8 did not run: { {e.reason for e in report.left if e.op == 'fp8'} }"
         return figures
 
 
