@@ -20,7 +20,21 @@ from typing import Any
 import torch
 from kernels import get_kernel
 
-from . import a100, adapters, experts, gemms, head, limits, masked, models, olmoe, plots, post_training, rows
+from . import (
+    a100,
+    adapters,
+    experts,
+    gemms,
+    head,
+    limits,
+    masked,
+    models,
+    olmoe,
+    plots,
+    post_training,
+    research,
+    rows,
+)
 from .fp8 import from_scratch, pretrained, products, sizes, steps
 from .measure import Later
 from .trainer import cold, curve, longest, speed
@@ -60,6 +74,7 @@ SUITES = {
     "olmoe-lora": olmoe.run_lora,
     "gemms": gemms.run,
     "a100": a100.run,
+    "research": research.run,
     "rows": rows.run,
 }
 

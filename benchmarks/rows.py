@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .measure import Later, error, kernel_times, noise, require
+from .measure import Later, error, kernel_times, noise, peak_bytes, require
 
 LOGITS = (4096, 128256)
 
@@ -41,7 +41,7 @@ def _logits_and_labels() -> list[Tensor]:
     return [noise(*LOGITS, scale=4).requires_grad_(), torch.randint(LOGITS[1], LOGITS[:1], device="cuda")]
 
 
-def _leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
+def leaves(*shapes: tuple[int, ...]) -> list[Tensor]:
     return [noise(*shape).requires_grad_() for shape in shapes]
 
 
@@ -65,13 +65,13 @@ def layer_cases(liger: Any) -> list[Case]:
     from liger_kernel.transformers import liger_rotary_pos_emb
 
     ours, mlp = liger.functional, (16384, 14336)
-    gated = (16 * mlp[0] * mlp[1], partial(_leaves, mlp, mlp))
+    gated = (16 * mlp[0] * mlp[1], partial(leaves, mlp, mlp))
     return [
         *(
             Case(
                 f"RMSNorm {rows} x {width}",
                 10 * rows * width,
-                partial(_leaves, (rows, width), (width,)),
+                partial(leaves, (rows, width), (width,)),
                 rms_norm,
                 partial(peer.liger_rms_norm, eps=1e-6),
                 ours.rms_norm,
@@ -81,7 +81,7 @@ def layer_cases(liger: Any) -> list[Case]:
         Case(
             "LayerNorm 16384 x 4096",
             10 * 16384 * 4096,
-            partial(_leaves, (16384, 4096), (4096,), (4096,)),
+            partial(leaves, (16384, 4096), (4096,), (4096,)),
             lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias),
             partial(peer.liger_layer_norm, eps=1e-5),
             ours.layer_norm,
@@ -141,7 +141,7 @@ def smaller_cases(liger: Any) -> list[Case]:
             partial(getattr(home, f"liger_{name}"), **options) for home in (functional, liger.nn.functional)
         )
         size = " x ".join(map(str, shapes[0]))
-        return Case(f"{title} {size}", each * math.prod(shapes[0]), partial(_leaves, *shapes), eager, *both)
+        return Case(f"{title} {size}", each * math.prod(shapes[0]), partial(leaves, *shapes), eager, *both)
 
     rows, vector, scale = (16384, 4096), (4096,), (8, 1, 4096)
     return [
@@ -221,7 +221,7 @@ def copy_ceiling() -> float:
     return 2 * source.nbytes / sum(kernel_times(partial(target.copy_, source), 10).values())
 
 
-def _measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
+def measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
     inputs = case.inputs()
     upstream = [
         torch.randn_like(y) if y.dim() else torch.full_like(y, scale)
@@ -249,6 +249,7 @@ def _measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
         kernels = kernel_times(work, 10)
         busy = sum(kernels.values())
         figures[name] = {"error": worst, "ms": busy, "share": case.fewest_bytes / busy / ceiling}
+        figures[name]["peak_mib"] = peak_bytes(work) / 2**20
     figures["ours"]["kernels"] = kernels
     return figures
 
@@ -263,7 +264,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         (f"{case.name}, times {scale}", case, scale) for case in loss_cases(liger) for scale in (0.5, 1.0)
     ]
     for title, case, scale in runs:
-        found = figures[title] = _measure(case, ceiling, scale)
+        found = figures[title] = measure(case, ceiling, scale)
         # A peer that sums a parameter's gradient in bf16 can be far off. Its figure says so.
         cells = (
             f"{name} {f['share']:4.0%}{'' if f['error'] <= 2e-2 else ' (inexact)'} "

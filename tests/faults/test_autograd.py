@@ -14,7 +14,7 @@ from support.compare import (
     takes_gradient,
     upstream_for,
 )
-from support.table import OBJECTIVES, every_dtype, every_op, every_op_and_objective
+from support.table import OBJECTIVES, every_dtype, every_op, every_row
 
 ACTIVATIONS = ("x", "teacher_x", "gate", "up", "q", "k", "logits", "input", "p", "log_student")
 
@@ -23,7 +23,7 @@ def leaves_of(inputs):
     return [t.requires_grad_() for name, t in inputs.items() if takes_gradient(name, t)]
 
 
-@every_op_and_objective
+@every_row
 @every_dtype
 def test_nothing_is_overwritten_and_a_second_backward_equals_the_first(op, dtype, device):
     inputs = op.inputs(device, dtype)
@@ -57,7 +57,7 @@ def test_an_incoming_gradient_may_be_shared(op, device):
     assert_right(with_residual(op.ours), with_residual(op.formula), op.inputs(device))
 
 
-@every_op_and_objective
+@every_row
 def test_an_output_may_be_changed_in_place_unless_backward_needs_it(op, device):
     def doubled(**inputs):
         return [y.mul_(2) for y in tree_leaves(op.ours(**inputs))]
@@ -70,7 +70,7 @@ def test_an_output_may_be_changed_in_place_unless_backward_needs_it(op, device):
         assert_identical(run(doubled, inputs), {name: 2 * t for name, t in run(op.ours, inputs).items()})
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.parametrize("scale", [3.0, -0.375, 0.0])
 def test_the_upstream_scale_is_kept(op, scale, device):
     op.check(op.inputs(device), upstream=lambda outputs: [scale * g for g in upstream_for(outputs)])
@@ -91,7 +91,17 @@ class Returned(TorchDispatchMode):
 
 
 #: The inputs whose gradients are one tensor, or come from one launch.
-TOGETHER = {"add_rms_norm": ("x", "residual"), "norm_rope": ("q", "k")}
+TOGETHER = {
+    "add_rms_norm": ("x", "residual"),
+    "norm_rope": ("q", "k"),
+    "attention_residual": ("query", "weight"),
+}
+#: The tables' gradients come from plain PyTorch, and those of these small parameters in other shapes.
+IN_ANOTHER_SHAPE = {
+    "norm_rope": ("q_weight", "k_weight"),
+    "poly_norm": ("weight",),
+    "hyper_connection": ("bias", "scales"),
+}
 
 
 @every_op
@@ -105,11 +115,7 @@ def test_each_input_frozen_in_turn(op, device):
         with Returned() as fewer:
             op.check(inputs, frozen=[name])
         op.check(inputs, frozen=[other for other in names if other != name])
-        # The tables' gradients come from plain PyTorch, and some small weights' in other shapes.
-        if name not in ("cos", "sin", "q_weight", "k_weight") and (op.function, name) != (
-            "poly_norm",
-            "weight",
-        ):
+        if name not in IN_ANOTHER_SHAPE.get(op.function, ("cos", "sin")):
             partners = pair if name in (pair := TOGETHER.get(op.function, ())) else ()
             if partners or "cos" in inputs:
                 with Returned() as fewer:
@@ -120,7 +126,7 @@ def test_each_input_frozen_in_turn(op, device):
             )
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_without_autograd_no_gradient_is_formed(op, mode, device):
     inputs = op.inputs(device)
@@ -159,7 +165,7 @@ def test_fp32_parameters_under_autocast(op, dtype, activations, device):
         assert_close(name, ours[name], eager[name], truth, torch.finfo(dtype).eps)
 
 
-@every_op_and_objective
+@every_row
 @every_dtype
 def test_a_repeated_call_gives_the_same_bits_whatever_fresh_memory_holds(op, dtype, device):
     inputs = op.inputs(device, dtype)

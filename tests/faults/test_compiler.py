@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from support.compare import assert_identical, assert_right, run, takes_gradient
-from support.table import OBJECTIVES, OPS, every_op, every_op_and_objective
+from support.table import OBJECTIVES, OPS, every_op, every_row
 
 
 @every_op
@@ -59,7 +59,7 @@ def test_an_objective_is_one_graph_for_every_length(op, triton_device, launches)
     assert op.kernels <= launches.keys()
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.sampled
 def test_the_reference_path_compiles_with_every_gradient(op, reference_device):
     ours = op.ours
@@ -135,7 +135,7 @@ CHECKPOINTS = {
 }
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.parametrize("options", CHECKPOINTS.values(), ids=CHECKPOINTS)
 @pytest.mark.sampled
 def test_checkpointing_changes_nothing(op, options, device):

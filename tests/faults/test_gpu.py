@@ -8,7 +8,7 @@ import torch
 
 from liger import functional
 from support.compare import assert_close, assert_identical, in_float64, run, upstream_for
-from support.table import OPS, every_dtype, every_op, every_op_and_objective, to
+from support.table import OPS, every_dtype, every_op, every_row, to
 
 pytestmark = pytest.mark.gpu
 
@@ -17,7 +17,7 @@ def ones(outputs):
     return [torch.ones_like(y) for y in outputs]
 
 
-@every_op_and_objective
+@every_row
 @every_dtype
 def test_the_host_never_waits(op, dtype):
     inputs = op.inputs("cuda", dtype)
@@ -38,7 +38,7 @@ def test_a_remembered_kernel_is_not_used_for_another_alignment(op):
         op.check({**inputs, name: torch.cat((t.new_zeros(1), t.flatten()))[1:].view(t.shape)})
 
 
-@every_op_and_objective
+@every_row
 def test_a_captured_graph_replays_on_new_values(op):
     inputs, fresh = op.inputs("cuda"), op.inputs("cuda")
     expected = run(op.ours, fresh, upstream=ones)
@@ -51,7 +51,7 @@ def test_a_captured_graph_replays_on_new_values(op):
     assert_identical(results, expected)
 
 
-@every_op_and_objective
+@every_row
 def test_work_goes_to_the_current_stream(op):
     inputs = op.inputs("cuda")
     expected = run(op.ours, inputs, upstream=ones)

@@ -7,10 +7,10 @@ import torch
 
 from support.compare import assert_identical, assert_right, is_float, run, upstream_for
 from support.layouts import FORMS, expanded_rows, expanded_scalar, packed, padded
-from support.table import OPS, RAGGED, every_dtype, every_op, every_op_and_objective
+from support.table import OPS, RAGGED, every_dtype, every_op, every_row
 
 
-@every_op_and_objective
+@every_row
 @every_dtype
 @pytest.mark.every_case
 def test_outputs_and_gradients_match_float64(op, dtype, device, launches, request):
@@ -19,14 +19,14 @@ def test_outputs_and_gradients_match_float64(op, dtype, device, launches, reques
         assert op.kernels <= launches.keys()
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.no_launch
 def test_float64_is_exact(op, device):
     inputs = op.inputs(device, torch.float64)
     torch.testing.assert_close(run(op.ours, inputs), run(op.formula, inputs), rtol=1e-11, atol=1e-12)
 
 
-@every_op_and_objective
+@every_row
 @pytest.mark.parametrize("form", FORMS)
 def test_inputs_in_any_layout(op, form, device):
     inputs = op.inputs(device)
@@ -134,7 +134,7 @@ def test_meta_tensors_give_shapes_and_dtypes(op):
     }
 
 
-@every_op_and_objective
+@every_row
 def test_a_nan_comes_out(op, device):
     inputs = op.inputs(device)
     first = next(t for t in inputs.values() if is_float(t))

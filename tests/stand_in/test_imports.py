@@ -99,7 +99,7 @@ def test_each_known_failure_of_liger_kernels_tests_has_a_row_in_the_guide():
 @pytest.mark.parametrize(
     ("statement", "instead"),
     [
-        ("from liger_kernel.transformers import LigerMHC", "liger-kernel itself"),
+        ("import liger_kernel.ops.experimental.mm_int8int2", "torchao"),
         ("from liger_kernel.ops.rms_norm import rms_norm_forward", "liger.functional"),
         ("from liger_kernel.transformers.model.llama import lce_forward", "liger.apply"),
         ("import liger_kernel.megatron", "liger.functional"),
@@ -114,7 +114,7 @@ def test_its_modules_behave_as_any_do(stand_in):
     import liger_kernel
 
     module = liger_kernel.transformers.functional  # without an import of its own
-    assert not hasattr(module, "liger_mhc_pre")
+    assert not hasattr(module, "liger_no_such_op")
     assert getattr(module, "__wrapped__", None) is None
     assert pkgutil.resolve_name("liger_kernel.ops.swiglu:LigerSiLUMulFunction").apply
     assert pickle.loads(pickle.dumps(liger_kernel.transformers.LigerRMSNorm(4))).weight.shape == (4,)
@@ -130,7 +130,7 @@ def test_its_functions_and_classes_behave_as_any_do(stand_in):
     exec("from liger_kernel.transformers import *; from liger_kernel.chunked_loss import *", names)
     for name in ("apply_liger_kernel_to_llama", "LigerSiLUMulFunction", "LigerFusedLinearDPOFunction"):
         assert pickle.loads(pickle.dumps(names[name])) is names[name]
-    assert importlib.util.find_spec("liger_kernel.transformers.mhc") is None
+    assert importlib.util.find_spec("liger_kernel.transformers.fsdp") is None
     assert importlib.util.find_spec("liger_kernel.transformers.rope") is not None
     with pytest.raises(TypeError, match="Mine overrides forward, which liger's LigerSiLUMulFunction never"):
         type("Mine", (names["LigerSiLUMulFunction"],), {"forward": None})

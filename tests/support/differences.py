@@ -56,6 +56,7 @@ ROWS = {
     ),
     "what liger-kernel refuses or warns of": (
         Rule(r"test_fused_linear_kl_div.py::test_invalid_reduction", "DID NOT RAISE.*ValueError"),
+        Rule(r"test_mhc_coeffs_disallow_fp32", "DID NOT RAISE.*AssertionError"),
         Rule(r"test_misaligned_intermediate_size_not_supported", r"XPASS\(strict\)"),
         Rule(r"test_ref_per_token_logps_preferred_over_ref_input", "DID NOT WARN"),
     ),

@@ -289,3 +289,59 @@ def experts(
 def adapted_experts(up_weight, down_weight, up_a, up_b, down_a, down_b, **rest):
     """As PEFT does it."""
     return experts(up_weight=up_weight + up_b @ up_a, down_weight=down_weight + down_b @ down_a, **rest)
+
+
+def hyper_weights(
+    x, phi, bias, scales, iterations=20, eps=1e-6, pre_eps=0.0, sinkhorn_eps=1e-6, post_scale=2.0
+):
+    n = x.shape[-2]
+    normed = rms_norm(up(x).flatten(-2), None, eps)
+    with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
+        projected = normed @ phi.to(normed.dtype)
+    pre, post, matrix = (
+        part * scale + added
+        for part, scale, added in zip(projected.split([n, n, n * n], -1), scales, bias.split([n, n, n * n]))
+    )
+    matrix = matrix.unflatten(-1, (n, n)).softmax(-1) + sinkhorn_eps
+    for dim in [-2, *[-1, -2] * (iterations - 1)]:
+        matrix = matrix / (matrix.sum(dim, keepdim=True) + sinkhorn_eps)
+    return pre.sigmoid() + pre_eps, post.sigmoid() * post_scale, matrix
+
+
+def collapse(x, pre):
+    return (pre[..., None] * up(x)).sum(-2).to(x.dtype)
+
+
+def expand(x, y, post, residual):
+    mixed = (residual[..., None] * up(x)[..., None, :, :]).sum(-2)
+    return (mixed + post[..., None] * up(y)[..., None, :]).to(x.dtype)
+
+
+def hyper_connection(x, layer, phi, bias, scales, **options):
+    pre, post, residual = hyper_weights(x, phi, bias, scales, **options)
+    return expand(x, layer(collapse(x, pre)), post, residual)
+
+
+def attention_residual(sources, query, weight, eps=1e-6):
+    scores = (up(rms_norm(sources, weight, eps)) * query).sum(-1, keepdim=True)
+    return (scores.softmax(0) * sources).sum(0).to(sources.dtype)
+
+
+def multi_token_attention(scores, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, sparse=False):
+    causal = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    shares = (
+        sparsemax(scores.masked_fill(~causal, -1e4))
+        if sparse
+        else scores.masked_fill(~causal, -math.inf).softmax(-1)
+    )
+    earlier = dilation * (weight.shape[2] - 1)
+    padded = F.pad(shares, (padding, padding, earlier, 2 * padding - earlier))
+    return F.conv2d(padded, weight, bias, stride, 0, dilation, groups).tril()
+
+
+def neighborhood_attention(query, key, value, kernel_size=7, dilation=1, scale=None):
+    positions = torch.arange(query.shape[-2], device=query.device)
+    distance = positions[:, None] - positions
+    near = (distance.abs() <= kernel_size // 2 * dilation) & (distance % dilation == 0)
+    scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
+    return scores.masked_fill(~near, -math.inf).softmax(-1) @ value

@@ -169,6 +169,17 @@ def low_rank_gemms(liger):
     projections(liger, (256,))
 
 
+def residual_streams(liger, dtype=torch.bfloat16, phi=torch.bfloat16, streams=4, width=4096):
+    ops, logits = liger.functional, streams * (streams + 2)
+    parameters = (
+        leaf(streams * width, logits, dtype=phi),
+        leaf(logits, dtype=torch.float32),
+        leaf(3, dtype=torch.float32),
+    )
+    both_ways(ops.hyper_connection(leaf(64, streams, width, dtype=dtype), torch.clone, *parameters))
+    both_ways(ops.attention_residual(leaf(8, 64, width, dtype=dtype), *leaf(2, width, dtype=dtype)))
+
+
 def each_kernel(liger):
     projections(liger, (512, 128, 128), dropout=0.1, autocast=torch.bfloat16)
     projections(liger, (256,), rank=128, dropout=0.1)
@@ -178,6 +189,7 @@ def each_kernel(liger):
     experts(liger)
     (a, b), x, weight = leaf(2, 16, 32000), leaf(16, 256), leaf(50257, 256)
     both_ways(ops.cross_entropy(a, LABELS), ops.kl_div(a, b), *ops.cross_entropy_tvd(a, b.detach(), LABELS))
+    residual_streams(liger)
     both_ways(ops.sparsemax(x), ops.linear_kl_div(x, weight, x.detach(), weight.detach()))
     ops.token_stats(x.half(), weight.half(), LABELS)
     ops.token_stats(x, weight, LABELS)
@@ -193,6 +205,9 @@ def variants(liger):
     ops = liger.functional
     for dtype in (torch.float16, torch.float32):
         layers_and_head(liger, dtype)
+        residual_streams(liger, dtype, dtype)
+    residual_streams(liger, phi=torch.float32, width=7168)
+    residual_streams(liger, streams=8, width=1024)
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         both_ways(ops.rms_norm(leaf(64, 4096, dtype=dtype), leaf(4096, dtype=dtype)))
         q, k = (leaf(2, 8, heads, 128, dtype=dtype).transpose(1, 2) for heads in (32, 8))

@@ -1,5 +1,6 @@
 """Every op, with its formula and its inputs. A row here puts an op through the whole fault suite."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -185,6 +186,32 @@ def adapted_experts_inputs(leading, width, experts=3, inner=8, rank=5):
     }
 
 
+def hyper_inputs(leading, width, streams=3):
+    logits = streams * (streams + 2)
+    return {
+        "x": torch.randn(*leading, streams, width),
+        "phi": torch.randn(streams * width, logits) / (streams * width) ** 0.5,
+        "bias": torch.randn(logits),
+        "scales": torch.tensor([0.5, 1.0, 1.5]),
+    }
+
+
+def depth_inputs(leading, width, count=3):
+    query = torch.randn(width) / width**0.5
+    return {"sources": torch.randn(count, *leading, width), "query": query, "weight": torch.randn(width)}
+
+
+def scores_inputs(leading, width):
+    """The last leading dimension is the length."""
+    length = leading[-1]
+    scores = torch.randn(math.prod(leading[:-1]), 4, length, length)
+    return {"scores": scores, "weight": torch.randn(6, 2, 3, 3), "bias": torch.randn(6)}
+
+
+def attention_inputs(leading, width):
+    return {name: torch.randn(2, *leading, width) for name in ("query", "key", "value")}
+
+
 def to(inputs, device, dtype):
     return {name: t.to(device, dtype if is_float(t) else None) for name, t in inputs.items()}
 
@@ -269,6 +296,19 @@ OPS = {
     ),
     "experts": Op("experts", {}, experts_inputs, {*RAGGED, "experts._place", "experts._activation"}),
     "experts_adapted": Op("adapted_experts", {}, adapted_experts_inputs, RAGGED, wraps="experts"),
+    "hyper_connection": Op(
+        "hyper_connection",
+        {"layer": torch.sin, "iterations": 2, "eps": 0.1, "pre_eps": 0.1, "sinkhorn_eps": 0.01},
+        hyper_inputs,
+        {"hyper_connection._mix", "hyper_connection._project_streams_backward"},
+    ),
+    "attention_residual": Op(
+        "attention_residual",
+        {"eps": 0.1},
+        depth_inputs,
+        {"attention_residual._attend_sources_backward"},
+        keeps_output=True,
+    ),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),
     "geglu_exact": Op("geglu", {"approximate": "none"}, glu_inputs, {"glu._glu"}),
@@ -302,6 +342,14 @@ OPS = {
     "topk_kl_div": Op("linear_topk_kl_div", {"tail": True, "softcap": 5.0}, topk_inputs, ON_LOGITS),
 }
 
+#: These are made of PyTorch's ops and of those above, so only the tests of `every_row` take them.
+COMPOSED = {
+    "multi_token_attention": Op(
+        "multi_token_attention", {"padding": 1, "groups": 2}, scores_inputs, both("softmax")
+    ),
+    "neighborhood_attention": Op("neighborhood_attention", {"kernel_size": 3}, attention_inputs, set()),
+}
+
 OBJECTIVES = {
     "dpo": objective("dpo", compute_nll_loss=True),
     "orpo": objective("orpo"),
@@ -315,5 +363,12 @@ PUBLIC = {name: op for name, op in OPS.items() if op.function in functional.__al
 every_public_op = pytest.mark.parametrize("op", PUBLIC.values(), ids=PUBLIC)
 every_op_and_objective = pytest.mark.parametrize(
     "op", [*OPS.values(), *OBJECTIVES.values()], ids=[*OPS, *OBJECTIVES]
+)
+every_row = pytest.mark.parametrize(
+    "op",
+    [
+        pytest.param(op, id=name, marks=() if op.kernels else pytest.mark.no_launch)
+        for name, op in (OPS | COMPOSED | OBJECTIVES).items()
+    ],
 )
 every_dtype = pytest.mark.parametrize("dtype", DTYPES)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..blocks.budget import Budget
 from ..core import checks
-from ..recognition import attention, formulas, gated_norm, glu, layer, norm
+from ..recognition import attention, formulas, gated_norm, glu, hyper_connection, layer, norm
 from ..recognition.specimen import COULD_NOT_RUN, updates_in_place
 from ..recognition.verdict import forget_shared
 from . import experts, head, original, planned, planning, swaps, trainers, trl
@@ -47,7 +47,9 @@ def _visit(module: nn.Module, switches: _Switches) -> Iterator[Decision]:
         found = experts.prepare(module)
         by_name = experts.is_chosen_by_name(module) and not isinstance(found, str)
         yield "experts", None if by_name else _swap(module, on["experts"], found, experts.forward)
-    elif known := next((k for k in (formulas, gated_norm, norm, glu) if k.is_candidate(module)), None):
+    elif known := next(
+        (k for k in (formulas, gated_norm, hyper_connection, norm, glu) if k.is_candidate(module)), None
+    ):
         found = known.recipe_of(module)
         op, forward = (
             known.op_of(module, found),
@@ -238,6 +240,7 @@ def apply(
     poly_norm: bool = True,
     dyt: bool = True,
     relu_squared: bool = True,
+    hyper_connections: bool = True,
     fusions: bool = True,
     tiled_mlp: bool = False,
     scratch_bytes: int | None = None,

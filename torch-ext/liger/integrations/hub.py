@@ -145,7 +145,7 @@ def _names_by_swap(model: nn.Module, chosen: dict[str, Any]) -> dict[nn.Module, 
             op = next(iter(vars(module).get(DECIDED, ())), None)
             if (own := naming.own_name(module)) in chosen:
                 names[module] = own
-            elif op is not None:
+            elif op in _NAMES:  # a hyper-connection has no layer name, and keeps its swap
                 names[module] = "RMSNormGated" if function is gated_norm.forward else _NAMES[op]
     return names
 

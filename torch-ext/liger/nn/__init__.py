@@ -3,6 +3,12 @@
 from ..losses.score_centering import ISCorrection
 from . import functional
 from .activations import LigerReLUSquared, LigerSoftmax, LigerSparsemax
+from .attention import (
+    LigerFusedNeighborhoodAttention,
+    LigerFusedNeighborhoodAttentionConfig,
+    LigerFusedNeighborhoodAttentionLayer,
+    LigerMultiTokenAttention,
+)
 from .cross_entropy import (
     CrossEntropyOutput,
     LigerCrossEntropyLoss,
@@ -10,6 +16,7 @@ from .cross_entropy import (
     LigerVocabParallelCrossEntropy,
 )
 from .divergence import LigerFusedCETVDLoss, LigerJSD, LigerKLDIVLoss, LigerTVDLoss
+from .embedding import LigerEmbedding
 from .experts import LigerBlockSparseTop2MLP, LigerExperts
 from .glu import (
     LigerFalconH1SwiGLUMLP,
@@ -46,6 +53,7 @@ from .preference import (
     LigerFusedLinearORPOLoss,
     LigerFusedLinearSimPOLoss,
 )
+from .residual import LigerMHC
 from .rope import liger_llama4_text_rotary_pos_emb, liger_llama4_vision_rotary_pos_emb, liger_rotary_pos_emb
 
 LigerMLP = LigerQwen3MoeSwiGLUMLP = LigerSwiGLUMLP
@@ -58,6 +66,7 @@ __all__ = [
     "LigerBlockSparseTop2MLP",
     "LigerCrossEntropyLoss",
     "LigerDyT",
+    "LigerEmbedding",
     "LigerExperts",
     "LigerFalconH1MLP",
     "LigerFalconH1SwiGLUMLP",
@@ -75,13 +84,18 @@ __all__ = [
     "LigerFusedLinearORPOLoss",
     "LigerFusedLinearScoreCenteringLoss",
     "LigerFusedLinearSimPOLoss",
+    "LigerFusedNeighborhoodAttention",
+    "LigerFusedNeighborhoodAttentionConfig",
+    "LigerFusedNeighborhoodAttentionLayer",
     "LigerGEGLUMLP",
     "LigerGroupNorm",
     "LigerJSD",
     "LigerKLDIVLoss",
     "LigerLayerNorm",
+    "LigerMHC",
     "LigerMLP",
     "LigerModulatedRMSNorm",
+    "LigerMultiTokenAttention",
     "LigerPhi3SwiGLUMLP",
     "LigerPolyNorm",
     "LigerQwen3MoeSwiGLUMLP",

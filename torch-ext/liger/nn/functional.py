@@ -1,11 +1,12 @@
 """liger-kernel's functions, under their names and signatures.
 
-`in_place`, `loss_dtype`, `chunk_mem_const`, `chunk_size` and `tiles_per_reduce` have no effect. Nor
-have `size_average` and `reduce`, as in liger-kernel.
+`in_place`, `loss_dtype`, `chunk_mem_const`, `chunk_size`, `tiles_per_reduce` and `allow_fp32` have no
+effect. Nor have `size_average` and `reduce`, as in liger-kernel.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,10 +17,12 @@ from ..core import checks
 from ..ops.cross_entropy import op as cross_entropy
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.head.token_stats.split import split_token_stats
+from ..ops.hyper_connection import op as hyper
 from .cross_entropy import CrossEntropyOutput, output_of, settings_of
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
 from .norm import modulated_by_runs
 from .policy import LigerFusedLinearScoreCenteringLoss
+from .residual import joined
 from .rope import liger_rotary_pos_emb
 
 liger_rope = liger_rotary_pos_emb
@@ -201,6 +204,70 @@ def liger_qwen2vl_mrope(
         for table in (cos, sin)
     )
     return ops.rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
+
+
+def liger_attn_res(
+    V: Tensor | Sequence[Tensor], w_query: Tensor, w_norm: Tensor, eps: float = 1e-6
+) -> Tensor:
+    return ops.attention_residual(V, w_query, w_norm, eps)
+
+
+def liger_multi_token_attention(
+    scores: Tensor, weight: Tensor, bias: Tensor | None = None, stride: int = 1, padding: int = 0,
+    dilation: int = 1, groups: int = 1, sparse: bool = False,
+) -> Tensor:  # fmt: skip
+    return ops.multi_token_attention(scores, weight, bias, stride, padding, dilation, groups, sparse)
+
+
+def liger_fused_neighborhood_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: int = 7,
+    dilation: int = 1,
+    scale: float | None = None,
+) -> Tensor:
+    return ops.neighborhood_attention(query, key, value, kernel_size, dilation, scale)
+
+
+def liger_mhc_coeffs(
+    x: Tensor, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor, *,
+    allow_fp32: bool = False, tmax: int = 20, rms_eps: float = 1e-6, pre_eps: float = 0.0,
+    sinkhorn_eps: float = 1e-6, post_mult: float = 2.0,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    """h_pre, h_post and h_res."""
+    options = hyper.options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
+    return tuple(hyper.before(x, phi, b, joined(alpha_pre, alpha_post, alpha_res), options, collapses=False))
+
+
+def liger_mhc_pre(x: Tensor, h_pre: Tensor) -> Tensor:
+    return hyper.collapse(x, h_pre)
+
+
+def liger_mhc_post_res(x: Tensor, f_out: Tensor, h_post: Tensor, h_res: Tensor) -> Tensor:
+    return hyper.expand(x, f_out, h_post, h_res)
+
+
+def liger_mhc_apply(
+    x: Tensor, f_out: Tensor, h_pre: Tensor, h_post: Tensor, h_res: Tensor, *, return_x_in: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
+    expanded = hyper.expand(x, f_out, h_post, h_res)
+    return (expanded, hyper.collapse(x, h_pre)) if return_x_in else expanded
+
+
+def liger_mhc_forward(
+    x: Tensor, layer: Callable[[Tensor], Tensor], phi: Tensor, b: Tensor,
+    alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor, *,
+    allow_fp32: bool = False, tmax: int = 20, rms_eps: float = 1e-6, pre_eps: float = 0.0,
+    sinkhorn_eps: float = 1e-6, post_mult: float = 2.0, return_coeffs: bool = False,
+) -> Tensor | tuple[Tensor, tuple[Tensor, ...]]:  # fmt: skip
+    options, scales = (
+        hyper.options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult),
+        joined(alpha_pre, alpha_post, alpha_res),
+    )
+    pre, post, residual, collapsed, x = hyper.before(x, phi, b, scales, options, collapses=True)
+    expanded = hyper.expand(x, layer(collapsed), post, residual)
+    return (expanded, (pre, post, residual)) if return_coeffs else expanded
 
 
 __all__ = [

@@ -144,9 +144,12 @@ class Trial:
                 if recorder.alive():
                     raise Unaccounted("it keeps a value that it has computed")
             result, _ = self._recorded(twin, function, inputs)
-        if not all(
-            a.dtype == b.dtype and a.isclose(b, 0, 0, True).all() for a, b in zip(first, leaves(result))
-        ):
+        second = [*leaves(result)]
+        if "linear" in recorder.constants:  # the CPU's GEMM does not always repeat its bits
+            same = agree(first, second, outliers=0.01)
+        else:
+            same = all(a.dtype == b.dtype and a.isclose(b, 0, 0, True).all() for a, b in zip(first, second))
+        if not same:
             raise Unaccounted("it computes something else without gradients")
         return result
 

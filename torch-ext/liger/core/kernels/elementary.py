@@ -1,4 +1,4 @@
-"""Elementary functions, as cheap as the kernels over a vocabulary need them."""
+"""Elementary functions, as cheap as the kernels over a vocabulary need them, and a mixed product."""
 
 from __future__ import annotations
 
@@ -62,3 +62,15 @@ def tanh(u: tl.tensor) -> tl.tensor:
     above = tl.where(small, u * (945 + s * (105 + s)), tl.where(u < 0, e - 1, 1 - e))
     below = tl.where(small, 945 + s * (420 + 15 * s), 1 + e)
     return above / below
+
+
+@triton.jit
+def split_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """total + a @ b. An operand in fp32 enters as the sum of two bf16 terms, which keep 16 of its bits."""
+    a_high = a.to(tl.bfloat16) if a.dtype == tl.float32 else a
+    b_high = b.to(tl.bfloat16) if b.dtype == tl.float32 else b
+    if a.dtype == tl.float32:
+        total = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
+    if b.dtype == tl.float32:
+        total = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
+    return tl.dot(a_high, b_high, total)

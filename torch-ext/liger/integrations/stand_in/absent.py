@@ -14,17 +14,9 @@ class Kind(NamedTuple):
     instead: str
 
 
-_THE_REAL_ONE = "liger-kernel itself, in a process without the replacement"
-
 #: The first that matches counts.
 KINDS = (
-    Kind(
-        "research attention ops",
-        r"multi_?token_?attention|neighborhood_?attention|attn_?res",
-        _THE_REAL_ONE,
-    ),
-    Kind("hyper-connections", "mhc", _THE_REAL_ONE),
-    Kind("experimental ops", r"experimental|LigerEmbedding", "torch.nn.Embedding and torch.matmul"),
+    Kind("kernels for integers", r"int8int2", "torchao or bitsandbytes"),
     Kind(
         "other stacks and back ends",
         r"\.(megatron|backends|triton|cute\w*|cutile|testing|moe)\b|ExpertParallel|^liger_kernel\.functional",

@@ -169,3 +169,17 @@ def strided_rope(
     cos, sin = (table.float().unsqueeze(1 - seq_dim) for table in (cos, sin))
     turned = nn.liger_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2, rotary_dim=width)
     return turned[0].to(q.dtype), turned[1].to(k.dtype)
+
+
+def mhc_coeffs(
+    x: Tensor, phi: Tensor, b: Tensor, alpha_pre: Tensor, alpha_post: Tensor, alpha_res: Tensor,
+    allow_fp32: bool, tmax: int, rms_eps: float, pre_eps: float, sinkhorn_eps: float, post_mult: float,
+) -> tuple[Tensor, ...]:  # fmt: skip
+    return F.liger_mhc_coeffs(
+        x, phi, b, alpha_pre, alpha_post, alpha_res,
+        tmax=tmax, rms_eps=rms_eps, pre_eps=pre_eps, sinkhorn_eps=sinkhorn_eps, post_mult=post_mult,
+    )  # fmt: skip
+
+
+def embedding(embeddings: Tensor, indices: Tensor) -> Tensor:
+    return torch.nn.functional.embedding(indices, embeddings)

@@ -46,6 +46,11 @@ _TRANSFORMERS = {
     "fused_linear_jsd": _of(nn, "LigerFusedLinearJSD"),
     "fused_linear_kl_div": _of(nn, "LigerFusedLinearKLDivLoss"),
     "fused_linear_score_centering": _of(nn, "LigerFusedLinearScoreCenteringLoss ISCorrection"),
+    "fused_neighborhood_attention": _of(
+        nn,
+        "LigerFusedNeighborhoodAttention LigerFusedNeighborhoodAttentionLayer "
+        "LigerFusedNeighborhoodAttentionConfig",
+    ),
     "geglu": _of(nn, "LigerGEGLUMLP") | _of(layers, "LigerGEGLUMLPForGemma4"),
     "group_norm": _of(nn, "LigerGroupNorm"),
     "grpo_loss": _of(grpo, "triton_grpo_loss"),
@@ -53,6 +58,7 @@ _TRANSFORMERS = {
     "kl_div": _of(nn, "LigerKLDIVLoss"),
     "layer_norm": _of(nn, "LigerLayerNorm"),
     "llama4_rope": _of(nn, "liger_llama4_text_rotary_pos_emb liger_llama4_vision_rotary_pos_emb"),
+    "mhc": _of(nn, "LigerMHC"),
     "mlp": _of(nn, "LigerMLP LigerFalconH1MLP"),
     "modulated_rms_norm": _of(nn, "LigerModulatedRMSNorm"),
     "monkey_patch": {
@@ -60,6 +66,7 @@ _TRANSFORMERS = {
         "_apply_liger_kernel": models.apply_to_model_type,
         "_apply_liger_kernel_to_instance": models.apply_to_instance,
     },
+    "multi_token_attention": _of(nn, "LigerMultiTokenAttention"),
     "poly_norm": _of(nn, "LigerPolyNorm"),
     "qwen2vl_mrope": {"liger_multimodal_rotary_pos_emb": F.liger_qwen2vl_mrope},
     "relu_squared": _of(nn, "LigerReLUSquared"),
@@ -89,6 +96,7 @@ _TRANSFORMERS = {
 }
 
 _OPS = {
+    "attn_res": _functions(LigerAttnResFunction=F.liger_attn_res),
     "cross_entropy": _functions(LigerCrossEntropyFunction=ops.cross_entropy),
     "dyt": _functions(LigerDyTFunction=F.liger_dyt),
     "fused_add_rms_norm": _functions(LigerFusedAddRMSNormFunction=F.liger_fused_add_rms_norm),
@@ -104,6 +112,9 @@ _OPS = {
     "fused_linear_score_centering": _functions(LigerFusedLinearScoreCenteringFunction=ops.score_centering)
     | _of(nn, "ISCorrection"),
     "fused_moe": _functions(LigerFusedMoEFunction=ops.moe),
+    "fused_neighborhood_attention": _functions(
+        LigerFusedNeighborhoodAttentionFunction=F.liger_fused_neighborhood_attention
+    ),
     "geglu": _functions(LigerGELUMulFunction=F.liger_geglu),
     "group_norm": _functions(LigerGroupNormFunction=F.liger_group_norm),
     "grpo_loss": _functions(GrpoLossFunction=grpo.grpo_loss) | _of(grpo, "fused_selective_log_softmax"),
@@ -111,8 +122,14 @@ _OPS = {
     "kl_div": _functions(LigerKLDivLossFunction=ops.kl_div),
     "layer_norm": _functions(LigerLayerNormFunction=F.liger_layer_norm),
     "llama4_rope": _functions(LigerLlama4RopeFunction=ops.llama4_rope),
+    "mhc": _functions(
+        LigerMHCCoeffsFunction=ops.mhc_coeffs,
+        LigerMHCPreFunction=F.liger_mhc_pre,
+        LigerMHCPostResFunction=F.liger_mhc_post_res,
+    ),
     "mlp": _functions(LigerMLPFunction=ops.mlp),
     "modulated_rms_norm": _functions(LigerModulatedRMSNormFunction=F.liger_modulated_rms_norm),
+    "multi_token_attention": _functions(LigerMultiTokenAttentionFunction=F.liger_multi_token_attention),
     "poly_norm": _functions(LigerPolyNormFunction=F.liger_poly_norm),
     "qwen2vl_mrope": _functions(LigerQwen2VLMRopeFunction=F.liger_qwen2vl_mrope),
     "relu_squared": _functions(LigerReLUSquaredFunction=F.liger_relu_squared),
@@ -125,6 +142,8 @@ _OPS = {
     "tvd": _functions(LigerTVDLossFunction=ops.tvd),
     "vocab_parallel_cross_entropy": _functions(LigerVocabParallelCEFunction=ops.vocab_parallel_cross_entropy),
 }
+
+_EMBEDDING = _functions(LigerEmbeddingFunction=ops.embedding)
 
 #: Scripts also import these from the module that wraps them.
 _WRAPPED = {
@@ -163,7 +182,9 @@ def _package(path: str, modules: dict[str, dict[str, Any]], **own: Any) -> dict[
 PATHS: dict[str, dict[str, Any]] = {
     "": {},
     **_package("transformers", _TRANSFORMERS, **_of(entry_points, "is_transformers_available")),
-    **_package("ops", _OPS),
+    **_package("transformers.experimental", {"embedding": _of(nn, "LigerEmbedding")}),
+    **_package("ops", _OPS, **_EMBEDDING),
+    **_package("ops.experimental", {"embedding": _EMBEDDING}),
     **_package("chunked_loss", _CHUNKED),
     "chunked_loss.functional": {f"liger_fused_linear_{name}": getattr(chunked, name) for name in chunked.ALL},
     "transformers.functional": _of(F, " ".join(F.__all__)),

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...core.kernels.elementary import split_dot
 from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often
 from ...core.kernels.tiles import indices
 from . import reference
@@ -79,18 +80,6 @@ def _stays(
 
 
 @triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b. An operand in fp32 enters as the sum of two bf16 terms, which keep 16 of its bits."""
-    a_high = a.to(tl.bfloat16) if a.dtype == tl.float32 else a
-    b_high = b.to(tl.bfloat16) if b.dtype == tl.float32 else b
-    if a.dtype == tl.float32:
-        total = tl.dot((a - a_high.to(tl.float32)).to(tl.bfloat16), b_high, total)
-    if b.dtype == tl.float32:
-        total = tl.dot(a_high, (b - b_high.to(tl.float32)).to(tl.bfloat16), total)
-    return tl.dot(a_high, b_high, total)
-
-
-@triton.jit
 def in_weight(
     cols: tl.tensor, ranks: tl.tensor, width: tl.tensor, rank: tl.tensor, IS_B: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -138,9 +127,9 @@ def _contract(
             tile = tl.where(stays, tile, tl.zeros_like(tile))
         if gradients is not None:
             thin = tl.load(pick(slot, (thin0, thin1, thin2)) + in_thin, inside, other=0.0)
-            gradient = _dot(tl.trans(tile), thin, gradient)
+            gradient = split_dot(tl.trans(tile), thin, gradient)
         if products is not None:
-            tl.store(products + in_thin, _dot(tile, weight, tl.zeros((ROWS, RANK), tl.float32)), inside)
+            tl.store(products + in_thin, split_dot(tile, weight, tl.zeros((ROWS, RANK), tl.float32)), inside)
     if gradients is not None:
         gradients += (part.to(tl.int64) * tl.num_programs(0) + first) * (COLUMNS * RANK)
         tl.store(gradients + offsets, gradient, exists)
@@ -210,10 +199,10 @@ def _expand(
         offsets, exists = in_weight(cols, ranks[:, None], width, pick(term, true_ranks), IS_B)
         weight = tl.load(pick(term, (weight0, weight1, weight2)) + offsets, exists, other=0.0)
         if seed is None:
-            total = _dot(thin, weight.to(thin.dtype), total)
+            total = split_dot(thin, weight.to(thin.dtype), total)
         else:
             stays = _stays(tl.load(seed), pick(term, streams), threshold, rows, block, COLUMNS)
-            total += tl.where(stays, _dot(thin, weight.to(thin.dtype), tl.zeros_like(total)), 0.0)
+            total += tl.where(stays, split_dot(thin, weight.to(thin.dtype), tl.zeros_like(total)), 0.0)
     if base0 is not None:
         total += tl.load(pick(slot, (base0, base1, base2)) + at, inside).to(tl.float32)
     if residual is not None:

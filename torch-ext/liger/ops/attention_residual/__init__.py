@@ -1,0 +1,1 @@
+"""Attention over depth, in place of the residual sum."""

@@ -1,0 +1,1 @@
+"""A convolution over causal attention weights."""
