@@ -46,11 +46,14 @@ def _finished(
 def _store_gradient(results: tl.tuple, tile: Tile, raw: tl.tensor, T: tl.constexpr, C: tl.constexpr) -> None:
     """What `cross_entropy._gradient` stores, with a tilt."""
     out, labels, slopes, n_rows = results[0]
-    rows = tile.row + tl.arange(0, T.m)[:, None]
-    inside, own = rows < n_rows, slopes + 5 * rows.to(tl.int64)
-    label = tl.load(labels + rows, inside, other=-1).to(tl.int32)
-    shift, soft, hard = tl.load(own, inside), tl.load(own + 1, inside), tl.load(own + 2, inside)
-    flat, tilt = tl.load(own + 3, inside), tl.load(own + 4, inside)
+    rows = tile.row + tl.arange(0, T.m)
+    inside = rows < n_rows
+    label = tl.load(labels + rows, inside, other=-1).to(tl.int32)[:, None]
+    own = slopes + 5 * rows.to(tl.int64)
+    # Loaded as vectors: as columns they would take the shared memory that the second program needs.
+    shift, soft = tl.load(own, inside)[:, None], tl.load(own + 1, inside)[:, None]
+    hard, flat = tl.load(own + 2, inside)[:, None], tl.load(own + 3, inside)[:, None]
+    tilt = tl.load(own + 4, inside)[:, None]
     pieces = columns(raw, T.stored)
     for i in tl.static_range(len(pieces)):
         cols = tile.col + i * T.stored + tl.arange(0, T.stored)
