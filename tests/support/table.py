@@ -186,6 +186,11 @@ def adapted_experts_inputs(leading, width, experts=3, inner=8, rank=5):
     }
 
 
+def mirrored(x):
+    """A layer that rounds nothing, so that Inductor keeps its bits."""
+    return x.flip(-1)
+
+
 def hyper_inputs(leading, width, streams=3):
     logits = streams * (streams + 2)
     return {
@@ -298,7 +303,7 @@ OPS = {
     "experts_adapted": Op("adapted_experts", {}, adapted_experts_inputs, RAGGED, wraps="experts"),
     "hyper_connection": Op(
         "hyper_connection",
-        {"layer": torch.sin, "iterations": 2, "eps": 0.1, "pre_eps": 0.1, "sinkhorn_eps": 0.01},
+        {"layer": mirrored, "iterations": 2, "eps": 0.1, "pre_eps": 0.1, "sinkhorn_eps": 0.01},
         hyper_inputs,
         {"hyper_connection._mix", "hyper_connection._project_streams_backward"},
     ),
