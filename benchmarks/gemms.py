@@ -1,6 +1,6 @@
 """Our main loop against cuBLAS in bf16 on Hopper: bare, and with the passes that it spares.
 
-Under a steady load the card runs at its power limit, and lowers its clock to stay there. A short burst would
+Under a steady load a card may reach its power limit, and lower its clock to stay there. A short burst would
 favour whatever overlaps best, so each contender runs for a third of a second, and only its end is timed.
 """
 
