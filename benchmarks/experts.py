@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_bytes, require
+from .models import sharing_parameters
 
 TOKENS = 8192
 #: hidden size, experts, their inner size, choices
@@ -115,11 +116,6 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
 # With LoRA
 
 
-def sharing_weights(module: Any) -> Any:
-    """A copy for one contender, which takes no memory."""
-    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
-
-
 def with_lora(model: Any, modules: list[str], parameters: list[str]) -> Any:
     """Rank 16 in fp32, as PEFT keeps it. B is not zero, so that every gradient can be checked."""
     from peft import LoraConfig, get_peft_model
@@ -144,7 +140,7 @@ def require_our_experts(liger: Any, model: Any) -> None:
 
 def _adapted(layer: Any, back_end: str) -> Any:
     """PEFT's wrappers around a layer with the same weights. Each gets the same adapters."""
-    block: Any = torch.nn.ModuleDict({"experts": sharing_weights(layer)})
+    block: Any = torch.nn.ModuleDict({"experts": sharing_parameters(layer)})
     block["experts"].config._experts_implementation = back_end
     return with_lora(block, [], LORA_TARGETS).get_base_model()["experts"]
 

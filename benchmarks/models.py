@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -47,6 +48,11 @@ CASES = (
     Case("Llama-3.2-1B", (8, 2048), "llama", 128256, 2048, 8192, 16, 32, 8, 64, True),
     Case("Llama-3-8B", (2, 2048), "llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
 )
+
+
+def sharing_parameters(module: Any) -> Any:
+    """A copy for one contender, which takes no memory."""
+    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
 
 
 def build(case: Case, device: str = "cuda", seed: int = 0) -> Any:

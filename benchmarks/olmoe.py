@@ -14,8 +14,9 @@ import torch
 import transformers
 from torch import Tensor
 
-from .experts import LORA_TARGETS, require_our_experts, sharing_weights, with_lora
+from .experts import LORA_TARGETS, require_our_experts, with_lora
 from .measure import Later, elapsed, error, peak_bytes, require
+from .models import sharing_parameters
 
 BATCH = (4, 2048)
 SIZES = {
@@ -55,7 +56,7 @@ def _step(model: Any, trained: list[Tensor], watched: list[Tensor], ids: Tensor,
 
 def _measure(name: str, stock: Any, lora: bool, liger: Any, ids: Tensor, expected: list[Tensor]) -> Any:
     gc.collect()  # the last contender's adapters
-    base = sharing_weights(stock)
+    base = sharing_parameters(stock)
     model = with_lora(base, _ATTENTION, LORA_TARGETS) if lora else base
     if name == "ours":
         liger.apply(model)

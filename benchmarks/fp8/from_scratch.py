@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from ..models import Case, build
+from ..models import Case, build, sharing_parameters
 from ..trainer import data, device, processes
 from ..trainer.processes import Channel, Job
 from ..trainer.runs import Options
@@ -32,7 +32,7 @@ def _work(name: str, case: Case, steps: int, channel: Channel) -> None:
     results, curves = [], []
     for seed in range(SEEDS):
         stock = build(case, device.name(), seed).float().train()
-        model = recipes.converted(recipes.sharing_parameters(stock), name)
+        model = recipes.converted(sharing_parameters(stock), name)
         curves.append(training.train(model, training.batches_of(rows, steps, batch, seed), RATE)[::10])
         if name == FP8:
             recipes.require_fp8(model)

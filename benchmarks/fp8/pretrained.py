@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..models import build
+from ..models import build, sharing_parameters
 from ..trainer import processes
 from ..trainer.processes import Channel, Job
 from ..trainer.runs import Options
@@ -61,7 +61,7 @@ def _work(steps: int, tiny: bool, channel: Channel) -> None:
     channel.record(before={"held_out": training.held_out_loss(base, held_out)})
     for name in CONTENDERS:
         stock = copy.deepcopy(base)
-        model = recipes.converted(recipes.sharing_parameters(stock), name)
+        model = recipes.converted(sharing_parameters(stock), name)
         cosines = {key: recipes.cosine(g, truth[key]) for key, g in _gradients(model, ids, True).items()}
         figures: dict[str, Any] = {"cosines": cosines}
         if name == FP8:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -17,10 +16,6 @@ WITH_16_BIT_DW, WITH_HEAD = "torchao rowwise_with_gw_hp", "torchao tensorwise wi
 
 def package() -> Any:
     return get_kernel("org/liger", version=1, trust_remote_code=True)
-
-
-def sharing_parameters(model: Any) -> Any:
-    return copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
 
 def to_float8(module: Any, name: str, emulate: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..adapters import LLAMA, LORA, QWEN, adapted
 from ..measure import elapsed
-from ..models import CASES, Case, build
+from ..models import CASES, Case, build, sharing_parameters
 from ..trainer import device, processes
 from ..trainer.processes import Channel, Job
 from ..trainer.runs import Options
@@ -33,7 +33,7 @@ def _work(case: Case, lora: bool, channel: Channel) -> None:
     base = build(case._replace(num_hidden_layers=LAYERS, vocab_size=256), device.name()).train()
     base.enable_input_require_grads()  # so that the first layer shares the others' bound launches
     base = adapted(LORA, base) if lora else base
-    models = {name: recipes.sharing_parameters(base) for name in SWITCHES}
+    models = {name: sharing_parameters(base) for name in SWITCHES}
     batches = [torch.randint(256, (tokens // 1024, 1024), device=base.device) for tokens in TOKENS]
     for name, model in models.items():
         recipes.package().apply(model, fp8=SWITCHES[name])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ..measure import elapsed, error, kernel_times, peak_bytes, require
-from ..models import CASES, Case, build, held_bytes, step_of
+from ..models import CASES, Case, build, held_bytes, sharing_parameters, step_of
 from ..trainer import device, processes
 from ..trainer.processes import Channel, Job
 from ..trainer.runs import Options
@@ -25,7 +25,7 @@ MODELS = ((CASES[2], 20), (CASES[3], 14))
 def _contenders(case: Case, tiny: bool) -> dict[str, Any]:
     base = build(case, device.name()).train()
     fp8 = "force" if tiny else True
-    return {name: recipes.converted(recipes.sharing_parameters(base), name, fp8) for name in CONTENDERS}
+    return {name: recipes.converted(sharing_parameters(base), name, fp8) for name in CONTENDERS}
 
 
 def _work(case: Case, tiny: bool, channel: Channel) -> None:

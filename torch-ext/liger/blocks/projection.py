@@ -14,6 +14,7 @@ write to are `totals`.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from types import BuiltinFunctionType
 from typing import Any, NamedTuple
@@ -154,6 +155,15 @@ def members_of(group: Group, values: Sequence[Any]) -> list[_Member]:
     return members
 
 
+def weight_positions(projections: Sequence[Projection]) -> list[int]:
+    """Among a group's `tensors`. Each member's weight comes first among its own."""
+    return [0, *itertools.accumulate([projection.tensor_count for projection in projections])][:-1]
+
+
+def has_adapter(projections: Sequence[Projection]) -> bool:
+    return any(projection.adapter is not None for projection in projections)
+
+
 def adapters_of(group: Group, seed: Maybe, salt: int) -> low_rank.Adapters:
     """The constants of the group's adapters, as the ops take them."""
     factors, thresholds = [], []
@@ -237,6 +247,16 @@ def _check(group: Group, members: Sequence[_Member], x: Tensor, residual: Maybe)
         checks.shape("residual", residual, (x.shape[0], members[0].projection.out_features), "that of y")
 
 
+def thin_products(
+    group: Group, members: Sequence[_Member], x: Tensor, adapters: low_rank.Adapters
+) -> list[Tensor]:
+    """The S of each member with an adapter, without the big GEMMs. x is read only if there is one."""
+    if not has_adapter(group.projections):
+        return []
+    x, a, count = in_dtype(x, group.autocast), [m.a for m in members], len(members)
+    return low_rank.contract(x, [x] * count, a, [None] * count, [True] * count, adapters, False)[0]
+
+
 def forward(
     group: Group,
     tensors: Sequence[Tensor],
@@ -255,12 +275,9 @@ def forward(
     gemm_dtypes = [_gemm_dtype(group, projection, x) for projection in group.projections]
     dtypes = [output_dtype(group, projection, x) for projection in group.projections]
     casts = [m.weight.to(group.autocast) if _is_cast(group, m.projection) else None for m in members]
-    kept, a, count = [cast for cast in casts if cast is not None], [m.a for m in members], len(members)
+    kept = [cast for cast in casts if cast is not None]
     if not outputs:
-        if any(projection.adapter is not None for projection in group.projections):
-            x = in_dtype(x, group.autocast)
-            kept += low_rank.contract(x, [x] * count, a, [None] * count, [True] * count, adapters, False)[0]
-        return [], kept
+        return [], [*kept, *thin_products(group, members, x, adapters)]
     if residual is not None:
         dtypes = [torch.promote_types(dtypes[0], residual.dtype)]
     widest = dtypes[0]
@@ -268,7 +285,7 @@ def forward(
         widest = torch.promote_types(widest, dtype)
     weights = [weight_of(*arguments) for arguments in zip(members, casts, gemm_dtypes)]
     biases = [bias_of(*arguments) for arguments in zip(members, gemm_dtypes)]
-    x, b = in_dtype(x, group.autocast), [m.b for m in members]
+    x, a, b = in_dtype(x, group.autocast), [m.a for m in members], [m.b for m in members]
     ys, thins = low_rank.project(x, weights, widest, a, adapters, b, biases, residual)
     return [in_dtype(y, dtype) for y, dtype in zip(ys, dtypes)], [*kept, *thins]
 

@@ -6,7 +6,6 @@ mode off, and takes a gradient in any dtype. `segment.py` runs a list of stages 
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Optional
@@ -342,9 +341,7 @@ class Project(Stage):
 
     @property
     def weights(self) -> tuple[int, ...]:
-        """Each member's weight comes first among its tensors."""
-        starts = itertools.accumulate([member.tensor_count for member in self.projections[:-1]], initial=0)
-        return tuple(self.tensors[start] for start in starts)
+        return tuple(self.tensors[i] for i in projection.weight_positions(self.projections))
 
     def reads_input(self, p: Pass) -> bool:
         return projection.needs_input(Group(self.projections, p.autocast), self._needs(p))

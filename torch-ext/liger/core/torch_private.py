@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -447,18 +447,15 @@ def has_gradient_hooks(node: Any) -> bool:
 scaled_mm = torch._scaled_mm
 
 
-def watch_for_writes(tensor: Tensor) -> bool:
+def watch_for_writes(tensor: Tensor) -> None:
     """Marks its storage as copy-on-write, if the allocator allows it.
 
     PyTorch takes the mark off when anyone asks for a pointer to write through, which unlike the version
     counter includes `tensor.data += ...`. Nothing shares the storage, so that copies nothing. It misses a
     write through an older pointer, and CUDA's foreach ops and fused optimizers, which ask only to read.
     """
-    try:
+    with suppress(RuntimeError):
         torch._lazy_clone(tensor.detach())
-    except RuntimeError:
-        return False
-    return True
 
 
 #: Whether the mark of `watch_for_writes` is still there.

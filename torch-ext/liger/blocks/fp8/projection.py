@@ -23,7 +23,10 @@ from .copies import Copies
 
 
 class Operand(NamedTuple):
-    """A matrix of tokens, as the kernel that made it has stored it. A form that nothing reads is None."""
+    """A matrix of tokens, as the kernel that made it has stored it. A form that nothing reads is None.
+
+    An adapter reads the wide forms of x and of dy.
+    """
 
     wide: Any
     fp8: Any  # a `Scaled`
@@ -35,11 +38,6 @@ class Gradients(NamedTuple):
 
     wide: Sequence[Any]
     fp8: Scaled | None
-
-
-def has_adapter(group: Sequence[projection.Projection]) -> bool:
-    """An adapter reads the wide forms of x and of dy."""
-    return any(member.adapter is not None for member in group)
 
 
 def trained_weights(group: Group, needs: Sequence[bool]) -> list[bool]:
@@ -82,11 +80,7 @@ def forward(
     """With `copies` the weights among `tensors` are not read, and may be None."""
     _check(group, x)
     members, adapters = projection.members_of(group, tensors), projection.adapters_of(group, seed, salt)
-    count, dtype = len(members), _dtype(group)
-    thins: list[Tensor] = []
-    if has_adapter(group.projections):
-        wide, a = projection.in_dtype(x.wide, group.autocast), [member.a for member in members]
-        thins = low_rank.contract(wide, [wide] * count, a, [None] * count, [True] * count, adapters, False)[0]
+    dtype, thins = _dtype(group), projection.thin_products(group, members, x.wide, adapters)
     kept = list(thins)
     if copies is not None:
         data, scales = copies.stacked
@@ -149,11 +143,9 @@ def parameter_gradients(
     dys: Gradients, needs: Sequence[bool],
 ) -> list[Maybe]:  # fmt: skip
     """x is an `Operand`, or None unless `projection.needs_input`."""
-    starts = [0, *itertools.accumulate([member.tensor_count for member in group.projections])][:-1]
-    others, wide = (
-        [needed and i not in starts for i, needed in enumerate(needs)],
-        None if x is None else x.wide,
-    )
+    starts = projection.weight_positions(group.projections)
+    others = [needed and i not in starts for i, needed in enumerate(needs)]
+    wide = None if x is None else x.wide
     gradients = projection.parameter_gradients(
         group, tensors, (), carried, wide, seed, salt, dys.wide, others
     )

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...core.tensors import Maybe
 from ...ops.fp8 import producers
 from ...ops.fp8.reference import Scaled
-from ..projection import Group
+from ..projection import Group, has_adapter
 from ..stages import Gate, Normalize, Pass, Project, Rest, Values, _give, _rows
 from . import projection
 from .copies import Copies
@@ -48,7 +48,7 @@ class Fp8Project(Project):
 
     @property
     def reads_wide_input(self) -> bool:
-        return projection.has_adapter(self.projections)
+        return has_adapter(self.projections)
 
     @property
     def reads_wide_gradients(self) -> bool:

@@ -116,6 +116,11 @@ def as_rows(x: Tensor) -> tuple[Tensor, int]:
     return rows.contiguous(), width
 
 
+def dense_rows(x: Tensor | None) -> Any:
+    """`x` with a dense last dimension, for a kernel that takes the strides of the others."""
+    return x if x is None or x.stride(-1) == 1 else x.contiguous()
+
+
 def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
     """`x` as `tiles.row_start` takes it: (tensor, rows in a group, groups' spacing, rows' spacing).
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.elementary import exp_of_any_size
-from ...core.kernels.launch import as_rows, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, dense_rows, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import partials, rounded, sum_partials
 from ...core.tensors import Maybe
 
@@ -99,14 +99,10 @@ def tiling(block: int, itemsize: int, backward: bool) -> Tiling:
     return Tiling(warps(block, 16 if backward else 32), 1 + ahead, max(1, min(16, 8192 // block)))
 
 
-def _with_dense_rows(sources: Tensor) -> Tensor:
-    return sources if sources.stride(2) == 1 else sources.contiguous()
-
-
 def forward(
     sources: Tensor, query: Tensor, weight: Tensor, eps: float, y: Tensor, lost: Maybe, statistics: Tensor
 ) -> None:
-    sources, (count, tokens, width) = _with_dense_rows(sources), sources.shape
+    sources, (count, tokens, width) = dense_rows(sources), sources.shape
     block = power_of_two(width)
     t = tiling(block, sources.itemsize, backward=False)
     launch_often(
@@ -120,7 +116,7 @@ def backward(
     sources: Tensor, direction: Tensor, y: Tensor, lost: Maybe, statistics: Tensor, dy: Tensor,
     dsources: Maybe, ddirection: Maybe,
 ) -> None:  # fmt: skip
-    sources, (count, tokens, width) = _with_dense_rows(sources), sources.shape
+    sources, (count, tokens, width) = dense_rows(sources), sources.shape
     block, (dy, dy_stride) = power_of_two(width), as_rows(dy)
     t = tiling(block, sources.itemsize, backward=True)
     programs = min(tokens, t.resident * hardware(dy.device).processors)

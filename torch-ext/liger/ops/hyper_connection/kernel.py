@@ -14,11 +14,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.elementary import split_dot
-from ...core.kernels.launch import cdiv, hardware, launch_often, power_of_two
+from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_often, power_of_two
 from ...core.kernels.tiles import indices, partials, sum_partials
 from ...core.tensors import Maybe
 from . import sinkhorn_kernel as sinkhorn
-from .mix_kernel import dense_rows, mix
+from .mix_kernel import mix
 from .reference import Options, Weights
 
 __all__ = ["mix", "weights", "weights_backward"]

@@ -6,14 +6,12 @@ once. A program is a single warp, so its sums need no barrier.
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, launch_often, power_of_two
+from ...core.kernels.launch import cdiv, dense_rows, launch_often, power_of_two
 from ...core.kernels.tiles import row_and_columns
 from ...core.tensors import Maybe
 from .reference import Streams
@@ -67,10 +65,6 @@ def _mix(
         for i in tl.static_range(len(inputs)):
             for j in tl.static_range(len(others)):
                 tl.store(products + i * len(others) + j, tl.sum(inputs[i] * others[j]))
-
-
-def dense_rows(x: Maybe) -> Any:
-    return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
 def _strides(streams: Maybe, single: Maybe) -> tuple[int, ...]:

@@ -54,7 +54,7 @@ def _contract(jobs: Sequence[Contraction], is_b: bool) -> None:
     reference.contract([job for job, ok in zip(jobs, suits) if not ok], is_b)
 
 
-def _expand(jobs: Sequence[Expansion], is_b: bool) -> None:
+def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
     # The kernel also adds a 16-bit adapter's term to a stream in fp32.
     if jobs and all(
         _suits_kernels(job.thin if job.thin.itemsize == 2 else job.out, job.thin) for job in jobs
@@ -167,10 +167,21 @@ def project(
             torch.add(_linear(x, weight, bias, y), residual, out=y)
         elif (base := _linear(x, weight, bias, y)) is not y:
             y.copy_(base)
-    _expand(expansions, True)
+    expand(expansions, True)
     if adds_after and residual is not None:
         ys[0].add_(residual)
     return ys, thins
+
+
+def input_terms(
+    out: Tensor, thins: list[Maybe], a: list[Maybe], adapters: Adapters, base: Maybe = None
+) -> list[Expansion]:
+    """The jobs that write base + Σ (dS A) ∘ M to `out`."""
+    return [
+        Expansion(out, thin, down, _mask(adapters, member), base)
+        for member, (thin, down) in enumerate(zip(thins, a))
+        if thin is not None and down is not None
+    ]
 
 
 def _fake_input_gradient(first: Tensor, dys: list[Tensor], weights: list[Tensor], *_: Any) -> Tensor:
@@ -188,21 +199,22 @@ def input_gradient(
 ) -> Tensor:
     """Σ dy W + (dS A) ∘ M over the members, in the dtype of `first`, the first of `dys`."""
     dx = _fake_input_gradient(first, dys, weights)
-    expansions = [
-        Expansion(dx, thin, down, _mask(adapters, member))
-        for member, (thin, down) in enumerate(zip(thins, a))
-        if thin is not None and down is not None
-    ]
+    expansions = input_terms(dx, thins, a, adapters)
     if runs_kernels(dx) and not any(job.mask for job in expansions):  # a mask lies between dS A and the sum
         if load("low_rank", "fused_kernel").input_gradient(dys, weights, thins, a, dx):
             return dx
-    _expand(expansions, False)
+    expand(expansions, False)
     for member, (dy, weight) in enumerate(zip(dys, weights)):
         if dy.dtype == dx.dtype:
             multiply(dy, weight, dx, add=bool(member or expansions))
         else:
             dx.add_(multiply(dy, weight, dense_like(dx, dy.dtype)))
     return dx
+
+
+def _gemm_writes(dtype: torch.dtype, dy: Tensor) -> bool:
+    """Whether dyᵀ x can come out of the GEMM in `dtype`."""
+    return dtype == dy.dtype or (dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0)
 
 
 def _fake_weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -212,13 +224,13 @@ def _fake_weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
 @op("low_rank_weight_gradient", _fake_weight_gradient)
 def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
     """dyᵀ x in `dtype`. For an fp32 weight under autocast the GEMM writes fp32, which spares a cast."""
-    direct = dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0
-    return multiply(dy.t(), x, _fake_weight_gradient(dy, x, dtype if direct else dy.dtype)).to(dtype)
+    out = _fake_weight_gradient(dy, x, dtype if _gemm_writes(dtype, dy) else dy.dtype)
+    return multiply(dy.t(), x, out).to(dtype)
 
 
 def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
     """total += dyᵀ x, within the GEMM if that can write the dtype of `total`."""
-    if total.dtype == dy.dtype or (total.dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0):
+    if _gemm_writes(total.dtype, dy):
         multiply(dy.t(), x, total, add=True)
     else:
         total.add_(weight_gradient(dy, x, total.dtype))

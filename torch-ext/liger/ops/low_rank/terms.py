@@ -10,7 +10,7 @@ from torch import Tensor
 from ...core.autograd import dense_like
 from ...core.registry import op
 from ...core.tensors import Maybe
-from .op import Adapters, _expand, _mask
+from .op import Adapters, expand, input_terms
 from .reference import Expansion
 
 
@@ -42,7 +42,7 @@ def plus_outputs(
             y.copy_(base)
         else:
             jobs.append(Expansion(y, thins[len(jobs)], up, None, base, residual))
-    _expand(jobs, True)
+    expand(jobs, True)
     return outputs
 
 
@@ -54,10 +54,5 @@ def _new_input_gradient(dx: Tensor, *_: Any) -> Tensor:
 def plus_input_gradient(dx: Tensor, thins: list[Maybe], a: list[Maybe], adapters: Adapters) -> Tensor:
     """dx + Σ (dS A) ∘ M over the members."""
     out = dense_like(dx)
-    jobs = [
-        Expansion(out, thin, down, _mask(adapters, member), dx)
-        for member, (thin, down) in enumerate(zip(thins, a))
-        if thin is not None and down is not None
-    ]
-    _expand(jobs, False)
+    expand(input_terms(out, thins, a, adapters, dx), False)
     return out
