@@ -57,6 +57,7 @@ CHANGES = {
     },
     r"glm4v_moe|hy_v4_vl": {"text_config.rope_parameters": {"mrope_section": [2, 1, 1]}},
     r"(m|um|long)?t5|switch_transformers|pop2piano": {"decoder_start_token_id": 0},
+    r"glm5_next": {"text_config.qk_rope_head_dim": 0},
     r"llama4": {"vision_config.intermediate_size": 4 * HIDDEN},
     r"mllama": {
         "vision_config.intermediate_layers_indices": [0],

@@ -2,15 +2,20 @@
 
 make sweep                 # all of them, into docs/models.md
 make sweep ARGS="llama"    # some, to the terminal
+
+With a GPU it runs the Triton kernels, and otherwise the PyTorch path.
 """
 
 import argparse
 import copy
+import functools
 import inspect
 import logging
+import multiprocessing
 import sys
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +50,15 @@ class Finding(NamedTuple):
     planned: str  # in the step that was run
     adapted: bool  # whether it also ran with LoRA and checkpointing
     unpadded: str  # the sides on which it dropped a batch's padding
+
+
+class Outcome(NamedTuple):
+    """What a worker sends back for one model type."""
+
+    message: str
+    failed: bool = False
+    finding: Finding | None = None  # without its report; None if there is nothing to tabulate
+    row: str = ""
 
 
 def step(model, inputs):
@@ -222,8 +236,10 @@ def row(model_type, finding, task):
     return f"| {' | '.join([*cells, 'yes' * finding.adapted, 'yes' * finding.kernelized])} |"
 
 
-def table(title, task, findings, skipped):
-    fused, total = sum(finding.fused != "no" for finding in findings.values()), len(findings) + len(skipped)
+def table(title, outcomes):
+    findings = {name: outcome.finding for name, outcome in outcomes.items() if outcome.finding}
+    skipped = [name for name in outcomes if name not in findings]
+    fused, total = sum(finding.fused != "no" for finding in findings.values()), len(outcomes)
     planned = sum(finding.planned != "no" for finding in findings.values())
     adapted = sum(finding.adapted for finding in findings.values())
     unpadded = sum(finding.unpadded != "no" for finding in findings.values())
@@ -236,7 +252,7 @@ def table(title, task, findings, skipped):
         f"| Type | Fused head | {' | '.join(COLUMNS)} | Planned layers | `unpad` "
         "| Run with LoRA | `kernelize` |",
         "|---" * (len(COLUMNS) + 6) + "|",
-        *(row(name, finding, task) for name, finding in findings.items()),
+        *(outcomes[name].row for name in findings),
         "\nNot run, because the sweep cannot make a tiny stock model of them that trains:",
         ", ".join(f"`{name}`" for name in skipped) + ".\n",
     ]
@@ -270,45 +286,63 @@ def behind_liger_kernel(liger):
             yield f"`{name}` ({', '.join(sorted(missed))})"
 
 
-def main():
+@functools.cache
+def load():
+    """The built package, in a process that is set up for exact and quiet comparisons."""
     import kernels
+    from transformers.integrations import hub_kernels
 
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("types", nargs="*")
-    parser.add_argument("--tasks", nargs="+", choices=TITLES, help="all types of these alone")
-    args = parser.parse_args()
-    wanted = args.types or [name for task in args.tasks or () for name in families.TASKS[task]]
-    liger = kernels.get_kernel("org/liger", version=1)
+    hub_kernels._KERNEL_MAPPING_CACHE = {}  # on a GPU, the default one downloads other people's kernels
     logging.disable(logging.ERROR)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.backends.cudnn.allow_tf32 = False
+    return kernels.get_kernel("org/liger", version=1)
 
-    tables, failures = [], 0
-    for task in args.tasks or TITLES:
-        findings, skipped, title = {}, [], TITLES[task]
-        for model_type in (name for name in families.TASKS[task] if name in wanted or not wanted):
-            try:
-                stock = stock_run(task, model_type)
-            except Exception as error:
-                print(f"{task} {model_type}: not run: {error!r:.250}")
-                skipped.append(model_type)
-                continue
-            try:
-                findings[model_type] = compare(liger, *stock)
-                wrong = findings[model_type].mismatches
-            except Exception as error:
-                wrong = [repr(error)]
-            failures += bool(wrong)
-            print(f"{task} {model_type}: {f'WRONG {wrong[:3]}' if wrong else 'matches'}", flush=True)
-            if args.types and model_type in findings:
-                print(findings[model_type].report)
-        tables.append(table(title, task, findings, skipped))
-    if failures:
+
+def examine(task, model_type, with_report):
+    liger = load()
+    try:
+        stock = stock_run(task, model_type)  # on the CPU first: a bad index would break the CUDA context
+        if torch.cuda.is_available():
+            stock = stock_run(task, model_type, "cuda")
+    except Exception as error:
+        return Outcome(f"not run: {error!r:.250}")
+    try:
+        finding = compare(liger, *stock)
+    except Exception as error:
+        return Outcome(f"WRONG {error!r}", failed=True)
+    message = f"WRONG {finding.mismatches[:3]}" if finding.mismatches else "matches"
+    message += f"\n{finding.report}" * with_report
+    return Outcome(
+        message, bool(finding.mismatches), finding._replace(report=None), row(model_type, finding, task)
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--tasks", nargs="+", choices=TITLES, help="all types of these alone")
+    parser.add_argument("--workers", type=int, help="processes; by default one for each core")
+    args = parser.parse_args()
+    outcomes = {task: {} for task in args.tasks or TITLES}
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+        jobs = {
+            (task, name): pool.submit(examine, task, name, bool(args.types))
+            for task in outcomes
+            for name in families.TASKS[task]
+            if name in args.types or not args.types
+        }
+        for (task, name), job in jobs.items():
+            outcomes[task][name] = job.result()
+            print(f"{task} {name}: {job.result().message}", flush=True)
+    if failures := sum(job.result().failed for job in jobs.values()):
         sys.exit(f"{failures} types differ from the stock model")
-    if not wanted:
+    if not args.types and not args.tasks:
         introduction = PAGE.read_text(encoding="utf-8").partition(MARK)[0]
-        behind = ", ".join(behind_liger_kernel(liger)) or "none"
+        behind = ", ".join(behind_liger_kernel(load())) or "none"
         summary = f"Modules that liger-kernel swaps and we do not: {behind}.\n"
+        tables = [table(TITLES[task], found) for task, found in outcomes.items()]
         PAGE.write_text("\n".join([introduction + MARK, summary, *tables]), encoding="utf-8")
 
 
