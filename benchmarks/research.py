@@ -76,6 +76,12 @@ def _streams_and(vector: bool, *shapes: tuple[int, ...]) -> list[Tensor]:
     return [*leaves((TOKENS, STREAMS, WIDTH), *[(TOKENS, WIDTH)] * vector), *weights]
 
 
+def _table_and_tokens(exponent: float) -> list[Tensor]:
+    """The frequency of the k-th token is k to the minus `exponent`: 0 is uniform, and 1 is like text."""
+    frequencies = torch.arange(1.0, VOCABULARY + 1, device="cuda") ** -exponent
+    return [*leaves((VOCABULARY, WIDTH)), frequencies.multinomial(TOKENS, replacement=True)]
+
+
 def cases(liger: Any) -> list[Case]:
     """The fewest bytes are counted in vectors of a token. Those of a whole connection are its two halves'."""
     from liger_kernel.ops import LigerEmbeddingFunction
@@ -87,7 +93,6 @@ def cases(liger: Any) -> list[Case]:
         ]
 
     n, vector = STREAMS, 2 * TOKENS * WIDTH
-    embedding = liger.nn.LigerEmbedding(1, 1)
     return [
         Case("hyper-connection", (8 * n + 5) * vector, _streams_and_parameters,
              *(_with_three_scales(f, torch.nn.Identity()) for f in (_connection, *both("mhc_forward")))),
@@ -105,10 +110,10 @@ def cases(liger: Any) -> list[Case]:
              _multi_token, *both("multi_token_attention", padding=2, groups=HEADS)),
         Case("neighbourhood attention", 11 * vector, partial(leaves, *[(4, HEADS, LENGTH, 128)] * 3),
              _neighborhood, *both("fused_neighborhood_attention")),
-        Case("embedding", 3 * vector + 2 * VOCABULARY * WIDTH,
-             lambda: [*leaves((VOCABULARY, WIDTH)), torch.randint(VOCABULARY, (TOKENS,), device="cuda")],
-             lambda weight, ids: F.embedding(ids, weight), LigerEmbeddingFunction.apply,
-             lambda weight, ids: torch.func.functional_call(embedding, {"weight": weight}, ids)),
+        *(Case(name, 3 * vector + 2 * VOCABULARY * WIDTH, partial(_table_and_tokens, exponent),
+               lambda weight, ids: F.embedding(ids, weight), LigerEmbeddingFunction.apply,
+               lambda weight, ids: liger.functional.embedding(ids, weight))
+          for name, exponent in (("embedding", 0), ("embedding, Zipf", 1))),
     ]  # fmt: skip
 
 

@@ -117,6 +117,8 @@ def test_past_2_to_the_31_elements_and_65535_sequences(op):
     small = to(op.make((1, 4), width), "cuda", torch.bfloat16)
     if op.function == "token_nll":
         pytest.skip("its only result is a sum over the copies; `token_logp` runs its kernels")
+    if op.function == "embedding":
+        pytest.skip("the copies would read the same rows; `tests/ops/test_embedding.py` has its own case")
     copies = 2**31 // next(iter(small.values())).numel() + 3
     shared = [name for name, t in op.make((2, 4), width).items() if len(t) == len(small[name])]
     huge = {

@@ -40,6 +40,7 @@ def test_shapes_that_disagree(op, triton_device):
     for name, t in inputs.items():
         if (
             name == "logits"
+            or op.function == "embedding"
             or (name, op.function) == ("ids", "log_probs_at")
             or (name == "x" and op.function in ANY_WIDTH)
         ):
@@ -81,6 +82,9 @@ CASES = [
     ("softmax", {"dim": 3}, ValueError, "dim is 3, expected a number from -3 to 2"),
     ("cross_entropy_tvd", {"teacher_logits": torch.Tensor.requires_grad_}, RuntimeError, "teacher is frozen"),
     ("head_per_token", {"skip_ignored": "yes"}, ValueError, "skip_ignored is 'yes'"),
+    ("embedding", {"padding_idx": 7}, ValueError, "padding_idx is 7, expected a row from -7 to 6"),
+    ("embedding", {"indices": torch.Tensor.float}, TypeError, "indices has dtype torch.float32"),
+    ("embedding", {"weight": lambda t: t[0]}, ValueError, r"weight has shape \(48,\), expected \(rows"),
     ("geglu", {"approximate": "erf"}, ValueError, "approximate is 'erf'"),
     ("rope", {"sin": torch.Tensor.float}, TypeError, "sin has dtype torch.float32 but cos"),
     ("rope", {"unsqueeze_dim": 2}, ValueError, "unsqueeze_dim=2 does not broadcast to the shape of q"),

@@ -345,3 +345,7 @@ def neighborhood_attention(query, key, value, kernel_size=7, dilation=1, scale=N
     near = (distance.abs() <= kernel_size // 2 * dilation) & (distance % dilation == 0)
     scores = query @ key.mT * (query.shape[-1] ** -0.5 if scale is None else scale)
     return scores.masked_fill(~near, -math.inf).softmax(-1) @ value
+
+
+def embedding(indices, weight, padding_idx=None):
+    return F.embedding(indices, weight, padding_idx)

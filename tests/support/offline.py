@@ -180,7 +180,7 @@ def residual_streams(liger, dtype=torch.bfloat16, phi=torch.bfloat16, streams=4,
     both_ways(ops.attention_residual(leaf(8, 64, width, dtype=dtype), *leaf(2, width, dtype=dtype)))
 
 
-def each_kernel(liger):
+def at_model_sizes(liger):
     projections(liger, (512, 128, 128), dropout=0.1, autocast=torch.bfloat16)
     projections(liger, (256,), rank=128, dropout=0.1)
     projections(liger, (256,), autocast=torch.bfloat16, tokens=128 * 132)  # on Hopper, on our GEMM
@@ -194,6 +194,27 @@ def each_kernel(liger):
     ops.token_stats(x.half(), weight.half(), LABELS)
     ops.token_stats(x, weight, LABELS)
     both_ways(ops.linear_cross_entropy(x, weight.detach(), LABELS, low_rank=(leaf(16, 16), leaf(50257, 16))))
+
+
+def rest_of_the_table(liger, launched):
+    """Each row of the fault suite whose kernels have not been `launched`, so a new op needs no call here."""
+    for name in [name for name in sys.modules if name.partition(".")[0] == liger.__name__]:
+        sys.modules[name.replace(liger.__name__, "liger", 1)] = sys.modules[name]  # as the table imports it
+    from support.compare import run
+    from support.table import OPS
+
+    for op in OPS.values():
+        if not op.kernels <= launched.keys():
+            run(op.ours, op.inputs("cpu", width=4096))
+
+
+def every_kernel(liger):
+    from support import launches
+
+    launches.install()
+    with launches.counting() as launched:
+        at_model_sizes(liger)
+        rest_of_the_table(liger, launched)
 
 
 def variants(liger):
@@ -287,13 +308,13 @@ def train_at_new_lengths(liger, compiled):
 if __name__ == "__main__":
     import kernels
 
+    sys.path.insert(0, str(Path(__file__).parents[1]))
     package = kernels.get_local_kernel(Path(sys.argv[1]))
     kernels_compiled = compile_only(package, sys.argv[2])
     if sys.argv[3:] == ["lengths"]:
-        sys.path.insert(0, str(Path(__file__).parents[1]))
         print(train_at_new_lengths(package, kernels_compiled))
     else:
-        {"gemms": gemms, "low rank": low_rank_gemms}.get("".join(sys.argv[3:]), each_kernel)(package)
+        {"gemms": gemms, "low rank": low_rank_gemms}.get("".join(sys.argv[3:]), every_kernel)(package)
         if sys.argv[3:] == ["variants"]:
             variants(package)
         if sys.argv[2] in WITH_FP8 and sys.argv[3:] in (["each kernel"], ["variants"]):

@@ -206,6 +206,14 @@ def depth_inputs(leading, width, count=3):
     return {"sources": torch.randn(count, *leading, width), "query": query, "weight": torch.randn(width)}
 
 
+def embedding_inputs(leading, width):
+    """Some rows are read twice and some never. The first token reads the first row."""
+    rows = 2 + math.prod(leading) // 2
+    indices = torch.randint(rows, leading)
+    indices.view(-1)[:1] = 0
+    return {"weight": torch.randn(rows, width), "indices": indices}
+
+
 def scores_inputs(leading, width):
     """The last leading dimension is the length."""
     length = leading[-1]
@@ -313,6 +321,9 @@ OPS = {
         depth_inputs,
         {"attention_residual._attend_sources_backward"},
         keeps_output=True,
+    ),
+    "embedding": Op(
+        "embedding", {"padding_idx": 1}, embedding_inputs, {"embedding._look_up", "embedding._sum_runs"}
     ),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),

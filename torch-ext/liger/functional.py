@@ -5,6 +5,7 @@ from .ops.cross_entropy.op import cross_entropy
 from .ops.cross_entropy_tvd.op import cross_entropy_tvd
 from .ops.divergence.op import jsd, kl_div, tvd
 from .ops.dyt.op import dyt
+from .ops.embedding.op import embedding
 from .ops.experts.op import experts
 from .ops.glu.op import geglu, swiglu
 from .ops.group_norm.op import group_norm
@@ -30,6 +31,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_tvd",
     "dyt",
+    "embedding",
     "experts",
     "fused_kl_div_loss",
     "geglu",

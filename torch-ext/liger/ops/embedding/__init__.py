@@ -1,0 +1,1 @@
+"""The embedding lookup, with a deterministic gradient."""
