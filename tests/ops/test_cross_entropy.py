@@ -97,14 +97,14 @@ def test_many_chunks_do_not_pile_up_rounding_errors(reference_device):
     assert (ours - whole).float().norm() < 2**-7 * whole.float().norm()  # in bf16 it would be 2⁻⁵
 
 
-def test_more_row_blocks_than_a_band_of_tiles(triton_device, monkeypatch):
+def test_more_row_blocks_than_a_group_of_tiles(triton_device, monkeypatch):
     from liger.ops.gemm import logits_kernel as fused
 
-    t = fused.Tiling(128, 256, 64, 128, 8, 3, band=16)
+    t = fused.GemmTiling(128, 256, 64, 128, 8, 3, group_m=16)
     if triton_device.type == "cpu":  # the same walk over tiles, at a size that the interpreter bears
-        t = t._replace(m=16, band=2)
+        t = t._replace(m=16, group_m=2)
     monkeypatch.setattr(fused, "_tiling", lambda *_: t)
-    inputs = make(triton_device, torch.bfloat16, tokens=t.m * t.band + 5, width=136)
+    inputs = make(triton_device, torch.bfloat16, tokens=t.m * t.group_m + 5, width=136)
     check(inputs, skip_ignored=False)
 
 

@@ -46,7 +46,7 @@ ROUTERS = {
 @pytest.mark.parametrize("router", ROUTERS.values(), ids=ROUTERS)
 @every_dtype
 def test_any_routing(router, dtype, device, monkeypatch):
-    monkeypatch.setattr(kernels, "_KEYS", 64)  # several blocks of pairs
+    monkeypatch.setattr(kernels, "_PAIRS_PER_BLOCK", 64)  # several blocks of pairs
     inputs = to(experts_inputs((70,), 24, experts=5), device, dtype)
     inputs["index"] = router(inputs["index"])
     inputs["weights"] = inputs["weights"].float()  # as many routers give them

@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import runpy
+import textwrap
 from types import SimpleNamespace
 
 import pytest
@@ -11,8 +13,8 @@ import liger
 from benchmarks import a100
 from liger import functional
 from liger.core import gemm
-from liger.core.kernels.launch import hardware
-from liger.ops.gemm import dispatch, kernel
+from liger.core.kernels.launch import cdiv, hardware
+from liger.ops.gemm import dispatch, epilogues, kernel, launch, loaders, loop, schedule
 from liger.ops.gemm.reference import TILE, Groups, LowRankTerm
 from support import formulas
 from support.compare import assert_right
@@ -88,6 +90,20 @@ def test_each_groups_outer_product_is_stored_or_added(add, dtype, card):
     expected = out + products if add else products
     kernel.outer(a, b, groups, out, add)
     assert torch.equal(out.double(), expected)
+
+
+def test_the_epilogue_in_the_main_loops_docstring_runs(triton_device, tmp_path):
+    if triton_device.type != "cpu" and not hardware(triton_device).hopper:
+        pytest.skip("the example's tiling is Hopper's")
+    source = tmp_path / "example.py"  # Triton reads a kernel from its file
+    source.write_text(textwrap.dedent(loop.__doc__[loop.__doc__.index("    @triton.jit") :]))
+    names = {**vars(schedule), **vars(loaders), **vars(epilogues), **vars(launch)}
+    example = runpy.run_path(str(source), {**names, "main_loop": loop.main_loop, "cdiv": cdiv})
+
+    like = torch.empty(0, dtype=torch.bfloat16, device=triton_device)
+    a, w, out = integers(130, 75, like=like), integers(264, 75, like=like), integers(130, 264, like=like)
+    example["relu_gemm"](a, w, out)
+    assert torch.equal(out.double(), (a.double() @ w.double().T).relu())
 
 
 SERVED = {name: op for name, op in OPS.items() if "gemm._outer" in op.kernels}

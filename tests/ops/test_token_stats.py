@@ -7,7 +7,7 @@ import torch
 
 from liger.core.dispatch import backend
 from liger.functional import TokenStats, token_stats
-from liger.ops.cross_entropy.reference import Options
+from liger.ops.cross_entropy.reference import TermOptions
 from liger.ops.head import chunks
 from liger.ops.head.token_stats import op
 from support import formulas
@@ -270,7 +270,7 @@ def test_the_logits_stay_within_the_budget(gradients, one_chunk, dtype, device):
     function = floats_of(partial(token_stats, scratch_bytes=limit, softcap=5.0))
     with LiveLogits(inputs) as logits:
         run(function, inputs, () if gradients else inputs)
-    if not gradients and chunks.epilogue_for(inputs["weight"], Options()):
+    if not gradients and chunks.epilogue_for(inputs["weight"], TermOptions()):
         assert logits.peak == 0
     else:
         assert limit / 4 < logits.peak <= limit

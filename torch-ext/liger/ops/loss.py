@@ -1,13 +1,17 @@
-"""Autograd for the losses whose op can give their value and their gradients in one pass.
+"""The autograd function of the losses whose op computes the value and the gradients in one pass.
 
-Such an op is called as `op(*tensors, weights, needs, *settings)`. It returns the losses, then any
-extras, then a gradient for each entry of `needs`: those of Σ weights * losses with respect to the
-leading tensors. `weights` has the losses' shape, and None stands for ones.
+Such an op is called as `op(*tensors, weights, needs, *settings)`. The first `len(needs)` tensors are the
+differentiable ones. It returns the losses, then any extra outputs, then for each of those tensors the
+gradient of Σ weights * losses, or None if its entry in `needs` is False. `weights` has the losses' shape, and
+None stands for ones.
+
+Where it can, forward asks for the gradients at once, and backward only multiplies them by the upstream
+gradient. Otherwise backward calls the op again, with the upstream gradient as `weights`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,16 +23,18 @@ from ..core.registry import op
 
 
 class LossPlan(NamedTuple):
-    name: str  # the function that the user called
-    op: Any
-    settings: tuple[Any, ...]
-    needs: tuple[bool, ...]
+    """How one call of a loss is to be run and differentiated."""
+
+    name: str  # the public function, for error messages
+    op: Callable[..., tuple[Any, ...]]
+    settings: tuple[Any, ...]  # the op's last arguments
+    needs: tuple[bool, ...]  # whether each differentiable tensor needs a gradient
     reduced: bool  # whether the result is the losses' sum
-    early: bool  # whether forward forms the gradients, which spares backward a pass of its own
+    grads_in_forward: bool  # whether forward computes the gradients, which saves backward a pass of its own
 
 
-def can_be_early(differentiated: Sequence[Tensor | None]) -> bool:
-    """In fp16, gradients formed before the loss scale is known would underflow."""
+def can_differentiate_in_forward(differentiated: Sequence[Tensor | None]) -> bool:
+    """Not in fp16: gradients that are computed before the loss scale is known would underflow."""
     return all(t is None or t.dtype != torch.float16 for t in differentiated)
 
 
@@ -41,15 +47,17 @@ class _Loss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
         count = len(plan.needs)
-        outputs = plan.op(*tensors, weights, [need and plan.early for need in plan.needs], *plan.settings)
-        losses, extras, formed = outputs[0], outputs[1:-count], outputs[-count:]
+        outputs = plan.op(
+            *tensors, weights, [need and plan.grads_in_forward for need in plan.needs], *plan.settings
+        )
+        losses, extras, forward_grads = outputs[0], outputs[1:-count], outputs[-count:]
         saved = (weights, None if weights is None else losses, *tensors)
         ctx.plan, ctx.shape, ctx.compiled = plan, losses.shape, torch.compiler.is_compiling()
         if ctx.compiled:
-            ctx.save_for_backward(*saved, *formed)
-        else:
+            ctx.save_for_backward(*saved, *forward_grads)
+        else:  # backward overwrites the gradients, which it must not do to saved tensors
             ctx.save_for_backward(*saved)
-            ctx.formed = formed
+            ctx.forward_grads = forward_grads
         ctx.mark_non_differentiable(*[extra for extra in extras if extra is not None])
         if weights is not None:
             losses = losses * weights
@@ -62,22 +70,23 @@ class _Loss(torch.autograd.Function):
         count = len(plan.needs)
         weights, losses, *tensors = ctx.saved_tensors
         if ctx.compiled:
-            tensors, formed = tensors[:-count], tensors[-count:]
+            tensors, forward_grads = tensors[:-count], tensors[-count:]
 
         def gradients(weights: Tensor | None) -> Any:
             return plan.op(*tensors, weights, list(plan.needs), *plan.settings)[-count:]
 
         if not any(plan.needs):
             grads = [None] * count
-        elif not plan.early:
+        elif not plan.grads_in_forward:
             grads = gradients(upstream.expand(ctx.shape) if weights is None else upstream * weights)
-        elif ctx.compiled:  # Inductor would clone before a write in place, but can fuse a product
+        elif ctx.compiled:  # Inductor would clone before an in-place write, but it can fuse a product
             column = upstream[:, None] if upstream.dim() else upstream
-            grads = [None if g is None else (g * column).to(g.dtype) for g in formed]
+            grads = [None if g is None else (g * column).to(g.dtype) for g in forward_grads]
         else:
-            # The buffers are scaled in place and given away: a copy of a head's dW would be the
-            # step's largest tensor. A second backward repeats the first one's steps, and its bits.
-            grads, ctx.formed = ctx.formed or gradients(weights), None
+            # The buffers are scaled in place and handed to autograd, because a copy of an LM head's dW would
+            # be the step's largest tensor. A second backward (`retain_graph`) finds them gone, and recomputes
+            # them the way forward did, so it gives the same bits.
+            grads, ctx.forward_grads = ctx.forward_grads or gradients(weights), None
             for gradient in grads:
                 if gradient is not None:
                     _scale_in_place(gradient, upstream)
@@ -86,5 +95,5 @@ class _Loss(torch.autograd.Function):
 
 
 def differentiate(plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
-    """The loss, with its gradient, and then the op's extras, without."""
+    """Runs the op under autograd. Returns the differentiable loss, and then the op's extra outputs."""
     return _Loss.apply(plan, *distinct(weights, *tensors))

@@ -1,8 +1,6 @@
-"""The terms of cross entropy and their gradient, over rows of logits.
+"""Cross entropy's two kernels. `reference.py` defines the terms and the `coefs` that pass between them.
 
-The mathematics is in `reference.py`. `_statistics` reads the logits once, a program
-to a row. `_gradient` reads them again and writes the gradient, which may take their place.
-Neither reads the row of an ignored token.
+Neither kernel reads the row of an ignored token.
 """
 
 from __future__ import annotations
@@ -14,11 +12,19 @@ from torch import Tensor
 from ...core.kernels.elementary import exp
 from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
 from ...core.kernels.tiles import row_and_columns, row_start
-from ..logits.kernel import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, times_exp, walk
+from ..logits.kernel import (
+    block_columns,
+    init_lanes,
+    lanes_and_warps,
+    load_logits,
+    reduce_lanes,
+    times_exp,
+    update_lanes,
+)
 from ..logits.reference import LogitTransform
-from .reference import Options, Tokens
+from .reference import TermOptions, TokenBuffers
 
-#: Bytes that a logit takes beside its slot in a head's scratch buffer.
+#: Temporary bytes for each logit, which an LM head counts against its budget.
 WORKING_BYTES = 0
 
 
@@ -26,30 +32,36 @@ WORKING_BYTES = 0
 def finish_row(
     terms: tl.tensor,
     weights: tl.tensor,
-    picked: tl.tensor,
+    label_z: tl.tensor,
     shift: tl.tensor,
     others: tl.tensor,
-    class_total: tl.tensor,
+    class_sum: tl.tensor,
     class_dot: tl.tensor,
     BY_PROBABILITY: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Store a row's terms, given others = Σ exp(z - shift) without the label's logit `picked`.
+    """Stores a token's three terms, and returns its exp_coef, label_grad and uniform_coef.
 
-    `class_dot` is Σ class_weight * (z - shift). Returns the gradient's (soft, hard, flat). `hard`
-    is formed from `others`, so that a confident token loses nothing to cancellation.
+    `others` is Σ exp(z - shift) over all classes but the label, whose logit is `label_z`. `class_sum` is Σ
+    class_weight, and `class_dot` is Σ class_weight * (z - shift), or None without smoothing. label_grad is
+    computed from `others`, so a confident token loses nothing to cancellation.
     """
-    own = exp(picked - shift)
-    total = others + own
-    log_total = tl.log(total) + (others - (total - own)) / total  # what the sum rounded away
-    lse = shift + log_total
-    factor = own / total if BY_PROBABILITY else 1.0
-    tl.store(terms, factor * (shift - picked + log_total))
-    tl.store(terms + 1, 0.0 if class_dot is None else factor * (class_total * log_total - class_dot))
-    tl.store(terms + 2, factor * tl.minimum(lse * lse, 3e38))  # finite, for a weight of 0
-    nll = factor * tl.load(weights)
-    flat = factor * tl.load(weights + 1)
-    pull = flat * class_total + lse * (2 * factor * tl.load(weights + 2))
-    return (nll + pull) / total, (pull * own - nll * others) / total, flat
+    label_exp = exp(label_z - shift)
+    sum_exp = others + label_exp
+    # Adds back what the sum rounded away.
+    log_sum = tl.log(sum_exp) + (others - (sum_exp - label_exp)) / sum_exp
+    lse = shift + log_sum
+    factor = label_exp / sum_exp if BY_PROBABILITY else 1.0
+    tl.store(terms, factor * (shift - label_z + log_sum))
+    tl.store(terms + 1, 0.0 if class_dot is None else factor * (class_sum * log_sum - class_dot))
+    tl.store(terms + 2, factor * tl.minimum(lse * lse, 3e38))  # finite, so a weight of 0 gives 0
+    nll_weight = factor * tl.load(weights)
+    uniform_coef = factor * tl.load(weights + 1)
+    lse_weight = uniform_coef * class_sum + lse * (2 * factor * tl.load(weights + 2))
+    return (
+        (nll_weight + lse_weight) / sum_exp,
+        (lse_weight * label_exp - nll_weight * others) / sum_exp,
+        uniform_coef,
+    )
 
 
 @triton.jit
@@ -69,66 +81,70 @@ def _statistics(
     labels: tl.tensor,
     weights: tl.tensor,
     terms: tl.tensor,
-    slopes: tl.tensor,
+    coefs: tl.tensor,
     predicted: tl.tensor,
     SMOOTH: tl.constexpr,
     BY_PROBABILITY: tl.constexpr,
-    HOLES: tl.constexpr,
+    EXCLUDE_NEG_INF: tl.constexpr,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """lse = log Σ exp(z) by an online softmax, and from it the token's terms, coefs and argmax.
+
+    Reads the logits once. A program takes one row.
+    """
     token = tl.program_id(0).to(tl.int64)
     row = row_start(logits, token)
     label = tl.load(labels + token).to(tl.int32)
     end = tl.where(label < 0, 0, VOCABULARY)
     label = tl.maximum(label, 0)
-    picked, _ = load_logits(row, label, transform, VOCABULARY)
-    if HOLES:
-        picked = tl.full((), -float("inf"), tl.float32)
+    label_z, _ = load_logits(row, label, transform, VOCABULARY)
+    if EXCLUDE_NEG_INF:
+        label_z = tl.full((), -float("inf"), tl.float32)
 
-    pivot = tl.where(picked > -float("inf"), picked, 0.0)  # keeps a common offset out of the sum
-    peaks, sums = start_lanes(LANES)
-    bests = tl.zeros((LANES,), tl.int32)
-    class_totals = tl.zeros((LANES,), tl.float32)
+    pivot = tl.where(label_z > -float("inf"), label_z, 0.0)  # subtracted so that `class_dots` stays small
+    maxima, sums = init_lanes(LANES)
+    argmaxes = tl.zeros((LANES,), tl.int32)
+    class_sums = tl.zeros((LANES,), tl.float32)
     class_dots = tl.zeros((LANES,), tl.float32)
     for start in range(0, end, 8 * LANES):
-        cols = columns(start, LANES, VOCABULARY)
+        cols = block_columns(start, LANES, VOCABULARY)
         z, _slope = load_logits(row, cols, transform, VOCABULARY)
-        rivals = (cols < VOCABULARY) & (cols != label)
-        if HOLES:
-            rivals &= tl.load(row + cols, cols < VOCABULARY, other=0.0).to(tl.float32) != -float("inf")
-        tops, sums = add_to_lanes(peaks, sums, z, rivals, None)
+        is_other = (cols < VOCABULARY) & (cols != label)
+        if EXCLUDE_NEG_INF:
+            is_other &= tl.load(row + cols, cols < VOCABULARY, other=0.0).to(tl.float32) != -float("inf")
+        new_maxima, sums = update_lanes(maxima, sums, z, is_other, None)
         if predicted is not None:
-            first = tl.min(tl.where(rivals & (z == tops[:, None]), cols, VOCABULARY), 1)
-            bests = tl.where(tops > peaks, first, bests)
-        peaks = tops
+            first = tl.min(tl.where(is_other & (z == new_maxima[:, None]), cols, VOCABULARY), 1)
+            argmaxes = tl.where(new_maxima > maxima, first, argmaxes)
+        maxima = new_maxima
         if SMOOTH:
             cw = _class_weights(class_weight, cols, VOCABULARY)
-            class_totals += tl.sum(cw, 1)
+            class_sums += tl.sum(cw, 1)
             class_dots += tl.sum(cw * (z - pivot), 1)
 
-    peak, others = merge_lanes(peaks, sums, None)
-    if predicted is not None:  # the first of equals, as in PyTorch
-        best = tl.min(tl.where(peaks == peak, bests, VOCABULARY))
-        best = tl.where(picked == peak, tl.minimum(best, label), best)
-        tl.store(predicted + token, tl.where(picked > peak, label, best))
-    shift = tl.maximum(peak, picked)
-    class_total = tl.sum(class_totals)
-    class_dot = tl.sum(class_dots) - class_total * (shift - pivot)
-    soft, hard, flat = finish_row(
-        terms + 3 * token, weights + 3 * token, picked, shift, others * exp(peak - shift),
-        class_total, class_dot if SMOOTH else None, BY_PROBABILITY,
+    z_max, others = reduce_lanes(maxima, sums, None)
+    if predicted is not None:  # ties go to the lowest index, as in PyTorch
+        argmax = tl.min(tl.where(maxima == z_max, argmaxes, VOCABULARY))
+        argmax = tl.where(label_z == z_max, tl.minimum(argmax, label), argmax)
+        tl.store(predicted + token, tl.where(label_z > z_max, label, argmax))
+    shift = tl.maximum(z_max, label_z)
+    class_sum = tl.sum(class_sums)
+    class_dot = tl.sum(class_dots) - class_sum * (shift - pivot)
+    exp_coef, label_grad, uniform_coef = finish_row(
+        terms + 3 * token, weights + 3 * token, label_z, shift, others * exp(z_max - shift),
+        class_sum, class_dot if SMOOTH else None, BY_PROBABILITY,
     )  # fmt: skip
-    tl.store(slopes + 4 * token, shift)
-    tl.store(slopes + 4 * token + 1, soft)
-    tl.store(slopes + 4 * token + 2, hard)
-    tl.store(slopes + 4 * token + 3, flat)
+    tl.store(coefs + 4 * token, shift)
+    tl.store(coefs + 4 * token + 1, exp_coef)
+    tl.store(coefs + 4 * token + 2, label_grad)
+    tl.store(coefs + 4 * token + 3, uniform_coef)
 
 
 @triton.jit
-def label_gradient(z: tl.tensor, cols: tl.tensor, label: tl.tensor, slopes: tl.tensor) -> tl.tensor:
-    """The gradient with respect to z, without the flat part that smoothing adds."""
-    return tl.where(cols == label, tl.load(slopes + 2), tl.load(slopes + 1) * exp(z - tl.load(slopes)))
+def label_gradient(z: tl.tensor, cols: tl.tensor, label: tl.tensor, coefs: tl.tensor) -> tl.tensor:
+    """dz without the `uniform_coef` part. `coefs` points to the token's four."""
+    return tl.where(cols == label, tl.load(coefs + 2), tl.load(coefs + 1) * exp(z - tl.load(coefs)))
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels"])
@@ -137,35 +153,41 @@ def _gradient(
     transform: tl.tensor,
     class_weight: tl.tensor,
     labels: tl.tensor,
-    slopes: tl.tensor,
+    coefs: tl.tensor,
     out: tl.tensor,
-    tilts: tl.tensor,
+    entropy_coef: tl.tensor,
     SMOOTH: tl.constexpr,
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """out = dz * slope, with dz from the token's coefs.
+
+    Reads the logits once and writes the gradient once, possibly over them. A program takes one block of a
+    row.
+    """
     token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
     label = tl.load(labels + token).to(tl.int32)
     if label < 0:
         tl.store(row_start(out, token) + cols, 0.0, cols < VOCABULARY)
         return
     z, slope = load_logits(row_start(logits, token), cols, transform, VOCABULARY)
-    dz = label_gradient(z, cols, label, slopes + 4 * token)
-    if tilts is not None:
-        d = z - tl.load(slopes + 4 * token)
-        dz += tl.load(tilts + token) * times_exp(d, exp(d))
+    dz = label_gradient(z, cols, label, coefs + 4 * token)
+    if entropy_coef is not None:
+        d = z - tl.load(coefs + 4 * token)
+        dz += tl.load(entropy_coef + token) * times_exp(d, exp(d))
     if SMOOTH:
-        dz -= tl.load(slopes + 4 * token + 3) * _class_weights(class_weight, cols, VOCABULARY)
+        dz -= tl.load(coefs + 4 * token + 3) * _class_weights(class_weight, cols, VOCABULARY)
     tl.store(row_start(out, token) + cols, dz * slope, cols < VOCABULARY)
 
 
-def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
+def statistics(logits: Tensor, transform: LogitTransform, tokens: TokenBuffers, options: TermOptions) -> None:
     vocabulary = logits.shape[-1]
-    lanes, num_warps = walk(vocabulary)
+    lanes, num_warps = lanes_and_warps(vocabulary)
     launch(
         _statistics, (len(tokens.labels),),
-        as_long_rows(logits), tuple(transform), o.class_weight, *tokens,
-        o.smooth, o.by_probability, o.holes, vocabulary, lanes, num_warps=num_warps,
+        as_long_rows(logits), tuple(transform), options.class_weight, *tokens,
+        options.smooth, options.by_probability, options.exclude_neg_inf,
+        vocabulary, lanes, num_warps=num_warps,
     )  # fmt: skip
 
 
@@ -173,15 +195,15 @@ def gradient(
     logits: Tensor,
     transform: LogitTransform,
     labels: Tensor,
-    slopes: Tensor,
-    o: Options,
+    coefs: Tensor,
+    options: TermOptions,
     out: Tensor,
-    tilts: Tensor | None = None,
+    entropy_coef: Tensor | None = None,
 ) -> None:
     vocabulary = logits.shape[-1]
     block = min(2048, power_of_two(vocabulary))
     launch(
         _gradient, (len(labels) * cdiv(vocabulary, block),),
-        as_long_rows(logits), tuple(transform), o.class_weight, labels, slopes, as_long_rows(out), tilts,
-        o.smooth, vocabulary, block, num_warps=warps(block, 16),
+        as_long_rows(logits), tuple(transform), options.class_weight, labels, coefs, as_long_rows(out),
+        entropy_coef, options.smooth, vocabulary, block, num_warps=warps(block, 16),
     )  # fmt: skip

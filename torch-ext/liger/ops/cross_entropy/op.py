@@ -1,4 +1,4 @@
-"""Cross entropy on logits."""
+"""Cross entropy on given logits: the registered ops, the autograd function and the public function."""
 
 from __future__ import annotations
 
@@ -25,40 +25,41 @@ def _fake_forward(logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossE
 def _forward(
     logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossEntropySettings
 ) -> tuple[Tensor, Tensor, Maybe, Tensor, Tensor]:
-    """What `terms.collect` gives, and the labels and slopes for backward."""
+    """The outputs of `terms.collect`, and then the labels and the coefs that backward needs."""
     tokens = terms.prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
     with torch.autocast(logits.device.type, enabled=False):
         labels = terms.statistics(
             logits, LogitTransform.of(None, s.logit_scale, s.softcap), tokens, class_weight, s
         )
-    return *terms.collect(tokens), labels, tokens.slopes
+    return *terms.collect(tokens), labels, tokens.coefs
 
 
 @op("cross_entropy_backward", lambda logits, *_: dense_like(logits))
 def _backward(
     logits: Tensor,
     labels: Tensor,
-    slopes: Tensor,
+    coefs: Tensor,
     upstream: Tensor,
     class_weight: Maybe,
     s: CrossEntropySettings,
 ) -> Tensor:
-    out, scaled = dense_like(logits), torch.cat((slopes[:, :1], slopes[:, 1:] * upstream[:, None]), 1)
+    """The gradient is linear in the coefs after the shift, so those are scaled by the upstream gradient."""
+    out, scaled = dense_like(logits), torch.cat((coefs[:, :1], coefs[:, 1:] * upstream[:, None]), 1)
     terms.gradient(
         logits, LogitTransform.of(None, s.logit_scale, s.softcap), labels, scaled, class_weight, s, out
     )
     return out
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """The gradient waits for backward. It needs a second pass over the logits in any case."""
+class _CrossEntropyFunction(torch.autograd.Function):
+    """Computes the gradient in backward: it needs a second pass over the logits wherever it is computed."""
 
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
     ) -> Any:
-        losses, z_losses, predicted, labels, slopes = _forward(logits, target, class_weight, s)
-        ctx.save_for_backward(logits, labels, slopes, class_weight)
+        losses, z_losses, predicted, labels, coefs = _forward(logits, target, class_weight, s)
+        ctx.save_for_backward(logits, labels, coefs, class_weight)
         ctx.settings = s
         ctx.mark_non_differentiable(z_losses)
         return losses, z_losses, predicted
@@ -66,8 +67,8 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
         first_derivative_only("cross_entropy")
-        logits, labels, slopes, class_weight = ctx.saved_tensors
-        return _backward(logits, labels, slopes, upstream, class_weight, ctx.settings), None, None, None
+        logits, labels, coefs, class_weight = ctx.saved_tensors
+        return _backward(logits, labels, coefs, upstream, class_weight, ctx.settings), None, None, None
 
 
 def evaluate(
@@ -77,7 +78,7 @@ def evaluate(
     token_weight: Tensor | None,
     s: CrossEntropySettings,
 ) -> Result:
-    """`cross_entropy`, with what it finds out about each token on the way."""
+    """`cross_entropy`, together with each token's z-loss and argmax."""
     s = s.checked()
     if sharding.is_dtensor(logits):
         vocabulary = logits.shape[-1]
@@ -87,7 +88,7 @@ def evaluate(
     target, class_weight, token_weight = terms.token_arguments(
         "logits", logits, logits.shape[-1], target, class_weight, token_weight, s
     )
-    losses, z_losses, predicted = _CrossEntropy.apply(logits, target, class_weight, s)
+    losses, z_losses, predicted = _CrossEntropyFunction.apply(logits, target, class_weight, s)
     if token_weight is not None:
         losses = losses * token_weight
     return Result(losses if s.reduction == "none" else losses.sum(), z_losses, predicted).shaped(

@@ -1,14 +1,21 @@
-"""The terms of cross entropy and their gradient, over rows of logits.
+"""Cross entropy over rows of logits, in the form that the kernels share, and in plain PyTorch.
 
-With logits z and lse = log Σ exp(z), a token has three terms:
+With logits z and lse = log Σ exp(z), each token has three *terms*:
 
-    lse - z[label]        Σ class_weight * (lse - z)        lse²
+    negative log-likelihood    lse - z[label]
+    label smoothing            Σ class_weight * (lse - z)
+    z-loss                     lse²
 
-Its loss is their weighted sum. Class weights, smoothing, z-loss, token weights and the reduction
-all end up in those three weights, so the kernels know nothing else about them.
+Its loss is their weighted sum. `terms.py` folds the label's class weight, the amounts of smoothing and
+z-loss, and the reduction into those three *weights*, so the kernels need no code for these options.
 
-Four numbers, the token's `slopes`, then give the gradient with respect to z. It is
-soft * exp(z - shift) - flat * class_weight, with `hard` for the first product at the label.
+`statistics` reads a row, and writes its terms and four gradient coefficients, the token's `coefs`: shift,
+exp_coef, label_grad and uniform_coef. From those, `gradient` is elementwise:
+
+    dz        = exp_coef * exp(z - shift) - uniform_coef * class_weight    for all other classes
+    dz[label] = label_grad                - uniform_coef * class_weight
+
+The label has a coefficient of its own because p - 1 would cancel for a confident token.
 """
 
 from __future__ import annotations
@@ -19,85 +26,94 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..head.token_stats.reference import times_exp
-from ..logits.reference import LogitTransform, transformed
+from ..logits.reference import LogitTransform, times_exp, transform_logits
 
-#: Bytes that a logit takes beside its slot in a head's scratch buffer: a copy and a slope, in fp32.
+#: Temporary bytes for each logit, which an LM head counts against its budget: z and its slope in fp32.
 WORKING_BYTES = 8
 
 
-class Options(NamedTuple):
-    class_weight: Tensor | None = None  # fp32, dense
-    smooth: bool = False  # whether the second term is wanted; it is 0 otherwise
-    by_probability: bool = False  # multiply the terms by the label's probability, taken as a constant
-    holes: bool = False  # a raw logit of -inf leaves its class out, whatever the transform; the label is one
+class TermOptions(NamedTuple):
+    """The options that the three weights cannot express."""
+
+    class_weight: Tensor | None = None  # (vocabulary,), contiguous fp32; for the smoothing term
+    smooth: bool = False  # whether to compute the smoothing term; it is 0 otherwise
+    by_probability: bool = False  # multiply the terms by the label's probability, treated as a constant
+    # Leave out each class whose raw logit is -inf, even under a softcap. The label must be such a class.
+    exclude_neg_inf: bool = False
 
 
-class Tokens(NamedTuple):
-    """One dense row for each token. The outputs of an ignored token are arbitrary."""
+class TokenBuffers(NamedTuple):
+    """The per-token inputs and outputs of `statistics`, all contiguous. An ignored token's are arbitrary."""
 
     labels: Tensor  # int64; -1 for an ignored token, whose gradient is 0
     weights: Tensor  # (tokens, 3): the gradient is that of Σ weights * terms
-    terms: Tensor  # (tokens, 3), written
-    slopes: Tensor  # (tokens, 4), written: shift, soft, hard, flat
-    predicted: Tensor | None  # the arg max, written
+    terms: Tensor  # (tokens, 3), output
+    coefs: Tensor  # (tokens, 4), output: shift, exp_coef, label_grad, uniform_coef
+    predicted: Tensor | None  # output: the argmax, if it is wanted
 
 
-def _class_weight(z: Tensor, o: Options) -> Tensor:
-    return z.new_ones(z.shape[1]) if o.class_weight is None else o.class_weight
+def _class_weight(z: Tensor, options: TermOptions) -> Tensor:
+    return z.new_ones(z.shape[1]) if options.class_weight is None else options.class_weight
 
 
-def statistics(logits: Tensor, transform: LogitTransform, tokens: Tokens, o: Options) -> None:
-    """Fill the outputs in `tokens`."""
-    z, _ = transformed(logits, transform)
-    if o.holes:
+def statistics(logits: Tensor, transform: LogitTransform, tokens: TokenBuffers, options: TermOptions) -> None:
+    """Fills `tokens.terms`, `tokens.coefs` and `tokens.predicted`."""
+    z, _ = transform_logits(logits, transform)
+    if options.exclude_neg_inf:
         z.masked_fill_(logits == -math.inf, -math.inf)
     label = tokens.labels.clamp(min=0)[:, None]
-    picked = z.gather(1, label)
-    peak, best = z.max(1, keepdim=True)
+    label_z = z.gather(1, label)
+    z_max, best = z.max(1, keepdim=True)
     if tokens.predicted is not None:
         tokens.predicted.copy_(best[:, 0])
-    class_weight = _class_weight(z, o)
-    class_total = class_weight.sum()
-    z -= peak
-    class_dot = z @ class_weight[:, None] if o.smooth else None
+    class_weight = _class_weight(z, options)
+    class_sum = class_weight.sum()
+    z -= z_max
+    class_dot = z @ class_weight[:, None] if options.smooth else None
 
-    own = z.exp_().gather(1, label)
+    label_exp = z.exp_().gather(1, label)
     others = z.scatter_(1, label, 0).sum(1, keepdim=True)
-    total = others + own
-    log_total = total.log() + (others - (total - own)) / total  # what the sum rounded away
-    lse = peak + log_total
-    factor = own / total if o.by_probability else 1
-    spread = torch.zeros_like(lse) if class_dot is None else class_total * log_total - class_dot
-    squared = lse.square().clamp(max=torch.finfo(lse.dtype).max)  # finite, for a weight of 0
-    tokens.terms.copy_(factor * torch.cat((peak - picked + log_total, spread, squared), 1))
+    sum_exp = others + label_exp
+    # Adds back what the sum rounded away.
+    log_sum = sum_exp.log() + (others - (sum_exp - label_exp)) / sum_exp
+    lse = z_max + log_sum
+    factor = label_exp / sum_exp if options.by_probability else 1
+    smoothing = torch.zeros_like(lse) if class_dot is None else class_sum * log_sum - class_dot
+    squared = lse.square().clamp(max=torch.finfo(lse.dtype).max)  # finite, so a weight of 0 gives 0
+    tokens.terms.copy_(factor * torch.cat((z_max - label_z + log_sum, smoothing, squared), 1))
 
-    nll, flat, square = (factor * tokens.weights).split(1, 1)
-    pull = flat * class_total + lse * (2 * square)
-    torch.cat((peak, (nll + pull) / total, (pull * own - nll * others) / total, flat), 1, out=tokens.slopes)
+    nll_weight, uniform_coef, z_loss_weight = (factor * tokens.weights).split(1, 1)
+    lse_weight = uniform_coef * class_sum + lse * (2 * z_loss_weight)
+    exp_coef = (nll_weight + lse_weight) / sum_exp
+    label_grad = (lse_weight * label_exp - nll_weight * others) / sum_exp
+    torch.cat((z_max, exp_coef, label_grad, uniform_coef), 1, out=tokens.coefs)
 
 
-def label_gradient(z: Tensor, labels: Tensor, slopes: Tensor) -> Tensor:
-    """The gradient with respect to z, without the flat part, in the place of z."""
-    shift, soft, hard, _ = slopes.split(1, 1)
-    return z.sub_(shift).exp_().mul_(soft).scatter_(1, labels.clamp(min=0)[:, None], hard)
+def label_gradient(z: Tensor, labels: Tensor, coefs: Tensor) -> Tensor:
+    """dz without the `uniform_coef` part. Overwrites z."""
+    shift, exp_coef, label_grad, _ = coefs.split(1, 1)
+    return z.sub_(shift).exp_().mul_(exp_coef).scatter_(1, labels.clamp(min=0)[:, None], label_grad)
 
 
 def gradient(
     logits: Tensor,
     transform: LogitTransform,
     labels: Tensor,
-    slopes: Tensor,
-    o: Options,
+    coefs: Tensor,
+    options: TermOptions,
     out: Tensor,
-    tilts: Tensor | None = None,
+    entropy_coef: Tensor | None = None,
 ) -> None:
-    """`out` may be `logits`. `tilts` adds that multiple of d exp(d), with d = z - shift, for an entropy."""
-    z, slope = transformed(logits, transform)
-    tilted = None if tilts is None else times_exp(z - slopes[:, :1]).mul_(tilts[:, None])
-    dz = label_gradient(z, labels, slopes)
-    if tilted is not None:
-        dz += tilted
-    if o.smooth:
-        dz.addcmul_(slopes[:, 3:], _class_weight(z, o), value=-1)
+    """Fills `out`, which may be `logits`, with the gradient with respect to the raw logits.
+
+    `entropy_coef`, one for each token, adds that multiple of d exp(d) to dz, with d = z - shift.
+    `token_stats` uses it for the entropy's gradient.
+    """
+    z, slope = transform_logits(logits, transform)
+    entropy_term = None if entropy_coef is None else times_exp(z - coefs[:, :1]).mul_(entropy_coef[:, None])
+    dz = label_gradient(z, labels, coefs)
+    if entropy_term is not None:
+        dz += entropy_term
+    if options.smooth:
+        dz.addcmul_(coefs[:, 3:], _class_weight(z, options), value=-1)
     out.copy_(dz.mul_(slope).masked_fill_(labels[:, None] < 0, 0).view(out.shape))

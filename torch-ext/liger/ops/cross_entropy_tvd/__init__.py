@@ -1,1 +1,1 @@
-"""Cross entropy together with the total variation distance from a teacher."""
+"""Cross entropy and the total variation distance (TVD) from a teacher, in one pass over given logits."""

@@ -1,8 +1,4 @@
-"""Each token's cross entropy and its total variation distance from a teacher. See the reference.
-
-Forward reads both rows for their normalisers, and again from their ends, which are still in L2. That
-second read makes room there for other rows. Backward reads both once and writes the gradient.
-"""
+"""Cross entropy with the total variation distance, in Triton. `reference.py` has the mathematics."""
 
 from __future__ import annotations
 
@@ -13,11 +9,12 @@ from torch import Tensor
 from ...core.kernels.elementary import exp
 from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
 from ...core.kernels.tiles import row_and_columns, row_start
-from ..logits.kernel import add_to_lanes, columns, merge_lanes, start_lanes, walk
+from ..logits.kernel import block_columns, init_lanes, lanes_and_warps, reduce_lanes, update_lanes
 
 
 @triton.jit
 def _sign(x: tl.tensor) -> tl.tensor:
+    """-1, 0 or 1. A NaN propagates."""
     return tl.where(x > 0, 1.0, tl.where(x < 0, -1.0, x))
 
 
@@ -26,7 +23,7 @@ def _probabilities(
     student: tl.tensor, teacher: tl.tensor, cols: tl.tensor, normalisers: tl.tensor,
     VOCABULARY: tl.constexpr, EVICT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """q, q - p and the latter's sign; 0 past the row's end."""
+    """q, q - p and sign(q - p) for a block, all 0 past the row's end. `normalisers` is `summary[:4]`."""
     s = tl.load(student + cols, cols < VOCABULARY, other=0.0, eviction_policy=EVICT).to(tl.float32)
     t = tl.load(teacher + cols, cols < VOCABULARY, other=0.0, eviction_policy=EVICT).to(tl.float32)
     q = tl.where(cols < VOCABULARY, exp(s - normalisers[0] - normalisers[1]), 0.0)
@@ -35,10 +32,10 @@ def _probabilities(
 
 
 @triton.jit
-def _dominance(log_sum: tl.tensor) -> tl.tensor:
-    """The q above which a class is dominant: 0.5 if one has over 0.77, and else out of reach.
+def _dominance_threshold(log_sum: tl.tensor) -> tl.tensor:
+    """The q above which a class counts as dominant: 0.5 if the largest q is over 0.77, else an impossible 2.
 
-    No q is near it, so forward and backward agree however they round.
+    No q is ever near the threshold, so forward and backward pick the same class however they round.
     """
     return tl.where(log_sum < 0.25, 0.5, 2.0)
 
@@ -54,46 +51,53 @@ def _losses(
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
+    """losses = (-log q[label], Σ |q - p| / 2), and the token's summary. A program takes one token.
+
+    Reads both rows twice: first for their normalisers, and then backwards, because their ends are still in
+    L2. The second read uses `evict_first`, which makes room in L2 for other rows.
+    """
     token = tl.program_id(0).to(tl.int64)
     student, teacher = row_start(students, token), row_start(teachers, token)
-    s_peaks, s_sums = start_lanes(LANES)
-    t_peaks, t_sums = start_lanes(LANES)
+    s_maxima, s_sums = init_lanes(LANES)
+    t_maxima, t_sums = init_lanes(LANES)
     for start in range(0, VOCABULARY, 8 * LANES):
-        cols = columns(start, LANES, VOCABULARY)
+        cols = block_columns(start, LANES, VOCABULARY)
         s = tl.load(student + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
         t = tl.load(teacher + cols, cols < VOCABULARY, other=0.0).to(tl.float32)
-        s_peaks, s_sums = add_to_lanes(s_peaks, s_sums, s, cols < VOCABULARY, None)
-        t_peaks, t_sums = add_to_lanes(t_peaks, t_sums, t, cols < VOCABULARY, None)
-    s_peak, s_sum = merge_lanes(s_peaks, s_sums, None)
-    t_peak, t_sum = merge_lanes(t_peaks, t_sums, None)
-    normalisers = (s_peak, tl.log(s_sum), t_peak, tl.log(t_sum))
+        s_maxima, s_sums = update_lanes(s_maxima, s_sums, s, cols < VOCABULARY, None)
+        t_maxima, t_sums = update_lanes(t_maxima, t_sums, t, cols < VOCABULARY, None)
+    s_max, s_sum = reduce_lanes(s_maxima, s_sums, None)
+    t_max, t_sum = reduce_lanes(t_maxima, t_sums, None)
+    normalisers = (s_max, tl.log(s_sum), t_max, tl.log(t_sum))
 
-    distances, leads = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-    rests, drifts = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    distances, signed_masses = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    other_masses, other_gaps = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     EXACT: tl.constexpr = student.dtype.element_ty == tl.float32
     blocks: tl.constexpr = (VOCABULARY + 8 * LANES - 1) // (8 * LANES)
     for block in range(blocks):
-        cols = columns((blocks - 1 - block) * (8 * LANES), LANES, VOCABULARY)
+        cols = block_columns((blocks - 1 - block) * (8 * LANES), LANES, VOCABULARY)
         q, gap, sign = _probabilities(student, teacher, cols, normalisers, VOCABULARY, "evict_first")
         distances += tl.sum(tl.abs(gap), 1)
         if EXACT:  # these sums leave out a dominant class
-            dominant = q > _dominance(normalisers[1])
+            dominant = q > _dominance_threshold(normalisers[1])
             q = tl.where(dominant, 0.0, q)
-            rests += tl.sum(q, 1)
-            drifts += tl.sum(tl.where(dominant, 0.0, gap), 1)
-        leads += tl.sum(sign * q, 1)
+            other_masses += tl.sum(q, 1)
+            other_gaps += tl.sum(tl.where(dominant, 0.0, gap), 1)
+        signed_masses += tl.sum(sign * q, 1)
     picked = tl.load(student + tl.maximum(tl.load(labels + token), 0)).to(tl.float32)
-    tl.store(losses + token, s_peak - picked + normalisers[1])
+    tl.store(losses + token, s_max - picked + normalisers[1])
     tl.store(losses + tokens + token, 0.5 * tl.sum(distances))
     for i in tl.static_range(4):
         tl.store(summary + 7 * token + i, normalisers[i])
-    lead, rest, centred = tl.sum(leads), 0.0, 0.0
+    signed_mass, other_mass, centred = tl.sum(signed_masses), 0.0, 0.0
     if EXACT:
-        rest, its_sign = tl.sum(rests), _sign(-tl.sum(drifts))
-        centred = its_sign * rest - lead
-        lead += tl.where(_dominance(normalisers[1]) < 1, its_sign * (1 - rest), 0.0)
-    tl.store(summary + 7 * token + 4, lead)
-    tl.store(summary + 7 * token + 5, rest)
+        other_mass, dominant_sign = tl.sum(other_masses), _sign(-tl.sum(other_gaps))
+        centred = dominant_sign * other_mass - signed_mass
+        signed_mass += tl.where(
+            _dominance_threshold(normalisers[1]) < 1, dominant_sign * (1 - other_mass), 0.0
+        )
+    tl.store(summary + 7 * token + 4, signed_mass)
+    tl.store(summary + 7 * token + 5, other_mass)
     tl.store(summary + 7 * token + 6, centred)
 
 
@@ -109,6 +113,10 @@ def _student_gradient(
     VOCABULARY: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """dz = ce_weight * (q - [label]) + tvd_weight * q * (σ - Σ σ q), with the weights from `upstream`.
+
+    Reads both sides' logits once and writes the gradient once. A program takes one block of a row.
+    """
     token, cols = row_and_columns(tl.program_id(0), VOCABULARY, BLOCK, tl.int32)
     summary += 7 * token
     normalisers = (tl.load(summary), tl.load(summary + 1), tl.load(summary + 2), tl.load(summary + 3))
@@ -116,19 +124,20 @@ def _student_gradient(
         row_start(students, token), row_start(teachers, token), cols, normalisers, VOCABULARY, ""
     )
     label = tl.load(labels + token).to(tl.int32)
-    hard, soft = tl.load(upstream + token), 0.5 * tl.load(upstream + tokens + token)
-    q_less_one, centred = q - 1, sign - tl.load(summary + 4)
+    ce_weight, tvd_weight = tl.load(upstream + token), 0.5 * tl.load(upstream + tokens + token)
+    q_minus_one, centred = q - 1, sign - tl.load(summary + 4)
     if out.dtype.element_ty == tl.float32:
-        dominant = q > _dominance(normalisers[1])
-        q_less_one = tl.where(dominant, -tl.load(summary + 5), q_less_one)
+        dominant = q > _dominance_threshold(normalisers[1])
+        q_minus_one = tl.where(dominant, -tl.load(summary + 5), q_minus_one)
         centred = tl.where(dominant, tl.load(summary + 6), centred)
-    dz = hard * tl.where(cols == label, q_less_one, q) + soft * q * centred
+    dz = ce_weight * tl.where(cols == label, q_minus_one, q) + tvd_weight * q * centred
     tl.store(out + token * VOCABULARY + cols, tl.where(label < 0, 0.0, dz), cols < VOCABULARY)
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
-    # With more lanes, fewer rows run at a time and more of each stays in L2. fp32's further sums would spill.
-    lanes, num_warps = walk(student.shape[-1], 4096 // student.itemsize)
+    # With more lanes fewer rows are in flight, so more of each stays in L2. fp32 gets half as many, because
+    # its extra sums would spill registers.
+    lanes, num_warps = lanes_and_warps(student.shape[-1], 4096 // student.itemsize)
     launch(
         _losses, (len(labels),),
         as_long_rows(student), as_long_rows(teacher), labels, losses, summary, len(labels),

@@ -1,9 +1,9 @@
-"""Cross entropy together with the total variation distance from a teacher, on logits."""
+"""Cross entropy with the total variation distance: the ops, the autograd function and the public function."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,23 +16,29 @@ from ...core.tensors import wide_dtype
 from ..logits.labels import classify_labels, flat_labels
 
 
-def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
-    """Both losses, the summary, what multiplies a token's gradient (1, 0 or NaN), and the labels."""
+class _ForwardOutputs(NamedTuple):
+    losses: Tensor  # (2, tokens): the cross entropy and the distance
+    summary: Tensor  # (tokens, 7): see `reference.py`
+    factors: Tensor  # of each token's gradient: 1, or 0 if it is ignored, or NaN if its label is invalid
+    labels: Tensor  # -1 for an ignored token
+
+
+def _allocate(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> _ForwardOutputs:
     tokens, dtype = target.shape[0], wide_dtype(student.dtype)
-    floats = (student.new_empty(shape, dtype=dtype) for shape in ((2, tokens), (tokens, 7), (tokens,)))
-    return *floats, target.new_empty(tokens)
+    losses, summary, factors = (
+        student.new_empty(shape, dtype=dtype) for shape in ((2, tokens), (tokens, 7), (tokens,))
+    )
+    return _ForwardOutputs(losses, summary, factors, target.new_empty(tokens))
 
 
 @op("cross_entropy_tvd_forward", _allocate)
-def _forward(
-    student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _forward(student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> _ForwardOutputs:
     losses, summary, factors, _ = _allocate(student, teacher, target, ignore_index)
-    labels, counted, stray = classify_labels(target, student.shape[-1], ignore_index)
+    labels, counted, invalid = classify_labels(target, student.shape[-1], ignore_index)
     labels = torch.where(counted, labels, -1)
     backend("cross_entropy_tvd", student).forward(student, teacher, labels, losses, summary)
-    factors.copy_(counted).masked_fill_(stray, math.nan)
-    return torch.where(counted, losses * factors, 0), summary, factors, labels
+    factors.copy_(counted).masked_fill_(invalid, math.nan)
+    return _ForwardOutputs(torch.where(counted, losses * factors, 0), summary, factors, labels)
 
 
 @kernel_op("cross_entropy_tvd", "backward")

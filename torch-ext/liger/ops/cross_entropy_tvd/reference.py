@@ -1,8 +1,15 @@
-"""Each token's cross entropy, and the total variation distance of two softmaxes q and p, from logits.
+"""Each token's cross entropy, and the total variation distance Σ |q - p| / 2, in plain PyTorch.
 
-With σ = sign(q - p), the distance's gradient is q (σ - Σ σ q) / 2. A token's `summary` is each side's
-largest logit and its log Σ exp(z - largest), and then Σ σ q. The last two serve a dominant class, whose own
-formula would cancel: its 1 - q and its σ - Σ σ q, both from sums over the other classes.
+q is the softmax of the student's logits, and p that of the teacher's. With σ = sign(q - p), the distance's
+gradient with respect to the student's logits is q (σ - Σ σ q) / 2.
+
+The Triton forward saves a `summary` of seven numbers for each token:
+
+    0, 1   the student's largest logit, and its log Σ exp(z - largest)
+    2, 3   the same for the teacher
+    4      Σ σ q
+    5, 6   1 - q and σ - Σ σ q for a dominant class. The direct formulas would cancel there, so both
+           come from sums over the other classes. Only fp32 logits use them.
 """
 
 from __future__ import annotations
@@ -19,20 +26,20 @@ def _rows(logits: Tensor) -> Tensor:
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
-    """`labels` are -1 for an ignored token, whose outputs are arbitrary."""
+    """Fills `losses`, (2, tokens). An ignored token has the label -1, and arbitrary outputs."""
     log_q, p = _rows(student).log_softmax(1), _rows(teacher).log_softmax(1).exp_()
     losses[0] = -log_q.gather(1, labels.clamp(min=0)[:, None])[:, 0]
     q = log_q.exp_()
     losses[1] = (q - p).abs().sum(1) / 2
-    summary.zero_()  # backward here takes the softmaxes anew
+    summary.zero_()  # unused: this backward recomputes the softmaxes
 
 
 def backward(
     student: Tensor, teacher: Tensor, labels: Tensor, summary: Tensor, upstream: Tensor, out: Tensor
 ) -> None:
     q, p = _rows(student).log_softmax(1).exp_(), _rows(teacher).log_softmax(1).exp_()
-    hard, soft = upstream[:, :, None]
+    ce_weight, tvd_weight = upstream[:, :, None]
     sign = balanced(q - p, q).sign_()
-    dz = q * (hard + soft * (sign - (sign * q).sum(1, keepdim=True)) / 2)
-    dz.scatter_add_(1, labels.clamp(min=0)[:, None], -hard)
+    dz = q * (ce_weight + tvd_weight * (sign - (sign * q).sum(1, keepdim=True)) / 2)
+    dz.scatter_add_(1, labels.clamp(min=0)[:, None], -ce_weight)
     out.copy_(torch.where(labels[:, None] < 0, 0, balanced(dz, q)).view(out.shape))

@@ -1,1 +1,1 @@
-"""Weights in 4 bits."""
+"""Dequantises bitsandbytes' 4-bit weights, NF4 and FP4."""

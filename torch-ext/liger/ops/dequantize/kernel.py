@@ -1,4 +1,4 @@
-"""w = code[nibble] * scale. Reads half a byte for each weight, and writes the weight once."""
+"""4-bit dequantisation in Triton. `reference.py` describes the format."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ...core.kernels.launch import cdiv, launch_often
 from ...core.tensors import dense
 from .reference import GROUP, Scales
 
-_OCTETS = 512
+_OCTETS = 512  # for each program; an octet is 8 consecutive weights
 _WARPS = 4
 
 
@@ -30,22 +30,23 @@ def _dequantize(
     GROUP: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
-    """A thread turns 4 bytes into 8 weights, so a warp's stores are contiguous and 16 bytes wide.
+    """w = code[nibble] * scale. Reads half a byte for each weight, and writes the weight once.
 
-    The 16 values of `code` share one line of L1, which serves a whole warp's lookup at once.
+    A thread turns 4 bytes into 8 weights, so a warp's stores are contiguous and 16 bytes wide. The 16 values
+    of `code` share one L1 cache line, which serves a whole warp's table lookup at once.
     """
     octets = tl.program_id(0).to(tl.int64) * OCTETS + tl.arange(0, OCTETS)[:, None]
     inside = octets * 8 < size
     block = octets // (BLOCK_SIZE // 8)
-    at = octets * 4 + tl.arange(0, 4)[None, :]
-    pairs = tl.load(packed + at, at < size_in_bytes, other=0).to(tl.int32)
+    offsets = octets * 4 + tl.arange(0, 4)[None, :]
+    pairs = tl.load(packed + offsets, offsets < size_in_bytes, other=0).to(tl.int32)
     scale = tl.load(blocks + block, inside, other=0)
     if scale_code is not None:
         scale = tl.load(scale_code + scale.to(tl.int32)) * tl.load(groups + block // GROUP, inside)
         scale += tl.load(offset)
     values = tl.interleave(tl.load(code + (pairs >> 4)) * scale, tl.load(code + (pairs & 15)) * scale)
-    at = octets * 8 + tl.arange(0, 8)[None, :]
-    tl.store(weight + at, values, at < size)
+    offsets = octets * 8 + tl.arange(0, 8)[None, :]
+    tl.store(weight + offsets, values, offsets < size)
 
 
 def forward(

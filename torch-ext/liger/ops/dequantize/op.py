@@ -1,4 +1,4 @@
-"""A weight in NF4 or FP4, written out for a GEMM."""
+"""The op that expands a 4-bit weight to a dense matrix, for a GEMM to read."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ from .reference import GROUP, Scales
 def dequantize(
     packed: Tensor, scales: Scales, block_size: int, shape: list[int], dtype: torch.dtype
 ) -> Tensor:
-    """The weight, with the bits that bitsandbytes gives it. `packed` may be stored as any dtype."""
+    """The dense weight, bit for bit as bitsandbytes computes it.
+
+    `packed` may have any storage dtype (bitsandbytes' `quant_storage`): only its bytes matter.
+    """
     size = shape[0] * shape[1]
-    held = [2 * packed.numel() * packed.itemsize, scales.blocks.numel() * block_size]
+    capacities = [2 * packed.numel() * packed.itemsize, scales.blocks.numel() * block_size]
     if scales.groups is not None:
-        held.append(scales.groups.numel() * GROUP * block_size)
-    if min(held) < size:  # a shard of the weight, say
-        raise ValueError(f"the 4-bit weight and its scales hold {min(held)} elements, expected {size}")
+        capacities.append(scales.groups.numel() * GROUP * block_size)
+    if min(capacities) < size:  # for example, only a shard of the weight
+        raise ValueError(f"the 4-bit weight and its scales hold {min(capacities)} elements, expected {size}")
     return packed.new_empty(shape, dtype=dtype)

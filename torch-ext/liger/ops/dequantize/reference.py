@@ -1,7 +1,7 @@
-"""w = code[nibble] * scale, with a scale for each block of the flattened weight, as bitsandbytes stores it.
+"""w = code[nibble] * scale, in bitsandbytes' format: one scale for each block of the flattened weight.
 
-A byte holds two weights, the earlier in its upper half. Under double quantisation the scales are bytes too:
-scale = scale_code[byte] * group_scale + offset, with a `group_scale` for each `GROUP` of them.
+A byte holds two weights, the first in its high nibble. Under double quantisation the scales are themselves
+quantised to bytes: scale = scale_code[byte] * group's scale + offset.
 """
 
 from __future__ import annotations
@@ -13,16 +13,17 @@ from torch import Tensor
 
 from ...core.tensors import Maybe
 
+#: Under double quantisation, this many blocks share a group's scale.
 GROUP = 256
 
 
 class Scales(NamedTuple):
-    """The last three are there under double quantisation only."""
+    """The tensors of bitsandbytes' `QuantState`. The last three exist only under double quantisation."""
 
-    code: Tensor
-    blocks: Tensor
-    scale_code: Maybe = None
-    groups: Maybe = None
+    code: Tensor  # the 16 values that a nibble stands for
+    blocks: Tensor  # each block's scale (`absmax`), or its byte under double quantisation
+    scale_code: Maybe = None  # the 256 values that such a byte stands for
+    groups: Maybe = None  # each group's scale
     offset: Maybe = None
 
 

@@ -1,1 +1,1 @@
-"""Divergences between given distributions."""
+"""KL divergence, total variation distance and Jensen-Shannon divergence between given distributions."""

@@ -1,6 +1,7 @@
-"""Divergences that are sums over elements, and their gradients. The formulas are in the reference.
+"""The elementwise divergences in Triton. `reference.py` has the formulas.
 
-One pass reads both tensors, and writes whichever of the loss and the gradients is wanted.
+The LM head's distillation kernel reuses `pointwise` and `jensen_shannon`. In both, FAST allows the hardware's
+approximate exp and log, and EXACT selects the formulas that avoid cancellation.
 """
 
 from __future__ import annotations
@@ -17,16 +18,16 @@ from ...core.tensors import Maybe
 from .reference import Measure
 
 
-def constants(measure: Measure) -> tuple[float, float, float]:
-    """β, 1 - β and eps. Formed in fp32, the second would lose digits near β = 1."""
+def kernel_parameters(measure: Measure) -> tuple[float, float, float]:
+    """(β, 1 - β, eps). The host subtracts, because in fp32 1 - β would lose digits near β = 1."""
     return measure.beta, 1 - measure.beta, measure.eps
 
 
 def needs_exact(measure: Measure, dtype: torch.dtype) -> bool:
-    """Whether to pay for the formulas that do not cancel, given the dtype of the gradient.
+    """Whether to pay for the formulas that avoid cancellation, given the dtype of the gradient.
 
-    The cheap ones are off by about 1e-7 of a probability. That hides in the rounding to 16 bits, unless β is
-    near an end: the whole JSD is then of the size of β or 1 - β.
+    The cheap formulas are off by about 1e-7 of a probability. Rounding to 16 bits hides that, unless β is
+    near 0 or 1: the whole JSD is then only of the order of β or 1 - β.
     """
     return dtype == torch.float32 or (measure.kind == "jsd" and not 0.01 <= measure.beta <= 0.99)
 
@@ -34,26 +35,26 @@ def needs_exact(measure: Measure, dtype: torch.dtype) -> bool:
 @triton.jit
 def _log_kl(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     p = exp_of_any_size(b, FAST)
-    loss = tl.where((p == 0) & (a == a), 0.0, p * (b - a))  # 0 * inf is 0 here; a NaN stays
+    loss = tl.where((p == 0) & (a == a), 0.0, p * (b - a))  # 0 * inf is 0 here; a NaN propagates
     return loss, -p, loss + p
 
 
 @triton.jit
-def at_least(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
-    """A NaN stays."""
+def clamp_min(x: tl.tensor, floor: tl.constexpr) -> tl.tensor:
+    """max(x, floor). Unlike with `tl.maximum`, a NaN propagates."""
     return tl.where(x < floor, floor, x)
 
 
 @triton.jit
 def jensen_shannon(
-    larger: tl.tensor, gap: tl.tensor, numbers: tl.tensor, FAST: tl.constexpr, EXACT: tl.constexpr
+    larger: tl.tensor, gap: tl.tensor, parameters: tl.tensor, FAST: tl.constexpr, EXACT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """`pointwise` for "jsd", from max(log q, log p) and a finite gap = log q - log p.
 
     q, p and their mixture m are taken relative to the larger of the two, so m never underflows.
     """
-    beta, complement, _ = numbers
-    top = exp_of_any_size(larger, FAST)
+    beta, complement, _ = parameters
+    larger_probability = exp_of_any_size(larger, FAST)
     ratio = exp_of_any_size(-tl.abs(gap), FAST)
     q, p = tl.where(gap < 0, ratio, 1.0), tl.where(gap < 0, 1.0, ratio)
     q_share, p_share = complement * q, beta * p
@@ -64,7 +65,7 @@ def jensen_shannon(
         difference = (1 + ratio) * tanh(0.5 * gap)  # q - p
         log_q_over_m = log_ratio(beta * difference, q + m, log_q_over_m)
         log_p_over_m = log_ratio(-complement * difference, p + m, log_p_over_m)
-    da, db = top * q_share * log_q_over_m, top * p_share * log_p_over_m
+    da, db = larger_probability * q_share * log_q_over_m, larger_probability * p_share * log_p_over_m
     return da + db, da, db
 
 
@@ -72,13 +73,13 @@ def jensen_shannon(
 def pointwise(
     a: tl.tensor,
     b: tl.tensor,
-    numbers: tl.tensor,
+    parameters: tl.tensor,
     KIND: tl.constexpr,
     FAST: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each element's loss, and its derivatives with respect to a and b. `numbers` is `constants`."""
-    eps = numbers[2]
+    """Each element's loss, and its derivatives with respect to a and b. See `kernel_parameters`."""
+    eps = parameters[2]
     if KIND == "kl":
         gap = log(tl.maximum(b, eps), FAST) - a
         loss = tl.where((b == 0) & (a == a), 0.0, b * gap)
@@ -94,8 +95,8 @@ def pointwise(
         da = tl.where(gap > 0, 0.5, tl.where(gap < 0, -0.5, gap))
         db = -da
     else:
-        a, b = at_least(a, -1e30), at_least(b, -1e30)
-        loss, da, db = jensen_shannon(tl.maximum(a, b), a - b, numbers, FAST, EXACT)
+        a, b = clamp_min(a, -1e30), clamp_min(b, -1e30)
+        loss, da, db = jensen_shannon(tl.maximum(a, b), a - b, parameters, FAST, EXACT)
     return loss, da, db
 
 
@@ -109,14 +110,18 @@ def _divergence(
     da: tl.tensor,
     db: tl.tensor,
     width: tl.tensor,
-    numbers: tl.tensor,
+    parameters: tl.tensor,
     KIND: tl.constexpr,
     REDUCE: tl.constexpr,
     FAST: tl.constexpr,
     EXACT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """With REDUCE, `losses` gets one sum for each program, and `upstream` is a scalar."""
+    """losses = factor * pointwise(a, b), and its gradients da and db times `upstream`.
+
+    Reads a and b once, and writes whichever outputs are not None. A program takes one block of a row. With
+    REDUCE, `losses` gets one partial sum for each program, and `upstream` is a scalar.
+    """
     row, cols = row_and_columns(tl.program_id(0), width, BLOCK, tl.int64)
     mask = cols < width
     out = row * width + cols
@@ -124,12 +129,13 @@ def _divergence(
     ys = tl.load(row_start(b, row) + cols, mask, other=0.0).to(tl.float32)
     factor = tl.load(factors + row)
     ignored = factor == 0
-    loss, dxs, dys = pointwise(xs, ys, numbers, KIND, FAST, EXACT)  # a = b = 0 has no loss of any kind
+    # Masked elements have a = b = 0, and so no loss.
+    loss, dxs, dys = pointwise(xs, ys, parameters, KIND, FAST, EXACT)
     if losses is not None:
         if REDUCE:
             loss = tl.sum(loss)
-        if KIND == "jsd":  # only rounding makes one of its terms negative
-            loss = at_least(loss, 0.0)
+        if KIND == "jsd":  # its terms can be negative only through rounding
+            loss = clamp_min(loss, 0.0)
         if REDUCE:
             tl.store(losses + tl.program_id(0), tl.where(ignored, 0.0, factor * loss))
         else:
@@ -156,16 +162,16 @@ def divergence(
 ) -> None:
     width = a.shape[-1]
     exact = needs_exact(measure, a.dtype)
-    # JSD is bound by arithmetic. Its exact formula has no registers to spare.
-    most, per_thread = (4096, 32) if measure.kind == "jsd" and not exact else (1024, 8)
-    block = min(most, power_of_two(width))
+    # JSD is compute-bound, and gets larger blocks unless it is exact: that formula has no registers to spare.
+    max_block, per_thread = (4096, 32) if measure.kind == "jsd" and not exact else (1024, 8)
+    block = min(max_block, power_of_two(width))
     programs = len(factors) * cdiv(width, block)
     losses = loss.new_empty(programs) if reduce and loss is not None else loss
     launch(
         _divergence, (programs,),
         as_long_rows(a), as_long_rows(b), factors,
         upstream if reduce or upstream is None else as_long_rows(upstream),
-        losses, da, db, width, constants(measure), measure.kind, reduce,
+        losses, da, db, width, kernel_parameters(measure), measure.kind, reduce,
         fast_suffices(a), exact, block, num_warps=warps(block, per_thread),
     )  # fmt: skip
     if reduce and losses is not None:

@@ -1,4 +1,4 @@
-"""KL divergence, total variation distance and the Jensen-Shannon divergence, on given distributions."""
+"""`kl_div`, `tvd` and `jsd`: their checks, and the one op that they share, which `ops/loss.py` drives."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...core.autograd import gradient_like, needs_grad
 from ...core.registry import kernel_op
 from ...core.tensors import Maybe, wide_dtype
 from ..logits.labels import counted_rows, flat_labels, row_factors
-from ..loss import LossPlan, can_be_early, differentiate
+from ..loss import LossPlan, can_differentiate_in_forward, differentiate
 from .reference import Measure
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
@@ -22,13 +22,13 @@ REDUCTIONS = ("batchmean", "mean", "sum", "none")
 def _op(
     a: Tensor, b: Tensor, factors: Tensor, upstream: Maybe, needs: list[bool], reduce: bool, measure: Measure
 ) -> tuple[Maybe, Maybe, Maybe]:
-    # An upstream gradient comes from backward alone, which has no use for the loss.
+    # Only backward passes `upstream`, and it has no use for the loss.
     loss = factors.new_empty(() if reduce else a.shape) if upstream is None else None
     return loss, gradient_like(a, needs[0]), gradient_like(b, needs[1])
 
 
 def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torch.dtype:
-    """Returns the loss's dtype."""
+    """Validates the arguments, and returns the loss's dtype."""
     checks.floating(names[0], a)
     checks.has_features(names[0], a)
     checks.floating(names[1], b, (names[0], a))
@@ -38,11 +38,13 @@ def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torc
 
 
 def _evaluate(name: str, a: Tensor, b: Tensor, factors: Tensor, measure: Measure, reduction: str) -> Tensor:
-    reduce, a = reduction != "none", a.double() if b.dtype == torch.float64 else a  # a picks the back end
-    # KL's gradient needs the target alone, so backward forms it for the bytes of a mere rescaling.
-    cheap_later = measure.kind in ("kl", "log_kl") and not needs_grad(b)
-    early = reduce and not cheap_later and can_be_early((a, b))
-    plan = LossPlan(name, _op, (reduce, measure), (needs_grad(a), needs_grad(b)), reduce, early)
+    # A's dtype picks the back end.
+    reduce, a = reduction != "none", a.double() if b.dtype == torch.float64 else a
+    # KL's gradient depends on the target alone. Computing it in backward moves no more bytes than rescaling a
+    # stored gradient would.
+    cheap_in_backward = measure.kind in ("kl", "log_kl") and not needs_grad(b)
+    grads_in_forward = reduce and not cheap_in_backward and can_differentiate_in_forward((a, b))
+    plan = LossPlan(name, _op, (reduce, measure), (needs_grad(a), needs_grad(b)), reduce, grads_in_forward)
     return differentiate(plan, None, a, b, factors)[0]
 
 
@@ -56,6 +58,7 @@ def _over_tokens(
     measure: Measure,
     reduction: str,
 ) -> Tensor:
+    """A divergence in which each row is a token that `labels` may mark as ignored."""
     dtype = _check(names, a, b, reduction)
     labels = None if labels is None else flat_labels("labels", labels, names[0], a)
     counted = counted_rows(labels, checks.integer("ignore_index", ignore_index), a)

@@ -1,12 +1,15 @@
-"""Divergences that are sums over elements. With a the first tensor and b the second:
+"""Divergences that are sums of an elementwise loss, in plain PyTorch.
 
+With a the first tensor (the input, or the student) and b the second (the target, or the teacher):
+
+    kind              loss
     "kl"              b * (log(max(b, eps)) - a)
     "log_kl"          exp(b) * (b - a)
     "reverse_log_kl"  exp(a) * (a - b)
     "tvd"             |a - b| / 2
     "jsd"             β exp(b) (b - m) + (1 - β) exp(a) (a - m), m = log(β exp(b) + (1 - β) exp(a))
 
-Where the probability in front is 0, so is the product, even if the other factor is infinite.
+Where the leading probability is 0, so is the product, even if the other factor is infinite.
 """
 
 from __future__ import annotations
@@ -21,25 +24,31 @@ from ...core.tensors import Maybe, widen
 
 
 class Measure(NamedTuple):
+    """Which divergence to compute: a `kind` from the table above, or for an LM head also "cosine"."""
+
     kind: str
-    beta: float = 0.5
-    eps: float = 0.0
+    beta: float = 0.5  # for "jsd"
+    eps: float = 0.0  # for "kl"
 
     @staticmethod
     def jsd(beta: float) -> Measure:
-        """By convention its two ends are the KL divergences, though the formula tends to 0 there."""
+        """By convention β = 0 and β = 1 mean the two KL divergences, though the formula tends to 0 there."""
         return Measure("log_kl" if beta == 0 else "reverse_log_kl" if beta == 1 else "jsd", beta)
 
 
-def _weighted(p: Tensor, gap: Tensor, a: Tensor) -> Tensor:
+def _times_probability(p: Tensor, gap: Tensor, a: Tensor) -> Tensor:
+    """p * gap, where 0 * inf is 0. A NaN in `a` propagates."""
     return (p * gap).masked_fill_((p == 0) & ~a.isnan(), 0)
 
 
 def _log_over_mixture(gap: Tensor, own: float, other: float) -> Tensor:
-    """log(q / (own q + other p)) for gap = log q - log p, where the two weights sum to 1."""
+    """log(q / (own q + other p)), from gap = log q - log p, where own + other = 1.
+
+    For q close to p it goes through `expm1` and `log1p`, because the direct formula would cancel.
+    """
     excess = gap.neg().expm1_().mul_(other)  # m / q - 1
-    rough = torch.logaddexp(math.log(other) - gap, gap.new_full((), math.log(own)))
-    return torch.where(excess.abs() < 0.5, excess.log1p_(), rough).neg_()
+    direct = torch.logaddexp(math.log(other) - gap, gap.new_full((), math.log(own)))
+    return torch.where(excess.abs() < 0.5, excess.log1p_(), direct).neg_()
 
 
 def jensen_shannon(q: Tensor, p: Tensor, gap: Tensor, beta: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -54,10 +63,10 @@ def pointwise(a: Tensor, b: Tensor, measure: Measure) -> tuple[Tensor, Tensor, T
     kind, beta, eps = measure
     if kind == "kl":
         gap = b.clamp(min=eps).log() - a
-        return _weighted(b, gap, a), -b, gap + (b >= eps)
+        return _times_probability(b, gap, a), -b, gap + (b >= eps)
     if kind == "log_kl":
         p = b.exp()
-        loss = _weighted(p, b - a, a)
+        loss = _times_probability(p, b - a, a)
         return loss, -p, loss + p
     if kind == "reverse_log_kl":
         loss, db, da = pointwise(b, a, Measure("log_kl"))
@@ -83,14 +92,18 @@ def divergence(
     da: Maybe,
     db: Maybe,
 ) -> None:
-    """Fill the outputs that are not None. `factors` weighs each row; one of 0 is not looked at."""
+    """Fills those of `loss`, `da` and `db` that are not None.
+
+    `factors` multiplies each row. A row whose factor is 0 gives 0, even if it holds NaN. `upstream`
+    multiplies the gradients: it is a scalar with `reduce`, and otherwise has the shape of `a`.
+    """
     column = factors.view(*a.shape[:-1], 1)
-    losses, *slopes = pointwise(widen(a), widen(b), measure)
+    losses, *derivatives = pointwise(widen(a), widen(b), measure)
     if loss is not None:
         losses = torch.where(column == 0, 0, losses * column)
         loss.copy_(losses.sum() if reduce else losses)
-    for out, slope in zip((da, db), slopes):
+    for out, derivative in zip((da, db), derivatives):
         if out is not None:
             out.copy_(
-                torch.where(column == 0, 0, slope * (column if upstream is None else column * upstream))
+                torch.where(column == 0, 0, derivative * (column if upstream is None else column * upstream))
             )

@@ -1,7 +1,7 @@
-"""A mixture of experts: each token through the MLPs that its router chose, and their weighted sum.
+"""A mixture of experts: each token goes through the MLPs that its router chose, and their weighted sum.
 
-Only the first projection's result is kept. It is two `Function`s, so that backward can free that result
-before it allocates the first projection's gradient.
+The only activation that is saved for backward, besides the input, is the first projection's output. The op is
+two autograd functions, so that backward frees that output before it allocates the first projection's dW.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ...core import checks
 from ...core.autograd import autocast_dtype, distinct, first_derivative_only
 from ...core.tensors import Maybe
 from ..gemm.reference import TILE
-from ..head.arguments import flat
+from ..head.arguments import flatten_tokens
 from ..logits.labels import to_device_of
 from . import passes
 from .reference import Gate, LowRank, Routes
@@ -27,7 +27,7 @@ def _transposed(gradient: Maybe) -> Maybe:
     return None if gradient is None else gradient.mT
 
 
-class _Up(torch.autograd.Function):
+class _UpProjection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, a: Maybe, b: Maybe, *routes: Tensor) -> Any:
         ctx.save_for_backward(x, weight, a, b, *routes)
@@ -40,7 +40,9 @@ class _Up(torch.autograd.Function):
         return dx, dweight, _transposed(da), db, *[None] * (len(tensors) - 4)
 
 
-class _Down(torch.autograd.Function):
+class _DownProjection(torch.autograd.Function):
+    """`tensors` are the first seven arguments of `passes.down`, and then the `Routes`."""
+
     @staticmethod
     def forward(ctx: Any, gate: Gate, dtype: torch.dtype, *tensors: Any) -> Any:
         ctx.save_for_backward(*tensors)
@@ -55,16 +57,16 @@ class _Down(torch.autograd.Function):
         return None, None, *gradients, _transposed(da), db, *[None] * (len(tensors) - 7)
 
 
-def _factors(adapter: LowRank | None, weight: Tensor) -> tuple[Maybe, Maybe]:
-    """Dense, and in the dtype of the weight, which PEFT adds their product to."""
+def _adapter_factors(adapter: LowRank | None, weight: Tensor) -> tuple[Maybe, Maybe]:
+    """A and B, contiguous and in the weight's dtype, in which PEFT adds their product to the weight."""
     if adapter is None:
         return None, None
     a, b = (factor.to(weight.dtype, memory_format=torch.contiguous_format).contiguous() for factor in adapter)
     return a, b
 
 
-def _checked(x: Tensor, gate: Gate, **parameters: Any) -> list[Any]:
-    """The two weights and their biases, cast as autocast casts them."""
+def _checked_parameters(x: Tensor, gate: Gate, **parameters: Any) -> list[Any]:
+    """Checks the two weights and their biases, and returns them cast as autocast would cast them."""
     for name, value in parameters.items():
         if value is not None or "weight" in name:
             checks.floating(name, value, ("x", x))
@@ -92,14 +94,18 @@ def mixture(
     weights: Tensor,
     up_weight: Tensor,
     down_weight: Tensor,
-    up_bias: Any,
-    down_bias: Any,
+    up_bias: Tensor | None,
+    down_bias: Tensor | None,
     gate: Gate,
     own_gate: Callable[[Tensor], Tensor] | None = None,
     up_adapter: LowRank | None = None,
     down_adapter: LowRank | None = None,
 ) -> Tensor:
-    """`own_gate` is any function of single rows. It takes the place of `gate`, whose layout still counts."""
+    """`experts`, with LoRA adapters and any activation.
+
+    `own_gate` is a model's own activation, which may be any function that treats each row separately. It runs
+    under autograd in place of `gate`, whose layout still determines the weights' shapes.
+    """
     checks.floating("x", x)
     checks.has_features("x", x)
     checks.integral("index", index)
@@ -108,19 +114,20 @@ def mixture(
     )
     checks.floating("weights", weights, ("x", x))
     checks.shape("weights", weights, index.shape, "the shape of index")
-    up, down, up_bias, down_bias = _checked(
+    up, down, up_bias, down_bias = _checked_parameters(
         x, gate, up_weight=up_weight, down_weight=down_weight, up_bias=up_bias, down_bias=down_bias
     )
-    tokens, index, weights = (flat(t) for t in (x, to_device_of(x, index), weights))
+    tokens, index, weights = (flatten_tokens(t) for t in (x, to_device_of(x, index), weights))
     routes = passes.route(tokens.detach(), index, down.shape[0])
-    inner = _Up.apply(tokens, up, *_factors(up_adapter, up), *routes)
-    if own_gate is not None:  # it must not meet the rows that hold no pair, nor their gradients
-        real, owners = routes.sources[:, None] >= 0, routes.owners.clamp(min=0).repeat_interleave(TILE)
-        inner = torch.where(real, inner if up_bias is None else inner + up_bias[owners], 0)
-        inner = torch.where(real, own_gate(inner), 0).to(down.dtype).contiguous()
+    inner = _UpProjection.apply(tokens, up, *_adapter_factors(up_adapter, up), *routes)
+    # Padding rows are masked on both sides, so their contents reach neither it nor its backward.
+    if own_gate is not None:
+        valid, owners = routes.sources[:, None] >= 0, routes.owners.clamp(min=0).repeat_interleave(TILE)
+        inner = torch.where(valid, inner if up_bias is None else inner + up_bias[owners], 0)
+        inner = torch.where(valid, own_gate(inner), 0).to(down.dtype).contiguous()
         up_bias, gate = None, Gate("identity", "ungated")
-    tensors = distinct(inner, up_bias, down, down_bias, weights, *_factors(down_adapter, down))
-    return _Down.apply(gate, x.dtype, *tensors, *routes).view(x.shape)
+    tensors = distinct(inner, up_bias, down, down_bias, weights, *_adapter_factors(down_adapter, down))
+    return _DownProjection.apply(gate, x.dtype, *tensors, *routes).view(x.shape)
 
 
 def experts(

@@ -1,13 +1,15 @@
-"""What surrounds the GEMMs of a mixture of experts.
+"""The steps around the GEMMs of a mixture of experts, in plain PyTorch, and their types.
 
-A pair is a token and one of its choices. The pairs are laid out as rows, expert by expert and in their
-own order, in the groups of `gemm/`. A pair's slot is its row; a row's source is its pair, or -1.
+A *pair* is a token together with one of its top-k choices of expert; its number is token * k + choice. The
+GEMMs work on a matrix with a row for each pair, sorted by expert and then by pair. Each expert's rows are one
+of the `Groups` of `ops/gemm/`, so they are padded with zeros to whole tiles. A pair's *slot* is its row, and
+a row's *source* is its pair.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,15 +18,18 @@ from ...core.tensors import widen
 from ..gemm.reference import TILE, Groups
 from ..glu.reference import activate, activate_backward, halves
 
-#: The slot of a pair whose expert is the number of experts, as for one on another rank: it adds nothing.
+#: The slot of a pair whose expert index equals the number of experts, which is how expert parallelism marks
+#: an expert on another rank. Such a pair adds nothing.
 DROPPED = -1
-#: That of a pair with any other expert that does not exist: its token becomes NaN.
-STRAY = -2
+#: The slot of a pair with any other index out of range. Its token's output becomes NaN.
+INVALID = -2
 
 
 class Routes(NamedTuple):
-    slots: Tensor  # (tokens, choices)
-    sources: Tensor
+    """The permutation between pairs and rows, in int32. The last four fields are those of `Groups`."""
+
+    slots: Tensor  # (tokens, choices): each pair's row, or `DROPPED` or `INVALID`
+    sources: Tensor  # (rows,): each row's pair, or -1 for padding
     used: Tensor
     starts: Tensor
     counts: Tensor
@@ -35,17 +40,17 @@ class Routes(NamedTuple):
 
 
 class LowRank(NamedTuple):
-    """Expert e's weight counts as `weight[e] + b[e] @ a[e]`. Any strides and floating dtypes."""
+    """LoRA on the experts: expert e's weight acts as `weight[e] + b[e] @ a[e]`. Any strides and dtypes."""
 
     a: Tensor  # (experts, rank, in_features)
-    b: Tensor  # (experts, out_features, rank), with the adapter's scale in it
+    b: Tensor  # (experts, out_features, rank), already multiplied by the adapter's scale
 
 
 class Gate(NamedTuple):
-    """How an expert turns its first projection into the input of its second.
+    """The gated activation between an expert's two projections: `act(alpha * gate) / alpha * (up + lift)`.
 
-    That is `act(alpha * gate) / alpha * (up + lift)`. Up is first clamped to ±`limit`, and gate from above:
-    before its activation, or if `late` after it.
+    `up` is first clamped to ±`limit`. `gate` is clamped to at most `limit`: before the activation, or after
+    it if `late`. `layout` says where the two lie in the first projection's output.
     """
 
     activation: str = "silu"  # or "gelu_tanh", "gelu", "relu_squared", "identity"
@@ -56,30 +61,31 @@ class Gate(NamedTuple):
     lift: float = 0.0
 
     def bounds(self) -> tuple[float, float]:
-        """Gate's, before and after its activation."""
+        """The upper bounds on `gate`, before and after the activation."""
         return (math.inf, self.limit) if self.late else (self.limit, math.inf)
 
-    def sides(self, x: Tensor) -> tuple[Tensor, ...]:
-        """Gate and up, as views."""
+    def gate_and_up(self, x: Tensor) -> tuple[Tensor, ...]:
+        """The two parts of the first projection's output, as views."""
         return (x[..., 0::2], x[..., 1::2]) if self.layout == "interleaved" else halves(x, None)
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.layout == "ungated":
             return activate(x, self.activation)
-        gate, up = self.sides(x)
+        gate, up = self.gate_and_up(x)
         gate = activate(self.alpha * gate.clamp(max=self.bounds()[0]), self.activation) / self.alpha
         return gate.clamp(max=self.bounds()[1]) * (up.clamp(-self.limit, self.limit) + self.lift)
 
 
 def route(index: Tensor, routes: Routes) -> None:
+    """Fills `routes` from each pair's expert `index`: a stable sort by expert."""
     experts, keys = len(routes.counts), index.flatten().long()
-    real = (keys >= 0) & (keys < experts)
-    pairs = torch.where(real, keys, experts).argsort(stable=True)[: int(real.sum())]
+    valid = (keys >= 0) & (keys < experts)
+    pairs = torch.where(valid, keys, experts).argsort(stable=True)[: int(valid.sum())]
     counts = keys[pairs].bincount(minlength=experts)
     tiles = -(-counts // TILE)
     starts = (tiles.cumsum(0) - tiles) * TILE
     rows = torch.arange(len(pairs), device=keys.device) + (starts - counts.cumsum(0) + counts)[keys[pairs]]
-    routes.slots.copy_(torch.where(index == experts, DROPPED, STRAY)).view(-1)[pairs] = rows.int()
+    routes.slots.copy_(torch.where(index == experts, DROPPED, INVALID)).view(-1)[pairs] = rows.int()
     routes.sources.fill_(-1)[rows] = pairs.int()
     routes.owners.zero_()[: int(tiles.sum())] = torch.repeat_interleave(tiles)
     for out, values in ((routes.used, tiles.sum() * TILE), (routes.starts, starts), (routes.counts, counts)):
@@ -87,22 +93,22 @@ def route(index: Tensor, routes: Routes) -> None:
 
 
 def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
-    """Each row's token, and zeros for a row without one."""
+    """Copies each row's token from `x` to `out`, and zeros to the padding rows."""
     rows = (routes.sources >= 0).nonzero()[:, 0]
     out.zero_()[rows] = x[routes.sources[rows] // routes.slots.shape[1]].to(out.dtype)
 
 
-def clear(rows: Tensor, routes: Routes) -> None:
-    """Zeros past the used rows, in what autograd gets to see: its anomaly mode would take them for NaN."""
+def zero_unused_rows(rows: Tensor, routes: Routes) -> None:
+    """Zeros the rows past the used ones in a tensor that autograd sees: anomaly mode would find NaN there."""
     rows[int(routes.used) :] = 0
 
 
 def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
-    """Each token's Σ weight * (row + its expert's bias) over its choices."""
+    """out[token] = Σ weight * (the pair's row + its expert's bias), over the token's choices."""
     slots = routes.slots.clamp(min=0)
     picked = widen(rows[slots]) if bias is None else widen(rows[slots]) + bias[routes.owners[slots // TILE]]
     picked = picked if weights is None else picked * weights[..., None]
-    absent = torch.where(routes.slots == STRAY, math.nan, 0)[..., None]
+    absent = torch.where(routes.slots == INVALID, math.nan, 0)[..., None]
     out.copy_(torch.where(routes.slots[..., None] < 0, absent, picked).sum(1))
 
 
@@ -111,20 +117,25 @@ def _biased(x: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
 
 
 def activation(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, out: Tensor) -> None:
+    """out = gate(x + the row's expert's bias)."""
     out.copy_(gate(_biased(x, bias, routes)))
 
 
 def activation_backward(
     x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, weights: Tensor, dy: Tensor,
-    dx: Any, y: Any, dweights: Tensor,
+    dx: Tensor | None, y: Tensor | None, dweights: Tensor,
 ) -> None:  # fmt: skip
-    """`dy` lacks the pair's weight. Fills dx, y times that weight, and the weight's gradient y · dy."""
-    real = routes.sources >= 0
+    """The backward of y = activation(x), fused with that of the routing weight.
+
+    `dy` has not yet been multiplied by the pair's weight. It fills `dx`; `y`, recomputed and multiplied by
+    the weight, for the down projection's dW; and `dweights` = y · dy. The first two may be None.
+    """
+    valid = routes.sources >= 0
     factors = weights.new_zeros(len(x), dtype=widen(x).dtype)
-    factors[real] = weights.flatten()[routes.sources[real]].to(factors.dtype)
+    factors[valid] = weights.flatten()[routes.sources[valid]].to(factors.dtype)
     z, d = _biased(x, bias, routes), widen(dy)
     h = gate(z)
-    dweights.view(-1)[routes.sources[real]] = (h * d).sum(1)[real].to(dweights.dtype)
+    dweights.view(-1)[routes.sources[valid]] = (h * d).sum(1)[valid].to(dweights.dtype)
     if y is not None:
         y.copy_(h * factors[:, None])
     if dx is None:
@@ -133,7 +144,7 @@ def activation_backward(
     if gate.layout == "ungated":
         dx.copy_(activate_backward(d, z, gate.activation))
         return
-    (g, u), (dg, du) = gate.sides(z), gate.sides(dx)
+    (g, u), (dg, du) = gate.gate_and_up(z), gate.gate_and_up(dx)
     before, after = gate.bounds()
     scaled = gate.alpha * g.clamp(max=before)
     active = activate(scaled, gate.activation) / gate.alpha

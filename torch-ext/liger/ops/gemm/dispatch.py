@@ -1,21 +1,24 @@
-"""Picks the code for the ragged GEMMs."""
+"""Picks the back end of the ragged GEMMs: the Triton kernels, or the reference's loop of library GEMMs."""
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 from torch import Tensor
 
-from ...core.dispatch import backend
+from ...core.dispatch import load, runs_kernels
 from ...core.gemm import before_ampere
 from . import reference
 
 
-def ragged_backend(x: Tensor) -> Any:
-    """Below sm80 Triton uses no tensor cores, so a loop of library GEMMs wins despite its host sync."""
-    return reference if before_ampere(x.device) else backend("gemm", x)
+def ragged_backend(x: Tensor) -> ModuleType:
+    """The module whose `multiply`, `outer` and `split_k` serve tensors such as `x`.
+
+    Below sm80 Triton uses no tensor cores, so the reference is faster there despite its host sync.
+    """
+    return load("gemm", "kernel") if runs_kernels(x) and not before_ampere(x.device) else reference
 
 
-def reads_sizes_on_host(x: Tensor) -> bool:
-    """Whether the ragged GEMMs synchronise in any case, so that their caller may too."""
+def syncs_with_host(x: Tensor) -> bool:
+    """Whether the ragged GEMMs cause a host sync anyway, so that one more costs their caller nothing."""
     return ragged_backend(x) is reference

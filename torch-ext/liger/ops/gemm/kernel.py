@@ -1,78 +1,77 @@
-"""Matrix products over groups of rows whose sizes the host does not know. See the reference.
+"""Ragged (grouped) GEMMs in Triton. `reference.py` defines the operations and the layout of the groups.
 
-Both kernels read from the device how many tiles there are and how long each is. They run on every card with
-tensor cores.
+Both kernels read the groups' sizes from device memory, so there is no host sync. They run on every GPU with
+tensor cores: through TMA descriptors where there is TMA, and through pointers elsewhere.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ...core.kernels.launch import cdiv, hardware, power_of_two
-from .blocks import (
-    Layout,
-    aligned,
-    descriptor,
-    is_transposed,
-    launch_tiles,
-    layout_of,
-    load,
-    load_weights,
-    weights_descriptor,
-)
-from .loop import (
-    HOPPER,
-    Schedule,
-    Tile,
-    Tiling,
-    columns,
-    main_loop,
-    steps_of_equal_tiles,
-    steps_of_ragged_sums,
-    steps_over,
-    whole,
-)
+from .epilogues import store_tile
+from .launch import aligned, descriptor, is_transposed, launch_tiles, pointer_layout, weights_descriptor
+from .loaders import PointerLayout, RowsAndWeights, load_block, load_rows_and_weights
+from .loop import main_loop
 from .reference import TILE, Groups, LowRankTerm
+from .schedule import (
+    HOPPER,
+    GemmTiling,
+    OutputTile,
+    TileSchedule,
+    k_steps,
+    program_steps,
+    program_steps_of_ragged_sums,
+)
 
 
-class _Constants(NamedTuple):
-    """Triton 3.6 passes a field to a function only once it is named as a `tl.constexpr`."""
+class _RaggedConstants(NamedTuple):
+    """The kernels' `C`. Triton 3.6 can pass a field on only after it is assigned to a `tl.constexpr` name."""
 
-    rows: int | None  # of the result of ragged sums
-    columns: int
-    inner: int | None  # the length of the sum for ragged rows
-    parts: int
-    transposed: bool = False
-    add: str | None = None  # onto the result: "in L2" by the copy engine, or "here"
-    a: Layout | None = None
-    b: Layout | None = None
-    out: Layout | None = None
+    rows: int | None  # of each output matrix of `outer`
+    columns: int  # of the output
+    inner: int | None  # the length of `multiply`'s reduction
+    parts: int  # output matrices: `multiply`'s split-K parts, or `outer`'s groups
+    transposed: bool = False  # whether the weights are stored as (n, k)
+    add: str | None = None  # see `store_tile`
+    a: PointerLayout | None = None  # these three are None with TMA
+    b: PointerLayout | None = None
+    out: PointerLayout | None = None
 
 
-def _tiling(a: Tensor, columns: int) -> Tiling:
-    """A tile has `TILE` rows. Beside Hopper, many cards have under 100 KB of shared memory."""
-    card, band = hardware(a.device), 2 if columns <= 2048 else 16
+class _OperandPair(NamedTuple):
+    """A loader's arguments, where the operands may be pointers."""
+
+    a: tl.tensor
+    b: tl.tensor
+    n_rows: tl.tensor  # of `a`
+
+
+def _tiling(a: Tensor, columns: int) -> GemmTiling:
+    """A tile always has `TILE` rows. Off Hopper it is small: many GPUs have under 100 KB of shared memory."""
+    gpu, group_m = hardware(a.device), 2 if columns <= 2048 else 16
     if a.itemsize == 4:
-        allowed = card.nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return Tiling(TILE, 64, 16, 64, 8, 2, 2, band, "tf32" if allowed else "ieee")
-    if columns <= 64:  # an adapter's rank: bound by memory
+        allow_tf32 = gpu.nvidia and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return GemmTiling(TILE, 64, 16, 64, 8, 2, 2, group_m, "tf32" if allow_tf32 else "ieee")
+    if columns <= 64:  # an adapter's rank, so the GEMM is memory-bound
         n = max(16, power_of_two(columns))
-        return Tiling(TILE, n, 64, n, 4, 4 if card.hopper else 2, 2, band)
-    if card.hopper:
-        return HOPPER._replace(band=band)
-    if card.nvidia and not card.tma:  # pointers take too many registers for two programs of eight warps
-        return Tiling(TILE, 128, 32, 64, 4, 3, 2, band)
-    return Tiling(TILE, 128, 32, 64, 8, 3, 2, band)
+        return GemmTiling(TILE, n, 64, n, 4, 4 if gpu.hopper else 2, 2, group_m)
+    if gpu.hopper:
+        return HOPPER._replace(group_m=group_m)
+    if gpu.nvidia and not gpu.tma:  # pointers take too many registers for two programs of eight warps
+        return GemmTiling(TILE, 128, 32, 64, 4, 3, 2, group_m)
+    return GemmTiling(TILE, 128, 32, 64, 8, 3, 2, group_m)
 
 
 @triton.jit
-def _described(out: tl.tensor, n_rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """The descriptor of a result that came as a pointer. Its matrices follow each other without a gap."""
+def _output_descriptor(out: tl.tensor, n_rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
+    """A descriptor for an output that came as a pointer. Its matrices follow each other without a gap."""
     rows = C.rows if n_rows is None else n_rows
     return tl.make_tensor_descriptor(
         out,
@@ -83,45 +82,19 @@ def _described(out: tl.tensor, n_rows: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store(results: tl.tuple, tile: Tile, total: tl.tensor, T: tl.constexpr, C: tl.constexpr) -> None:
-    out, pieces = results[0], columns(total, T.stored)
-    for i in tl.static_range(len(pieces)):
-        piece, col = pieces[i].reshape(out.block_shape), tile.col + i * T.stored
-        if C.add == "in L2":  # nothing waits for the old values
-            out.atomic_add([tile.part, tile.row, col], piece.to(out.dtype))
-        else:
-            if C.add == "here":
-                piece += out.load([tile.part, tile.row, col]).to(tl.float32)
-            out.store([tile.part, tile.row, col], piece.to(out.dtype))
-
-
-@triton.jit
-def rows_and_weights(
-    operands: tl.tuple, tile: Tile, k: tl.tensor, T: tl.constexpr, C: tl.constexpr
+def _load_rows_and_weights_by_pointer(
+    operands: _OperandPair, tile: OutputTile, k: tl.tensor, T: tl.constexpr, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A low-rank term lengthens the sum, so that its loads are pipelined with the others."""
-    a, weights = operands[0], operands[1]
-    if operands[2] is not None:
-        long = whole(a.shape[1], T.k)
-        if k >= long:
-            a, weights, k = operands[2], operands[3], k - long
-    return a.load([tile.row, k]), load_weights(weights, tile.owner, k, tile.col, C.transposed)
-
-
-@triton.jit
-def _rows_and_weights_by_pointer(
-    operands: tl.tuple, tile: Tile, k: tl.tensor, T: tl.constexpr, C: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    a, weights, n_rows = operands
+    """`load_rows_and_weights` for a GPU without TMA. It takes no low-rank term."""
     A: tl.constexpr = C.a
     B: tl.constexpr = C.b
     WEIGHT_ROWS: tl.constexpr = C.columns if C.transposed else C.inner
     if C.transposed:
-        w = load(weights, tile.owner, tile.col, k, True, WEIGHT_ROWS, B)
+        w = load_block(operands.b, tile.owner, tile.col, k, True, WEIGHT_ROWS, B)
     else:
-        w = load(weights, tile.owner, k, tile.col, False, WEIGHT_ROWS, B)
-    x = load(a, None, tile.row, k, False, n_rows, A)
-    if C.a.width > C.inner:  # the padding of a row may hold anything
+        w = load_block(operands.b, tile.owner, k, tile.col, False, WEIGHT_ROWS, B)
+    x = load_block(operands.a, None, tile.row, k, False, operands.n_rows, A)
+    if C.a.width > C.inner:  # rows are read up to a 16-byte boundary, and that padding may hold NaN
         inside = k + tl.arange(0, T.k) < C.inner
         x = tl.where(inside[None, :], x, 0.0)
         if C.transposed:
@@ -134,24 +107,30 @@ def _multiply(
     low_a: tl.tensor, low_weights: tl.tensor, a: tl.tensor, weights: tl.tensor, out: tl.tensor,
     used: tl.tensor, owners: tl.tensor, n_rows: tl.tensor, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    each = tl.cdiv(C.inner, C.parts * T.k) + steps_over(low_a, T)
-    s = Schedule(tl.cdiv(tl.load(used), T.m), tl.cdiv(C.columns, T.n), each, C.parts, owners)
-    steps = steps_of_equal_tiles(s)
+    """out[rows] = a[rows] @ weights[g] + low_a[rows] @ low_weights[g], for the rows of each group g.
+
+    Reads and writes only the tiles that hold the first `used` rows.
+    """
+    tile_steps = tl.cdiv(C.inner, C.parts * T.k) + k_steps(low_a, T)
+    s = TileSchedule(tl.cdiv(tl.load(used), T.m), tl.cdiv(C.columns, T.n), tile_steps, C.parts, owners)
+    steps = program_steps(s)
     if C.out is None:
-        main_loop(s, steps, rows_and_weights, (a, weights, low_a, low_weights), _store, (out,), T, C)
+        operands = RowsAndWeights(a, weights, low_a, low_weights)
+        main_loop(s, steps, load_rows_and_weights, operands, store_tile, out, T, C)
     else:
-        results = (_described(out, n_rows, C),)
-        main_loop(s, steps, _rows_and_weights_by_pointer, (a, weights, n_rows), _store, results, T, C)
+        target, pointers = _output_descriptor(out, n_rows, C), _OperandPair(a, weights, n_rows)
+        main_loop(s, steps, _load_rows_and_weights_by_pointer, pointers, store_tile, target, T, C)
 
 
 @triton.jit
-def _both_by_rows(
-    operands: tl.tuple, tile: Tile, k: tl.tensor, T: tl.constexpr, C: tl.constexpr
+def _load_rows_of_both(
+    operands: _OperandPair, tile: OutputTile, k: tl.tensor, T: tl.constexpr, C: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    a, b, n_rows = operands
+    """The loader for aᵀ @ b, whose reduction runs over the rows of both."""
     A: tl.constexpr = C.a
     B: tl.constexpr = C.b
-    return load(a, None, k, tile.row, True, n_rows, A), load(b, None, k, tile.col, False, n_rows, B)
+    a_block = load_block(operands.a, None, k, tile.row, True, operands.n_rows, A)
+    return a_block, load_block(operands.b, None, k, tile.col, False, operands.n_rows, B)
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["counts"])
@@ -159,38 +138,49 @@ def _outer(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, counts: tl.tensor, starts: tl.tensor, n_rows: tl.tensor,
     GROUP_BLOCK: tl.constexpr, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out[g] = a[rows]ᵀ @ b[rows], or +=, for the rows of each group g. Writes each tile of `out` once."""
     if C.out is not None:
-        out = _described(out, None, C)
-    s = Schedule(tl.cdiv(C.rows, T.m), tl.cdiv(C.columns, T.n), None, C.parts, None, counts, starts, n_rows)
-    steps = steps_of_ragged_sums(s, T.k, GROUP_BLOCK, C.add is not None)
-    main_loop(s, steps, _both_by_rows, (a, b, n_rows), _store, (out,), T, C)
+        out = _output_descriptor(out, None, C)
+    row_tiles, col_tiles = tl.cdiv(C.rows, T.m), tl.cdiv(C.columns, T.n)
+    s = TileSchedule(row_tiles, col_tiles, None, C.parts, None, counts, starts, n_rows)
+    steps = program_steps_of_ragged_sums(s, T.k, GROUP_BLOCK, C.add is not None)
+    main_loop(s, steps, _load_rows_of_both, _OperandPair(a, b, n_rows), store_tile, out, T, C)
 
 
-def _run(
-    kernel: Any, t: Tiling, c: _Constants, leading: tuple[Any, ...], operands: tuple[Any, ...], out: Tensor,
-    tensors: tuple[Any, ...], *values: Any,
+_Blocked = tuple[Tensor, tuple[int, ...]]  # a tensor, and the shape of the blocks in which it is accessed
+
+
+def _launch(
+    kernel: triton.JITFunction, t: GemmTiling, c: _RaggedConstants,
+    descriptors: tuple[TensorDescriptor | None, ...], a: _Blocked, b: _Blocked, out: Tensor,
+    tensors: tuple[Tensor | None, ...], *values: int,
 ) -> None:  # fmt: skip
-    """`operands` are two tensors, each with its block. The matrices of `out` have no gaps between them."""
-    target, n_rows = aligned(out), len(operands[0][0])
-    t = t._replace(stored=min(t.stored, max(16, 2 * t.stored // out.itemsize)))
-    blocks = (*operands, (target, (1, t.m, t.stored)))
+    """Calls `kernel(*descriptors, a, b, out, *tensors, n_rows, *values, T, C)`.
+
+    a, b and out go as descriptors if the GPU has TMA, and otherwise as pointers with their layouts in C. The
+    matrices of `out` must have no gaps between them.
+    """
+    target, n_rows = aligned(out), len(a[0])
+    t = t._replace(epilogue_n=min(t.epilogue_n, max(16, 2 * t.epilogue_n // out.itemsize)))  # half for fp32
+    matrices = (a, b, (target, (1, t.m, t.epilogue_n)))
     if hardware(out.device).tma:
-        leading += tuple(descriptor(x, *block) for x, block in blocks)
+        descriptors += tuple(descriptor(x, *block) for x, block in matrices)
     else:
-        pointers = [aligned(x) for x, _ in blocks]
-        layouts = [layout_of(x, block, x is not target) for x, (_, block) in zip(pointers, blocks)]
+        pointers = [aligned(x) for x, _ in matrices]
+        layouts = [pointer_layout(x, block, x is not target) for x, (_, block) in zip(pointers, matrices)]
         tensors, c = (*pointers, *tensors), c._replace(a=layouts[0], b=layouts[1], out=layouts[2])
     tiles = len(out) * cdiv(out.shape[1], t.m) * cdiv(out.shape[2], t.n)
-    launch_tiles(kernel, out, tiles, t, c, leading, tensors, n_rows, *values)
+    launch_tiles(kernel, out, tiles, t, c, descriptors, tensors, n_rows, *values)
     if target is not out:
         out.copy_(target)
 
 
-def _adding(add: bool, out: Tensor) -> str | None:
-    return None if not add else "in L2" if hardware(out.device).hopper else "here"
+def _add_mode(add: bool, out: Tensor) -> str | None:
+    return None if not add else "tma" if hardware(out.device).hopper else "load"
 
 
-def splits(a: Tensor, columns: int) -> int:
+def split_k(a: Tensor, columns: int) -> int:
+    """As many parts as it takes to fill the GPU: at most 8, and each of at least two steps."""
     t = _tiling(a, columns)
     programs = hardware(a.device).processors * t.programs_per_processor
     return max(1, min(8, programs // (cdiv(len(a), TILE) * cdiv(columns, t.n)), a.shape[1] // (2 * t.k)))
@@ -200,25 +190,25 @@ def multiply(
     a: Tensor, weights: Tensor, groups: Groups, out: Tensor, low_rank: LowRankTerm | None = None
 ) -> None:
     if low_rank is None or hardware(a.device).tma:
-        _launch_multiply(a, weights, groups, out, low_rank, add=False)
-    else:  # the strides of a pointer are constants, which cannot change within the sum
-        _launch_multiply(*low_rank, groups, out, None, add=False)
-        _launch_multiply(a, weights, groups, out, None, add=True)
+        _multiply_once(a, weights, groups, out, low_rank, add=False)
+    else:  # a pointer's strides are compile-time constants, so one reduction cannot switch operands
+        _multiply_once(*low_rank, groups, out, None, add=False)
+        _multiply_once(a, weights, groups, out, None, add=True)
 
 
-def _launch_multiply(
+def _multiply_once(
     a: Tensor, weights: Tensor, groups: Groups, out: Tensor, low_rank: LowRankTerm | None, add: bool
 ) -> None:
     (parts, _, columns), transposed = out.shape, is_transposed(weights)
     t, (low_a, low_weights) = _tiling(a, columns), low_rank or (None, None)
-    c = _Constants(None, columns, a.shape[1], parts, transposed, _adding(add, out))
+    c = _RaggedConstants(None, columns, a.shape[1], parts, transposed, _add_mode(add, out))
     low = descriptor(low_a, t.m, t.k), weights_descriptor(low_weights, t, transposed)
-    second = (weights.mT, (1, t.n, t.k)) if transposed else (weights, (1, t.k, t.n))
-    _run(_multiply, t, c, low, ((a, (t.m, t.k)), second), out, (groups.used, groups.owners))
+    b = (weights.mT, (1, t.n, t.k)) if transposed else (weights, (1, t.k, t.n))
+    _launch(_multiply, t, c, low, (a, (t.m, t.k)), b, out, (groups.used, groups.owners))
 
 
 def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) -> None:
     count, rows, columns = out.shape
-    t, c = _tiling(a, columns), _Constants(rows, columns, None, count, add=_adding(add, out))
+    t, c = _tiling(a, columns), _RaggedConstants(rows, columns, None, count, add=_add_mode(add, out))
     tensors = groups.used if groups.starts is None else groups.counts, groups.starts
-    _run(_outer, t, c, (), ((a, (t.k, t.m)), (b, (t.k, t.n))), out, tensors, power_of_two(count))
+    _launch(_outer, t, c, (), (a, (t.k, t.m)), (b, (t.k, t.n)), out, tensors, power_of_two(count))

@@ -1,158 +1,98 @@
-"""The main loop of every GEMM that we write, and its schedulers.
+"""The main loop that all our GEMM kernels share: persistent, software-pipelined, and in plain Triton.
 
-A kernel gives it a `Schedule`, a function that loads the operands of one step, and an epilogue. The kernel is
-persistent: a program takes every so-manyth tile, and runs one loop over the steps of all of them. So the
-loads for a tile's first steps are in flight during the epilogue of the tile before it.
+Each program runs a single flat loop over the steps of all its tiles, not a loop over k inside a loop over
+tiles. Triton can then pipeline across tiles: the first loads of the next tile are in flight while the
+epilogue of the current one runs.
+
+`main_loop` states the contract of an epilogue. A whole kernel with one, out = relu(a @ w.T) on Hopper:
+
+    @triton.jit
+    def _relu_and_store(out, tile, acc, T: tl.constexpr, C: tl.constexpr):
+        pieces = split_columns(acc, T.epilogue_n)
+        for i in tl.static_range(len(pieces)):
+            out.store([tile.row, tile.col + i * T.epilogue_n], tl.maximum(pieces[i], 0.0).to(out.dtype))
+
+    @triton.jit
+    def _relu_gemm(a, weights, out, T: tl.constexpr, C: tl.constexpr):
+        s = TileSchedule(tl.cdiv(out.shape[0], T.m), tl.cdiv(out.shape[1], T.n), k_steps(a, T))
+        operands = RowsAndWeights(a, weights, None, None)
+        main_loop(s, program_steps(s), load_rows_and_weights, operands, _relu_and_store, out, T, C)
+
+    class Constants(NamedTuple):
+        transposed: bool = True  # `load_rows_and_weights` reads it: w is (n, k), as in `nn.Linear`
+
+    def relu_gemm(a, w, out):
+        t = HOPPER
+        inputs = descriptor(a, t.m, t.k), weights_descriptor(w.T[None], t, transposed=True)
+        descriptors = (*inputs, descriptor(out, t.m, t.epilogue_n))
+        tiles = cdiv(len(a), t.m) * cdiv(len(w), t.n)
+        launch_tiles(_relu_gemm, out, tiles, t, Constants(), descriptors, ())
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
-
 import triton
 import triton.language as tl
 
-
-class Tiling(NamedTuple):
-    """A tile has `m` rows and `n` columns, and a step sums over `k`."""
-
-    m: int
-    n: int
-    k: int
-    stored: int  # the columns that an epilogue takes at a time: a whole tile would not fit shared memory
-    warps: int
-    stages: int
-    programs_per_processor: int = 1
-    band: int = 8  # tiles go down this many rows of tiles first, so that both operands are reused from L2
-    precision: str | None = None  # of fp32 operands
-
-
-#: The largest tile that the registers hold. It moves the fewest bytes for a product, and so takes the least
-#: energy, which is what bounds a card under a steady load.
-HOPPER = Tiling(128, 256, 64, 128, 8, 4)
-
-
-class Schedule(NamedTuple):
-    """Which tiles there are, and how long the sum of each is. There are three kinds:
-
-    - dense: each tile sums over `steps`, in `parts` that are stored apart if the sum is split;
-    - ragged rows: the same, but `row_tiles` comes from the device, and `owners` gives each its weights;
-    - ragged sums: each of `parts` groups sums over its `counts` rows from its `starts` on.
-    """
-
-    row_tiles: Any
-    col_tiles: Any
-    steps: Any = None
-    parts: Any = 1
-    owners: Any = None
-    counts: Any = None
-    starts: Any = None
-    end: Any = None  # a row beyond the operands, from which an empty group reads its zeros
-
-
-class Tile(NamedTuple):
-    row: Any
-    col: Any
-    part: Any  # the matrix of the result that it lies in
-    owner: Any  # the matrix of the weights that it reads
+from .schedule import OutputTile, TileSchedule, tile_at
 
 
 @triton.jit
-def whole(size: tl.tensor, MULTIPLE: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(size, MULTIPLE) * MULTIPLE
-
-
-@triton.jit
-def steps_over(a: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """For a term whose left operand has this descriptor, or is None. TMA reads zeros past a row's end."""
-    return 0 if a is None else tl.cdiv(a.shape[1], T.k)
-
-
-@triton.jit
-def steps_of_equal_tiles(s: Schedule) -> tl.tensor:
-    """The steps that this program takes in a dense schedule, or in one of ragged rows."""
-    tiles = s.row_tiles * s.col_tiles * s.parts
-    return tl.cdiv(tiles - tl.program_id(0), tl.num_programs(0)) * s.steps
-
-
-@triton.jit
-def steps_of_ragged_sums(
-    s: Schedule, K: tl.constexpr, GROUP_BLOCK: tl.constexpr, SKIPS_EMPTY: tl.constexpr
-) -> tl.tensor:
-    program, programs, tiles = tl.program_id(0), tl.num_programs(0), s.row_tiles * s.col_tiles
-    groups = tl.arange(0, GROUP_BLOCK)
-    mine = tl.cdiv((groups + 1) * tiles - program, programs) - tl.cdiv(groups * tiles - program, programs)
-    lengths = tl.load(s.counts + groups, groups < s.parts, other=0)
-    steps = tl.sum(tl.where(groups < s.parts, mine * tl.maximum(tl.cdiv(lengths, K), 1), 0))
-    return tl.where(tl.max(lengths) == 0, 0, steps) if SKIPS_EMPTY else steps
-
-
-@triton.jit
-def _tile_at(s: Schedule, index: tl.tensor, T: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The fields of a `Tile`, then where its sum begins, and its steps."""
-    if s.counts is None:
-        part, index = index % s.parts, index // s.parts
-    else:
-        part, index = index // (s.row_tiles * s.col_tiles), index % (s.row_tiles * s.col_tiles)
-    top = index // (T.band * s.col_tiles) * T.band
-    height = tl.maximum(tl.minimum(s.row_tiles - top, T.band), 1)
-    within = index % (T.band * s.col_tiles)
-    row_tile, col_tile = top + within % height, within // height
-    owner = 0 if s.owners is None else tl.load(s.owners + row_tile)
-    if s.counts is None:
-        first, steps = part * s.steps * T.k, s.steps
-    else:
-        length = tl.load(s.counts + part)
-        first = tl.where(length == 0, s.end, 0 if s.starts is None else tl.load(s.starts + part))
-        steps = tl.maximum(tl.cdiv(length, T.k), 1)
-    return row_tile * T.m, col_tile * T.n, part, owner, first, steps
-
-
-@triton.jit
-def _add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def _accumulate(acc: tl.tensor, a: tl.tensor, b: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """acc + a @ b."""
     if T.precision == "ieee":
-        # Summed apart, or a long sum rounds more than the library's. `+` would be fused into the dot.
-        total = tl.fma(tl.dot(a, b, input_precision=T.precision), 1.0, total)
+        # Each block's product is summed on its own and then added, or a long fp32 reduction would collect
+        # more rounding error than cuBLAS's. Triton would fold a plain `+` back into the dot.
+        acc = tl.fma(tl.dot(a, b, input_precision=T.precision), 1.0, acc)
     else:
-        total = tl.dot(a, b, total, input_precision=T.precision)
-    return total
+        acc = tl.dot(a, b, acc, input_precision=T.precision)
+    return acc
 
 
 @triton.jit
 def main_loop(
-    schedule: Schedule, steps: tl.tensor,
-    LOAD: tl.constexpr, operands: tl.tuple,
-    EPILOGUE: tl.constexpr, results: tl.tuple,
+    schedule: TileSchedule, steps: tl.tensor,
+    LOAD: tl.constexpr, load_args: tl.tuple,
+    EPILOGUE: tl.constexpr, epilogue_args: tl.tuple,
     T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Takes this program's `steps`. C holds the kernel's own constants.
+    """Computes this program's output tiles, and calls EPILOGUE on each.
 
-    `LOAD(operands, tile, k, T, C)` returns the (m, k) and the (k, n) block at the position k of the sum.
-    `EPILOGUE(results, tile, total, T, C)` gets the finished tile in fp32.
+    `steps` is `program_steps(schedule)`, or `program_steps_of_ragged_sums`. T is the `GemmTiling`, and C a
+    named tuple of the kernel's own compile-time constants, or None. LOAD and EPILOGUE are `@triton.jit`
+    functions. The loop passes `load_args`, `epilogue_args` and C through without looking at them; the first
+    two are usually named tuples that the kernel builds, in which None switches a feature off.
+
+    `LOAD(load_args, tile, k, T, C)` returns the (T.m, T.k) block of A and the (T.k, T.n) block of B at offset
+    `k` of the reduction. Beyond the reduction's end, their product must be zero.
+
+    `EPILOGUE(epilogue_args, tile, acc, T, C)` is called once for each finished tile. It returns nothing, and
+    does all the storing. For example, out = relu(a @ w.T) on Hopper:
+    What an epilogue can rely on, and has to mind:
+
+    - `acc` is (T.m, T.n), fp32 and in registers. `acc[0, 0]` is the output element (`tile.row`, `tile.col`).
+      Under split-K it is only one part of the sum, so the epilogue has to be linear.
+    - Tiles overhang the output's edges. A descriptor clips stores and reads zeros there; pointer accesses
+      need masks, and int64 offsets. An output must pass `is_aligned`, or `descriptor` describes a copy of it.
+    - Each descriptor that it loads or stores is staged in shared memory, next to the pipeline's buffers. So
+      take `acc` in pieces from `split_columns`, and if that still does not fit, lower `epilogue_n` or
+      `stages`. `tests/test_offline_compilation.py` checks shared memory and spills without a GPU.
+    - Tiles finish in no particular order and on different programs. To reduce over a row, store one partial
+      result for each tile and sum them in a second kernel, as `logits_kernel.py` does.
+    - Loop with `tl.static_range` only: Triton pipelines innermost loops, which this one has to remain.
     """
-    index, left = tl.program_id(0) - tl.num_programs(0), 0
+    index, steps_left = tl.program_id(0) - tl.num_programs(0), 0
     row, col, part, owner, k = 0, 0, 0, 0, 0
-    total = tl.full((T.m, T.n), 0.0, tl.float32)
+    acc = tl.full((T.m, T.n), 0.0, tl.float32)
     for _ in range(steps):
-        if left == 0:
+        if steps_left == 0:
             index += tl.num_programs(0)
-            row, col, part, owner, k, left = _tile_at(schedule, index, T)
-        a, b = LOAD(operands, Tile(row, col, part, owner), k, T, C)
-        total = _add_product(total, a, b, T)
-        if left == 1:  # before the decrement, which could otherwise not run ahead with the loads
-            EPILOGUE(results, Tile(row, col, part, owner), total, T, C)
-            total = tl.zeros_like(total)
+            row, col, part, owner, k, steps_left = tile_at(schedule, index, T)
+        a, b = LOAD(load_args, OutputTile(row, col, part, owner), k, T, C)
+        acc = _accumulate(acc, a, b, T)
+        # Tested before the decrement, so that the pipeliner can move the decrement ahead with the loads.
+        if steps_left == 1:
+            EPILOGUE(epilogue_args, OutputTile(row, col, part, owner), acc, T, C)
+            acc = tl.zeros_like(acc)
         k += T.k
-        left -= 1
-
-
-@triton.jit
-def columns(tile: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The tile in pieces of WIDTH columns, from left to right. No value leaves its register."""
-    if tile.shape[1] <= WIDTH:
-        pieces = (tile,)
-    else:
-        halves = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
-        left, right = tl.split(tl.permute(halves, (0, 2, 1)))
-        pieces = columns(left, WIDTH) + columns(right, WIDTH)
-    return pieces
+        steps_left -= 1

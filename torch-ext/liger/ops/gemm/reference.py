@@ -1,49 +1,55 @@
-"""Matrix products over groups of rows whose sizes are known to the device alone."""
+"""Ragged (grouped) GEMMs: their types, and a loop of library GEMMs that defines them.
+
+The rows of a matrix are divided into consecutive groups, such as the tokens of each expert. Only the device
+knows the groups' sizes. This reference reads them back, which is a host sync; the Triton kernels do not.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from ...core import gemm
 
-#: A group starts at a multiple of this many rows. Rows of zeros fill it up to the next.
+#: Each group starts at a multiple of this many rows, and is padded with rows of zeros up to the next one.
 TILE = 128
 
 
 class LowRankTerm(NamedTuple):
-    """A further term of a product, thin @ weights, which is summed in the same accumulator."""
+    """A second product, thin @ weights, that a GEMM adds in its own accumulator. `thin` is (rows, rank)."""
 
     thin: Tensor
     weights: Tensor
 
 
 class Groups(NamedTuple):
-    """All in int32. Without the last three, the used rows are the only group."""
+    """The groups' layout, in int32 on the device. With `used` alone, those rows are the only group."""
 
-    used: Tensor  # (1,): the rows up to the end of the last group
-    starts: Any = None  # (groups,)
-    counts: Any = None  # (groups,)
-    owners: Any = None  # the group of each `TILE` rows
+    used: Tensor  # (1,): the number of rows up to the end of the last group
+    starts: Tensor | None = None  # (groups,): each group's first row
+    counts: Tensor | None = None  # (groups,): each group's rows, without padding
+    owners: Tensor | None = None  # (row tiles,): the group that each block of `TILE` rows belongs to
 
     def spans(self) -> list[slice]:
-        if self.starts is None:
+        """Each group's rows. This is a host sync."""
+        if self.starts is None or self.counts is None:
             return [slice(int(self.used))]
         return [slice(s, s + n) for s, n in zip(self.starts.tolist(), self.counts.tolist())]
 
 
-def splits(a: Tensor, columns: int) -> int:
-    """The number of partial products in which `multiply` is fastest."""
+def split_k(a: Tensor, columns: int) -> int:
+    """The number of split-K parts with which `multiply` is fastest, for an output of `columns` columns."""
     return 1
 
 
 def multiply(
     a: Tensor, weights: Tensor, groups: Groups, out: Tensor, low_rank: LowRankTerm | None = None
 ) -> None:
-    """Σ out[:, rows] = a[rows] @ weights[group], for each group. Rows past the used ones are arbitrary.
+    """out[:, rows].sum(0) = a[rows] @ weights[group], for each group: a projection, or its dX.
 
-    With `low_rank`, `out` has one part.
+    `weights` is (groups, k, n). `out` is (parts, rows, n), and its parts are the partial sums of split-K.
+    With `low_rank` it has one part. Its rows past the used ones are arbitrary.
     """
     out.zero_()
     for group, rows in enumerate(groups.spans()):
@@ -53,6 +59,6 @@ def multiply(
 
 
 def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) -> None:
-    """out[group] = a[rows].T @ b[rows], for each group; or that is added to it."""
+    """out[group] = a[rows].T @ b[rows], or += with `add`, for each group: a weight's gradient."""
     for rows, total in zip(groups.spans(), out):
         gemm.multiply(a[rows].T, b[rows], total, add)

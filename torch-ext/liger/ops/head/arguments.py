@@ -1,9 +1,9 @@
-"""The arguments that every head takes: autocast, the checks, and when its gradients are formed."""
+"""The arguments that all LM-head losses share: their checks, autocast, and when gradients are computed."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,36 +13,39 @@ from torch import Tensor
 from ...core import checks
 from ...core.autograd import autocast_dtype, needs_grad
 from ...core.tensors import Maybe, wide_dtype
-from ..loss import LossPlan, can_be_early
+from ..loss import LossPlan, can_differentiate_in_forward
 
-#: Holds 2,048 tokens in bf16 up to a vocabulary of 163,840.
+#: The default budget for logits. It holds 2,048 tokens in bf16, up to a vocabulary of 163,840.
 DEFAULT_SCRATCH_BYTES = 640 << 20
 
-Operands = tuple[Tensor, Tensor, Any]  # x, weight, and a bias or None
+
+Operands = tuple[Tensor, Tensor, Maybe]  # x, weight and bias
 
 
-class Linear(NamedTuple):
-    """The logits are x @ weight.T + low_x @ low_weight.T + bias. The gradients come in the same order."""
+class LogitOperands(NamedTuple):
+    """The raw logits are x @ weight.T + low_x @ low_weight.T + bias. The tokens are in one dimension."""
 
     x: Tensor
     weight: Tensor
     bias: Maybe = None
-    low_x: Maybe = None
-    low_weight: Maybe = None
+    low_x: Maybe = None  # LoRA's S = x Aᵀ, (tokens, rank)
+    low_weight: Maybe = None  # LoRA's B, (vocabulary, rank)
 
 
-#: Whether each operand of `Linear` has a row for each token. The others' gradients are sums over the tokens.
+#: Whether each of the `LogitOperands` has a row for each token. The others are the parameters, whose
+#: gradients are sums over the tokens.
 PER_TOKEN = (True, False, False, True, False)
 
 
-def needs_sums(needs: Sequence[bool]) -> bool:
+def needs_parameter_gradients(needs: Sequence[bool]) -> bool:
+    """Whether `needs`, a flag for each of the `LogitOperands`, asks for a sum over the tokens."""
     return any(need and not per_token for need, per_token in zip(needs, PER_TOKEN))
 
 
 def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> Operands:
-    """The operands of `x @ weight.T + bias`, checked, and cast as autocast casts them.
+    """Checks the operands of `x @ weight.T + bias`, and casts them as autocast would.
 
-    `side` is the prefix of their names in the caller's signature.
+    `side` is the prefix of their names in the caller's signature, such as "teacher_".
     """
     checks.floating(f"{side}x", x)
     checks.has_features(f"{side}x", x)
@@ -59,12 +62,13 @@ def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = 
     if dtype is not None:
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     checks.same_dtype(f"{side}weight", weight, f"{side}x", x)
-    if bias is not None and bias.dtype != wide_dtype(x.dtype):  # it is added in that dtype anyway
+    if bias is not None and bias.dtype != wide_dtype(x.dtype):  # an fp32 bias is added in fp32 anyway
         checks.same_dtype(f"{side}bias", bias, f"{side}x", x)
     return x, weight, bias
 
 
-def _low_rank_operands(low_rank: Any, x: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+def _low_rank_operands(low_rank: Sequence[Tensor], x: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
+    """Checks and casts the pair (S, B), and pads their rank to a multiple of 8."""
     if not isinstance(low_rank, (tuple, list)) or len(low_rank) != 2:
         raise TypeError(f"low_rank is a {type(low_rank).__name__}, expected a pair of tensors (S, B)")
     names, dtype = ("low_rank[0]", "low_rank[1]"), autocast_dtype(x)
@@ -77,32 +81,37 @@ def _low_rank_operands(low_rank: Any, x: Tensor, vocabulary: int) -> tuple[Tenso
         raise ValueError(f"{names[1]} has shape {tuple(low_weight.shape)}, expected ({vocabulary}, rank)")
     rank = low_weight.shape[1]
     checks.shape(names[0], low_x, (*x.shape[:-1], rank), f"the tokens of x, and the columns of {names[1]}")
-    low_x, low_weight = flat(low_x).to(x.dtype), low_weight.to(x.dtype)
-    padding = (0, -rank % 8)  # GEMMs are several times slower on rows that are not on 16-byte bounds
+    low_x, low_weight = flatten_tokens(low_x).to(x.dtype), low_weight.to(x.dtype)
+    padding = (0, -rank % 8)  # GEMMs are several times slower on rows that are not 16-byte aligned
     return (F.pad(low_x, padding), F.pad(low_weight, padding)) if rank % 8 else (low_x, low_weight)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: Any = None) -> Linear:
-    """`linear_operands` and the low-rank term, with the tokens in one dimension."""
+def flat_operands(
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_rank: Sequence[Tensor] | None = None
+) -> LogitOperands:
+    """`linear_operands` together with the low-rank term, and with the tokens flattened into one dimension."""
     x, weight, bias = linear_operands(x, weight, bias)
     low = () if low_rank is None else _low_rank_operands(low_rank, x, weight.shape[0])
-    return Linear(flat(x), weight, bias, *low)
+    return LogitOperands(flatten_tokens(x), weight, bias, *low)
 
 
 def cast_to(x: Any, *parameters: Any) -> list[Any]:
-    """A head's parameters in autocast's dtype, or else in that of x, as TRL multiplies them."""
+    """Casts a head's parameters to autocast's dtype, or else to that of `x`, as TRL does."""
     checks.floating("x", x)
     dtype = autocast_dtype(x) or x.dtype
     return [p.to(dtype) if isinstance(p, Tensor) and p.is_floating_point() else p for p in parameters]
 
 
-def flat(x: Tensor) -> Tensor:
+def flatten_tokens(x: Tensor) -> Tensor:
+    """(..., features) as (tokens, features). Unlike `reshape(-1, features)`, it also takes empty tensors."""
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 class Memory(NamedTuple):
+    """A loss's `scratch_bytes` and `accum_dtype`, validated."""
+
     scratch_bytes: int  # the budget for logits
-    accumulate_wide: bool  # whether dW is summed in fp32 over however few chunks
+    accumulate_fp32: bool  # accumulate dW in fp32 even if there are only a few chunks
 
     @staticmethod
     def of(scratch_bytes: int | None, accum_dtype: torch.dtype | None, heads: int = 1) -> Memory:
@@ -113,26 +122,38 @@ class Memory(NamedTuple):
 
 
 class Scaling(NamedTuple):
+    """The numbers of a `LogitTransform`, as the user gave them."""
+
     logit_scale: float = 1.0
     softcap: float | None = None
 
     def checked(self, side: str = "", temperature: float = 1.0) -> Scaling:
-        """A division by `temperature` after the softcap is the same as one of both numbers."""
+        """Validates them, and folds in a temperature: dividing z by it equals dividing both numbers by it."""
         softcap = (
             None if self.softcap is None else checks.positive(f"{side}softcap", self.softcap) / temperature
         )
         return Scaling(checks.number(f"{side}logit_scale", self.logit_scale) / temperature, softcap)
 
 
-def skipping(skip_ignored: Any) -> bool | None:
+def checked_skip_ignored(skip_ignored: bool | None) -> bool | None:
     checks.one_of("skip_ignored", skip_ignored, (None, True, False))
     return None if skip_ignored is None else bool(skip_ignored)
 
 
-def plan(
-    name: str, op: Any, settings: tuple[Any, ...], operands: Sequence[Maybe], reduction: str
+def loss_plan(
+    name: str,
+    op: Callable[..., tuple[Any, ...]],
+    settings: tuple[Any, ...],
+    operands: Sequence[Maybe],
+    reduction: str,
 ) -> LossPlan:
-    """Gradients formed in forward can be scaled afterwards: all by a scalar, or dX and dS by row."""
+    """Plans to compute the gradients in forward, if backward will be able to rescale them.
+
+    A reduced loss has one upstream scalar, which scales every gradient. Under "none" each token has its own:
+    that can scale the rows of dX and dS, but not a sum over the tokens such as dW.
+    """
     needs, reduced = tuple(needs_grad(t) for t in operands), reduction != "none"
-    early = can_be_early(operands) and (reduced or not needs_sums(needs))
-    return LossPlan(name, op, settings, needs, reduced, early)
+    grads_in_forward = can_differentiate_in_forward(operands) and (
+        reduced or not needs_parameter_gradients(needs)
+    )
+    return LossPlan(name, op, settings, needs, reduced, grads_in_forward)

@@ -1,1 +1,1 @@
-"""What the losses over a vocabulary share: reading logits and labels."""
+"""What the losses over a vocabulary share: the logit transform, the online softmax, labels, and sharding."""

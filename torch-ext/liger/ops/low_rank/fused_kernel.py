@@ -1,7 +1,8 @@
-"""Runs a group's projections on our own GEMM, with all its adapters in the same accumulator.
+"""Runs a group's projections on our own GEMM (`ops/gemm/dense_kernel.py`), with LoRA in its accumulator.
 
-The adapters become one low-rank term: their thin matrices side by side, and their weights in 16 bits. The
-As lie below each other, as all their terms go to dx. The Bs lie along a diagonal, as each goes to its own y.
+That GEMM takes one low-rank term, so the group's adapters are joined first. Their thin matrices are
+concatenated along the rank, and their weights are cast to 16 bits. The As are stacked, because all their
+terms go to dx. The Bs form a block-diagonal matrix, because each term goes to its own y.
 """
 
 from __future__ import annotations
@@ -16,9 +17,9 @@ from ...core.kernels.launch import cdiv, launch_often
 from ...core.kernels.tiles import indices
 from ...core.tensors import Maybe
 from ..gemm import dense_kernel as dense
-from ..gemm.loop import HOPPER
 from ..gemm.reference import LowRankTerm
-from .kernel import first_blocks, in_weight, pick, slots
+from ..gemm.schedule import HOPPER
+from .batching import fill_slots, first_blocks, pick, weight_offsets
 from .reference import MAX_KERNEL_RANK, padded
 
 
@@ -30,38 +31,42 @@ def _join(
     widths: tl.tuple, true_ranks: tl.tuple, thin_strides: tl.tuple,
     IS_B: tl.constexpr, RANK: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program copies a block of one member's tokens, and one of its features. Rank 0 is no adapter."""
-    at, slot = indices(tl.program_id(0), BLOCK)[:, None], tl.program_id(1)
-    ranks, rank, width = tl.arange(0, RANK)[None, :], pick(slot, true_ranks), pick(slot, widths)
-    thin = pick(slot, (thin0, thin1, thin2)) + at * pick(slot, thin_strides) + ranks
-    thin = tl.load(thin, (at < tokens) & (ranks < rank), other=0.0)
-    tl.store(joint_thin + at * joint_rank + slot * RANK + ranks, thin, at < tokens)
+    """Copies the members' thin matrices and weights into the joint ones. Reads and writes each once.
 
-    offsets, exists = in_weight(at, ranks, width, rank, IS_B)
+    A program copies one block of a member's tokens, and one block of its features. A member without an
+    adapter has rank 0, and gets zeros.
+    """
+    positions, slot = indices(tl.program_id(0), BLOCK)[:, None], tl.program_id(1)
+    ranks, rank, width = tl.arange(0, RANK)[None, :], pick(slot, true_ranks), pick(slot, widths)
+    thin = pick(slot, (thin0, thin1, thin2)) + positions * pick(slot, thin_strides) + ranks
+    thin = tl.load(thin, (positions < tokens) & (ranks < rank), other=0.0)
+    tl.store(joint_thin + positions * joint_rank + slot * RANK + ranks, thin, positions < tokens)
+
+    offsets, exists = weight_offsets(positions, ranks, width, rank, IS_B)
     weight = tl.load(pick(slot, (weight0, weight1, weight2)) + offsets, exists, other=0.0)
     if IS_B:
         second, third = first_blocks(widths, BLOCK)
-        rows = joint_weights + (pick(slot, (0, second, third)) * BLOCK + at) * joint_rank + ranks
+        rows = joint_weights + (pick(slot, (0, second, third)) * BLOCK + positions) * joint_rank + ranks
         if tl.program_id(0) * BLOCK < width:
             for other in range(tl.num_programs(1)):
                 tl.store(rows + other * RANK, tl.where(other == slot, weight, tl.zeros_like(weight)))
     else:
-        tl.store(joint_weights + (slot * RANK + ranks) * width + at, weight, at < width)
+        tl.store(joint_weights + (slot * RANK + ranks) * width + positions, weight, positions < width)
 
 
 def _joint_rank(factors: Sequence[Maybe], is_b: bool) -> int:
-    """Each member gets as many columns as the largest rank takes."""
+    """Each member gets as many columns as the largest padded rank."""
     return len(factors) * max((padded(f.shape[is_b]) for f in factors if f is not None), default=0)
 
 
 def _can_join(like: Tensor, thins: Sequence[Maybe], factors: Sequence[Maybe]) -> bool:
-    """An adapter that computes in fp32 would lose its bits."""
+    """The joint term is in 16 bits, so an adapter that computes in fp32 would lose precision."""
     return len({factor.dtype for factor in factors if factor is not None}) <= 1 and all(
         thin.dtype == like.dtype and thin.shape[1] <= MAX_KERNEL_RANK for thin in thins if thin is not None
     )
 
 
-def _joined(
+def _join_adapters(
     thins: Sequence[Maybe], factors: Sequence[Maybe], widths: Sequence[int], is_b: bool
 ) -> LowRankTerm:
     some_thin, some_factor = (next(t for t in tensors if t is not None) for tensors in (thins, factors))
@@ -75,9 +80,9 @@ def _joined(
     present = [(some_factor if f is None else f).contiguous() for f in factors]
     launch_often(
         _join, (cdiv(max(tokens, *widths), block), len(factors)),
-        (*slots(sources), *slots(present), thin, weights),
-        tokens, rank, slots(widths), slots([0 if f is None else f.shape[is_b] for f in factors]),
-        slots([source.shape[1] for source in sources]), is_b, rank // len(factors), block,
+        (*fill_slots(sources), *fill_slots(present), thin, weights),
+        tokens, rank, fill_slots(widths), fill_slots([0 if f is None else f.shape[is_b] for f in factors]),
+        fill_slots([source.shape[1] for source in sources]), is_b, rank // len(factors), block,
         num_warps=4,
     )  # fmt: skip
     return LowRankTerm(thin, weights)
@@ -87,32 +92,34 @@ def project(
     x: Tensor, weights: Sequence[Tensor], thins: Sequence[Maybe], b: Sequence[Maybe], biases: Sequence[Maybe],
     residual: Maybe, ys: Sequence[Tensor],
 ) -> bool:  # fmt: skip
-    """Fills `ys` if our GEMM can, and is faster than the library's with `_expand`. Returns whether it has."""
+    """Fills `ys`, if our GEMM supports them and should beat cuBLAS plus `_expand`. Returns whether it did."""
     widths, rank = [len(weight) for weight in weights], _joint_rank(b, True)
     if not (
         rank
-        and dense.takes(x, weights)
+        and dense.supports(x, weights)
         and _can_join(x, thins, b)
         and all(t is None or t.dtype == x.dtype for t in (*ys, residual))
         and len({bias is None for bias in biases}) == 1
         and dense.is_faster(x, widths, x.shape[1], rank, passes=1 + (residual is not None))
     ):
         return False
-    dense.project(x, weights, _joined(thins, b, widths, True), biases, residual, ys)
+    dense.project(x, weights, _join_adapters(thins, b, widths, True), biases, residual, ys)
     return True
 
 
 def input_gradient(
     dys: Sequence[Tensor], weights: Sequence[Tensor], thins: Sequence[Maybe], a: Sequence[Maybe], dx: Tensor
 ) -> bool:
-    """The same for dx, which the library reads and writes again for each further term."""
+    """Like `project`, for `dx`. With cuBLAS, each term after the first would read and write `dx` again."""
     rank, inner = _joint_rank(a, False), sum(map(len, weights))
     if not (
-        dense.takes(dx, weights)
+        dense.supports(dx, weights)
         and _can_join(dx, thins, a)
         and all(dy.dtype == dx.dtype for dy in dys)
         and dense.is_faster(dx, dx.shape[1:], inner, rank, passes=len(dys) - 1 + (rank > 0))
     ):
         return False
-    dense.input_gradient(dys, weights, _joined(thins, a, [dx.shape[1]] * len(a), False) if rank else None, dx)
+    dense.input_gradient(
+        dys, weights, _join_adapters(thins, a, [dx.shape[1]] * len(a), False) if rank else None, dx
+    )
     return True

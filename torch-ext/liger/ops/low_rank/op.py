@@ -1,8 +1,11 @@
-"""The ops from which `blocks/projection.py` builds a group of projections that share an input.
+"""The registered ops from which `blocks/projection.py` builds a group of projections that share an input.
 
-A list has an entry for each member of the group, which is None where a member has no such tensor. The big
-GEMMs are the library's, unless `fused_kernel.py` takes them. They and the low-rank terms add up in place,
-which no compiler or checkpoint may see.
+The projections are the group's *members*. A list argument has an entry for each member, which is None if the
+member has no such tensor. `reference.py` defines the notation. An op's first argument must be a tensor, so
+some take `first`, which repeats the first entry of a list.
+
+The big GEMMs are cuBLAS's, unless `fused_kernel.py` takes them. They and the low-rank terms accumulate in
+place. That has to happen inside an op, where neither the compiler nor activation checkpointing can see it.
 """
 
 from __future__ import annotations
@@ -23,13 +26,14 @@ from .reference import MAX_KERNEL_RANK, Contraction, Expansion, Mask, padded
 
 
 class Adapters(NamedTuple):
-    """An adapter computes in the dtype `autocast`, or else in its own. A threshold of 0 drops nothing."""
+    """The settings of a group's adapters, with an entry for each member in each list."""
 
+    # The dtype in which the adapters compute. None means that each uses its own.
     autocast: Optional[torch.dtype]  # noqa: UP045 (the registry reads it at run time)
-    factors: list[float]
-    seed: Maybe
+    factors: list[float]  # c: LoRA's scale, including dropout's 1 / (1 - p)
+    seed: Maybe  # this and the rest make each member's `Mask`
     streams: list[int]
-    thresholds: list[int]
+    thresholds: list[int]  # 0 for no dropout
 
 
 def _mask(adapters: Adapters, member: int) -> Mask | None:
@@ -38,8 +42,8 @@ def _mask(adapters: Adapters, member: int) -> Mask | None:
     return Mask(adapters.seed, adapters.streams[member], adapters.thresholds[member])
 
 
-def _suits_kernels(wide: Tensor, thin: Tensor) -> bool:
-    """The kernels multiply in 16 bits, and take fp32 as a sum of bf16 terms, which have its range."""
+def _kernels_support(wide: Tensor, thin: Tensor) -> bool:
+    """The kernels multiply in 16 bits. They split fp32 into a sum of bf16 terms, which have its range."""
     if thin.shape[1] > MAX_KERNEL_RANK or before_ampere(wide.device):
         return False
     if thin.itemsize == 2:
@@ -48,16 +52,17 @@ def _suits_kernels(wide: Tensor, thin: Tensor) -> bool:
 
 
 def _contract(jobs: Sequence[Contraction], is_b: bool) -> None:
-    suits = [_suits_kernels(job.wide, job.thin if job.product is None else job.product) for job in jobs]  # type: ignore[arg-type]
-    if any(suits):
-        backend("low_rank", jobs[0].wide).contract([job for job, ok in zip(jobs, suits) if ok], is_b)
-    reference.contract([job for job, ok in zip(jobs, suits) if not ok], is_b)
+    """Runs each job on the kernels if they support it, and otherwise on library GEMMs."""
+    supported = [_kernels_support(job.wide, job.thin if job.product is None else job.product) for job in jobs]  # type: ignore[arg-type]
+    if any(supported):
+        backend("low_rank", jobs[0].wide).contract([job for job, ok in zip(jobs, supported) if ok], is_b)
+    reference.contract([job for job, ok in zip(jobs, supported) if not ok], is_b)
 
 
 def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
-    # The kernel also adds a 16-bit adapter's term to a stream in fp32.
+    # The kernel can also add a 16-bit adapter's term to an fp32 output, such as the residual stream.
     if jobs and all(
-        _suits_kernels(job.thin if job.thin.itemsize == 2 else job.out, job.thin) for job in jobs
+        _kernels_support(job.thin if job.thin.itemsize == 2 else job.out, job.thin) for job in jobs
     ):
         backend("low_rank", jobs[0].out).expand(jobs, is_b)
     else:
@@ -73,6 +78,7 @@ def _contractions(
     adapters: Adapters,
     is_b: bool,
 ) -> list[Contraction]:
+    """The jobs for the arguments of `contract`, with their outputs allocated."""
     jobs = []
     for member, (wide, weight, thin) in enumerate(zip(wides, weights, thins)):
         if weight is None or (thin is None and not products[member]):
@@ -100,16 +106,19 @@ def contract(
     adapters: Adapters,
     is_b: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """In one pass over `wides`: the `products` that are asked for, and the gradients of those with `thins`.
+    """One pass over each of `wides`, for the members' thin products and their weights' gradients.
 
-    `first` is the first of `wides`. The weights are the adapters' B if `is_b`, and else their A.
+    A member gets a product if its entry in `products` is True, and a gradient if it has an entry in `thins`.
+    The two returned lists have no gaps for the others. The weights are the Bs if `is_b`, and otherwise the
+    As.
     """
     jobs = _contractions(first, wides, weights, thins, products, adapters, is_b)
     _contract(jobs, is_b)
     return _results(jobs)
 
 
-def _down(x: Tensor, a: list[Maybe], adapters: Adapters) -> list[Contraction]:
+def _down_projections(x: Tensor, a: list[Maybe], adapters: Adapters) -> list[Contraction]:
+    """The jobs that compute each adapter's S."""
     return _contractions(x, [x] * len(a), a, [None] * len(a), [True] * len(a), adapters, False)
 
 
@@ -117,11 +126,11 @@ def _fake_project(
     x: Tensor, weights: list[Tensor], dtype: torch.dtype, a: list[Maybe], adapters: Adapters, *_: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
     ys = [x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype) for weight in weights]
-    return ys, _results(_down(x, a, adapters))[0]
+    return ys, _results(_down_projections(x, a, adapters))[0]
 
 
 def _linear(x: Tensor, weight: Tensor, addend: Maybe, out: Tensor) -> Tensor:
-    """addend + x Wᵀ, in `out` if that has the weight's dtype. Autocast leaves a call with `out` alone."""
+    """addend + x Wᵀ, written to `out` if that has the weight's dtype. Autocast ignores calls with `out=`."""
     out = out if out.dtype == weight.dtype else dense_like(out, weight.dtype)
     if addend is None:
         return torch.mm(x, weight.t(), out=out)
@@ -139,27 +148,28 @@ def project(
     biases: list[Maybe],
     residual: Maybe,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Each member's x Wᵀ + bias + S Bᵀ + residual in `dtype`, and the S of those with an adapter."""
-    down = _down(x, a, adapters)
+    """Each member's y = x Wᵀ + bias + S Bᵀ + residual in `dtype`, and the S of those that have an adapter."""
+    down = _down_projections(x, a, adapters)
     _contract(down, False)
     thins = _results(down)[0]
     ys = [x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype) for weight in weights]
     if thins and runs_kernels(x):
         rest = iter(thins)
-        each = [None if up is None else next(rest) for up in b]
-        if load("low_rank", "fused_kernel").project(x, weights, each, b, biases, residual, ys):
+        member_thins = [None if up is None else next(rest) for up in b]
+        if load("low_rank", "fused_kernel").project(x, weights, member_thins, b, biases, residual, ys):
             return ys, thins
     inputs = {kind: x.to(kind) for kind in {weight.dtype for weight in weights}}
     expansions: list[Expansion] = []
-    # Two 16-bit numbers often sum to a tie, which even the smallest term of an adapter would decide.
-    adds_after = b[0] is not None and dtype.itemsize == 2
+    # In 16 bits the residual is added after y is rounded, as in eager PyTorch. The sum of two 16-bit numbers
+    # is often a rounding tie, which even the smallest adapter term in the same accumulator would tip.
+    residual_goes_last = b[0] is not None and dtype.itemsize == 2
     for weight, bias, up, y in zip(weights, biases, b, ys):
         x = inputs[weight.dtype]
         if up is not None:
             # The GEMM goes first, as in PEFT. Rounding S Bᵀ first would add error where that term is large.
             base = _linear(x, weight, bias, y)
             expansions.append(
-                Expansion(y, thins[len(expansions)], up, None, base, None if adds_after else residual)
+                Expansion(y, thins[len(expansions)], up, None, base, None if residual_goes_last else residual)
             )
         elif bias is None and residual is not None and weight.dtype == residual.dtype == dtype:
             _linear(x, weight, residual, y)
@@ -168,7 +178,7 @@ def project(
         elif (base := _linear(x, weight, bias, y)) is not y:
             y.copy_(base)
     expand(expansions, True)
-    if adds_after and residual is not None:
+    if residual_goes_last and residual is not None:
         ys[0].add_(residual)
     return ys, thins
 
@@ -197,10 +207,11 @@ def input_gradient(
     a: list[Maybe],
     adapters: Adapters,
 ) -> Tensor:
-    """Σ dy W + (dS A) ∘ M over the members, in the dtype of `first`, the first of `dys`."""
+    """dx = Σ dy W + (dS A) ∘ M over the members, in the dtype of `first`. `thins` are the dS."""
     dx = _fake_input_gradient(first, dys, weights)
     expansions = input_terms(dx, thins, a, adapters)
-    if runs_kernels(dx) and not any(job.mask for job in expansions):  # a mask lies between dS A and the sum
+    # A dropout mask applies to dS A alone, so that term cannot share the GEMM's accumulator.
+    if runs_kernels(dx) and not any(job.mask for job in expansions):
         if load("low_rank", "fused_kernel").input_gradient(dys, weights, thins, a, dx):
             return dx
     expand(expansions, False)
@@ -212,8 +223,8 @@ def input_gradient(
     return dx
 
 
-def _gemm_writes(dtype: torch.dtype, dy: Tensor) -> bool:
-    """Whether dyᵀ x can come out of the GEMM in `dtype`."""
+def _gemm_can_write(dtype: torch.dtype, dy: Tensor) -> bool:
+    """Whether the GEMM dyᵀ x can write its result in `dtype`."""
     return dtype == dy.dtype or (dtype == torch.float32 and dy.itemsize == 2 and dy.numel() > 0)
 
 
@@ -223,14 +234,14 @@ def _fake_weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
 
 @op("low_rank_weight_gradient", _fake_weight_gradient)
 def weight_gradient(dy: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
-    """dyᵀ x in `dtype`. For an fp32 weight under autocast the GEMM writes fp32, which spares a cast."""
-    out = _fake_weight_gradient(dy, x, dtype if _gemm_writes(dtype, dy) else dy.dtype)
+    """dW = dyᵀ x in `dtype`. For an fp32 weight under autocast the GEMM writes fp32, which saves a cast."""
+    out = _fake_weight_gradient(dy, x, dtype if _gemm_can_write(dtype, dy) else dy.dtype)
     return multiply(dy.t(), x, out).to(dtype)
 
 
 def add_weight_gradient(total: Tensor, dy: Tensor, x: Tensor) -> None:
     """total += dyᵀ x, within the GEMM if that can write the dtype of `total`."""
-    if _gemm_writes(total.dtype, dy):
+    if _gemm_can_write(total.dtype, dy):
         multiply(dy.t(), x, total, add=True)
     else:
         total.add_(weight_gradient(dy, x, total.dtype))

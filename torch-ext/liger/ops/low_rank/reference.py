@@ -1,10 +1,11 @@
-"""The products of a low-rank adapter, y = c (x ∘ M) Aᵀ Bᵀ, with M the dropout mask and c a factor.
+"""The products of a LoRA adapter, y += c (x ∘ M) Aᵀ Bᵀ, in plain PyTorch. M is the dropout mask, c a factor.
 
-Each product meets a wide matrix, (tokens, features), or a thin one, (tokens, rank), with one of the weights:
+A *wide* matrix is (tokens, features), and a *thin* one is (tokens, rank). A *contraction* reads a wide
+matrix, and an *expansion* writes one. `is_b` says which of the two weights a call is about:
 
-    weight   contract to thin    contract to a gradient   expand
-    A        S = c (x ∘ M) Aᵀ    dA = dSᵀ (x ∘ M)         dx += (dS A) ∘ M
-    B        dS = c dy B         dB = dyᵀ S               y += S Bᵀ
+    weight   contraction: product   contraction: gradient   expansion
+    A        S = c (x ∘ M) Aᵀ       dA = dSᵀ (x ∘ M)        dx += (dS A) ∘ M
+    B        dS = c dy B            dB = dyᵀ S              y += S Bᵀ
 
 A thin matrix has the dtype in which its adapter computes, and is padded with zeros to `padded(rank)` columns.
 """
@@ -21,16 +22,20 @@ from torch import Tensor
 from ...core.dispatch import backend
 from ...core.tensors import Maybe
 
-#: Above this rank the partial sums of the kernels cost more than the library's GEMMs.
+#: Above this rank, the kernels' partial sums cost more than library GEMMs do.
 MAX_KERNEL_RANK = 64
-#: Each element draws one of this many numbers, so one call of Philox serves eight.
+#: Dropout draws one of this many values for each element, so one Philox call serves eight elements.
 LEVELS = 1 << 16
-#: The fewest with which Philox 4x32 passes BigCrush.
+#: The fewest rounds with which Philox 4x32 passes BigCrush.
 ROUNDS = 7
 
 
 class Mask(NamedTuple):
-    """An element stays if its draw, a function of these and of its position, is at least `threshold`."""
+    """A dropout mask that is regenerated wherever it is needed.
+
+    An element is kept if its draw is at least `threshold`. The draw is a function of the seed, the stream and
+    the element's position; `stream` tells apart the projections that share a seed.
+    """
 
     seed: Tensor
     stream: int
@@ -38,9 +43,10 @@ class Mask(NamedTuple):
 
 
 class Contraction(NamedTuple):
-    """`product` and `gradient` are the outputs, each None if it is not wanted. `gradient` needs `thin`.
+    """One adapter's contractions of `wide`: with `weight` to `product`, and with `thin` to `gradient`.
 
-    With `used`, a count on the device, only that many rows are read, and have a product.
+    An output that is not wanted is None. `used` is a row count on the device: only that many rows are read,
+    and only they get a product.
     """
 
     wide: Tensor
@@ -54,7 +60,10 @@ class Contraction(NamedTuple):
 
 
 class Expansion(NamedTuple):
-    """out = base + residual + the product of `thin` and `weight`. `base` is dense, and may be `out`."""
+    """One adapter's out = base + residual + (thin @ weight) ∘ mask.
+
+    `base` is contiguous, and may be `out` itself.
+    """
 
     out: Tensor
     thin: Tensor
@@ -65,7 +74,7 @@ class Expansion(NamedTuple):
 
 
 def padded(rank: int) -> int:
-    """Tensor cores take no fewer than 16 columns."""
+    """The columns of a thin matrix: a power of two for the kernels, and at least the 16 of a tensor core."""
     for size in (16, 32, MAX_KERNEL_RANK):
         if rank <= size:
             return size
@@ -84,24 +93,26 @@ def _philox(seed: Tensor, counter: Sequence[Tensor | int]) -> list[Tensor]:
     return [c0, c1, c2, c3]
 
 
-def draw(mask: Mask, stays: Tensor) -> None:
-    tokens, width = stays.shape
-    rows, octets = (torch.arange(n, device=stays.device) for n in (tokens, (width + 7) // 8))
+def draw(mask: Mask, keep: Tensor) -> None:
+    """Fills `keep` with the mask, bit for bit as the kernels generate it."""
+    tokens, width = keep.shape
+    rows, octets = (torch.arange(n, device=keep.device) for n in (tokens, (width + 7) // 8))
     words = _philox(mask.seed, (octets, rows[:, None], mask.stream, 0))
     halves = [half >= mask.threshold for word in words for half in (word % LEVELS, word >> 16)]
-    stays.copy_(torch.stack(halves, -1).flatten(1)[:, :width])
+    keep.copy_(torch.stack(halves, -1).flatten(1)[:, :width])
 
 
-def _dropped(wide: Tensor, mask: Mask | None) -> Tensor:
+def _apply_dropout(wide: Tensor, mask: Mask | None) -> Tensor:
     if mask is None:
         return wide
-    stays = wide.new_empty(wide.shape, dtype=torch.bool)
-    backend("low_rank", wide).draw(mask, stays)  # the ranks and dtypes that come here on a GPU use its kernel
-    return wide * stays
+    keep = wide.new_empty(wide.shape, dtype=torch.bool)
+    # On a GPU, even this fallback draws the mask with the Triton kernel.
+    backend("low_rank", wide).draw(mask, keep)
+    return wide * keep
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor, factor: float = 1.0) -> Tensor:
-    """out = factor * a @ b, in the dtype of `a`. Autocast leaves an in-place call alone."""
+    """out = factor * a @ b, computed in the dtype of `a` and padded with zeros. Autocast ignores `addmm_`."""
     if out.dtype == a.dtype and out.shape[1] == b.shape[1]:
         return out.addmm_(a, b, beta=0, alpha=factor) if a.numel() else out.zero_()
     product = _multiply(a, b, a.new_empty((len(a), b.shape[1])), factor)
@@ -114,16 +125,16 @@ def contract(jobs: Sequence[Contraction], is_b: bool) -> None:
         if used is not None:
             wide = torch.where(torch.arange(len(wide), device=wide.device)[:, None] < used, wide, 0)
         if product is not None:
-            wide = _dropped(wide, mask).to(product.dtype)
+            wide = _apply_dropout(wide, mask).to(product.dtype)
             mask = None
             _multiply(wide, (weight if is_b else weight.t()).to(wide.dtype), product, factor)
         if gradient is not None and thin is not None:
-            wide, thin = _dropped(wide, mask).to(thin.dtype), thin[:, : weight.shape[is_b]]
+            wide, thin = _apply_dropout(wide, mask).to(thin.dtype), thin[:, : weight.shape[is_b]]
             _multiply(*((wide.t(), thin) if is_b else (thin.t(), wide)), gradient)
 
 
 def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
-    """The jobs of A all have one `out`, and are summed there, onto the first one's `base`."""
+    """Jobs with A all have the same `out`, and are summed there, on top of the first one's `base`."""
     for index, (out, thin, weight, mask, base, residual) in enumerate(jobs):
         base = base if is_b or not index else out
         thin, weight = thin[:, : weight.shape[is_b]], (weight.t() if is_b else weight).to(thin.dtype)
@@ -132,7 +143,7 @@ def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
         elif base is out and residual is None and mask is None and out.dtype == thin.dtype:
             out.addmm_(thin, weight)
         else:
-            total = _dropped(_multiply(thin, weight, thin.new_empty(out.shape)), mask)
+            total = _apply_dropout(_multiply(thin, weight, thin.new_empty(out.shape)), mask)
             for addend in (base, residual):
                 total = total if addend is None else total + addend
             out.copy_(total)

@@ -1,4 +1,4 @@
-"""The adapters' terms alone, for results of big GEMMs that have run elsewhere."""
+"""Ops that add only the adapters' terms, to the results of big GEMMs that ran elsewhere: in FP8."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ def plus_outputs(
     residual: Maybe,
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Each member's x Wᵀ, plus S Bᵀ and the residual. `thins` are the S of those with an adapter."""
+    """Each member's x Wᵀ + S Bᵀ + residual, where `first` and `others` are the members' x Wᵀ.
+
+    `thins` has an S for each member with an adapter, and no entry for the others.
+    """
     outputs = _new_outputs(first, others, thins, b, residual, dtype)
     jobs: list[Expansion] = []
     for y, base, up in zip((outputs[0], *outputs[1]), (first, *others), b):

@@ -1,1 +1,1 @@
-"""Scales each row of a gradient."""
+"""Multiplies each row of a matrix by a factor: the losses use it to rescale gradients and to mask tokens."""

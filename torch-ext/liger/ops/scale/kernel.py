@@ -1,4 +1,4 @@
-"""out[row] = x[row] * factor[row], and exactly 0 where the factor is 0, whatever x holds there."""
+"""Row scaling in Triton. `reference.py` defines it."""
 
 from __future__ import annotations
 
@@ -23,6 +23,11 @@ def _scale_rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """out[row] = x[row] * factor[row], and exactly 0 where the factor is 0.
+
+    Reads x once and writes out once. The kernel is persistent, so that with SKIP_IF_ONE and a factor of 1
+    only a few programs are launched, and they exit without touching x.
+    """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     tiles = tl.cdiv(n_rows, ROWS) * blocks
     if SKIP_IF_ONE:
@@ -37,7 +42,10 @@ def _scale_rows(
 
 
 def scale_rows(x: Tensor, factor: Tensor, out: Tensor) -> None:
-    """`factor` is a scalar or a vector. In place with a scalar of 1, no memory is touched."""
+    """`factor` is a 0-d tensor or has one entry for each row. `out` is contiguous, and may be `x`.
+
+    Scaling in place by a 0-d factor of 1, the usual upstream gradient of a loss, moves no data.
+    """
     scalar = factor.dim() == 0
     skip_if_one = scalar and out is x
     width = x.shape[-1]

@@ -1,4 +1,4 @@
-"""out[row] = x[row] * factor[row], and exactly 0 where the factor is 0, whatever x holds there."""
+"""out[row] = x[row] * factor[row]. Where the factor is 0 the result is exactly 0, even if x holds NaN."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The head with cross entropy."""
+"""`linear_cross_entropy`: the LM head fused with cross entropy."""

@@ -1,4 +1,8 @@
-"""The head with cross entropy."""
+"""`linear_cross_entropy`: the registered op, its step for each chunk, and the public function.
+
+On Hopper in bf16 the step is `kernel.py`, which works in the GEMM's epilogue. Otherwise it writes the chunk's
+logits, and runs the kernels of `ops/cross_entropy/` on them in place.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,9 @@ from ...cross_entropy.terms import CrossEntropySettings, Result
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import Linear, Memory
+from ..arguments import LogitOperands, Memory
 from ..products import Chunk
+from ..schedule import ChunkSchedule
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, *rest: Any) -> Any:
@@ -32,33 +37,37 @@ def _op(
     target: Tensor, class_weight: Maybe, token_weight: Maybe,
     needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
 ) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    """What `terms.collect` gives, and the five gradients."""
-    part = s.part()
-    widest = weight if part is None else weight[:1].expand(part.most, -1)  # all ranks cut the same chunks
-    working = backend("cross_entropy", weight).WORKING_BYTES
-    size = chunks.tokens_per_chunk(len(x), [widest], working, memory.scratch_bytes)
-    transform, o = LogitTransform.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
-    fused = chunks.epilogue_for(weight, o) if part is None and not s.predict else None
-    skips = fused is not None if skip_ignored is None else skip_ignored
-    schedule = chunks.Schedule.of(target != s.ignore_index, size, skips, in_lockstep=part is not None)
-    tokens = weighted = terms.prepare_tokens(schedule.arranged(target), class_weight, len(weight), x.dtype, s)
+    """The three outputs of `terms.collect`, and then the five `HeadGradients`."""
+    shard = s.shard()
+    # Every rank must use the same chunk size, so it is computed for a full shard.
+    widest = weight if shard is None else weight[:1].expand(shard.full_size, -1)
+    working_bytes = backend("cross_entropy", weight).WORKING_BYTES
+    size = chunks.tokens_per_chunk(len(x), [widest], working_bytes, memory.scratch_bytes)
+    transform, options = LogitTransform.of(bias, s.logit_scale, s.softcap), s.options(class_weight)
+    fused = chunks.epilogue_for(weight, options) if shard is None and not s.predict else None
+    skip = fused is not None if skip_ignored is None else skip_ignored
+    schedule = ChunkSchedule.of(target != s.ignore_index, size, skip, in_lockstep=shard is not None)
+    tokens = weighted = terms.prepare_tokens(schedule.reorder(target), class_weight, len(weight), x.dtype, s)
     if token_weight is not None:
-        weighted = tokens._replace(weights=tokens.weights * schedule.arranged(token_weight)[:, None])
+        weighted = tokens._replace(weights=tokens.weights * schedule.reorder(token_weight)[:, None])
 
     def step(chunk: Chunk, scratch: Tensor) -> Tensor | None:
-        some = chunks.rows_of(weighted, chunk.rows)
+        chunk_tokens = chunks.slice_tokens(weighted, chunk.rows)
         if fused is not None:
-            return fused.from_hidden(chunk, transform, some, o, scratch if any(needs) else None)
-        labels = terms.statistics(chunk.project(scratch), transform, some, class_weight, s)
+            return fused.loss_and_gradient(
+                chunk, transform, chunk_tokens, options, scratch if any(needs) else None
+            )
+        labels = terms.statistics(chunk.compute_logits(scratch), transform, chunk_tokens, class_weight, s)
         if any(needs):
-            terms.gradient(scratch, transform, labels, some.slopes, class_weight, s, scratch)
+            terms.gradient(scratch, transform, labels, chunk_tokens.coefs, class_weight, s, scratch)
         return None
 
     scratch = chunks.logits_buffer(weight, size, needed=fused is None or any(needs))
-    head = Linear(x, weight, bias, low_x, low_weight)
-    grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_wide)
-    losses, z_losses, predicted = map(schedule.restored, terms.collect(tokens))
-    return losses, z_losses, predicted, *grads
+    head = LogitOperands(x, weight, bias, low_x, low_weight)
+    grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_fp32)
+    losses, z_losses, predicted = terms.collect(tokens)
+    losses, z_losses = schedule.restore_order(losses), schedule.restore_order(z_losses)
+    return losses, z_losses, schedule.restore_order(predicted), *grads
 
 
 def evaluate(
@@ -74,7 +83,7 @@ def evaluate(
     skip_ignored: bool | None = None,
     low_rank: tuple[Tensor, Tensor] | None = None,
 ) -> Result:
-    """`linear_cross_entropy`, with what it finds out about each token on the way."""
+    """`linear_cross_entropy`, together with each token's z-loss and argmax."""
     s = s.checked()
     # A frozen weight has no dW for each chunk to rewrite, so small chunks cost little.
     if scratch_bytes is None and not getattr(weight, "requires_grad", True):
@@ -89,12 +98,12 @@ def evaluate(
         vocabulary = weight.shape[0]
         x, weight, bias, group = sharding.split_head(x, weight, bias)
         s = s._replace(group=group, split_vocabulary=vocabulary)
-    head = arguments.linear(x, weight, bias, low_rank)
+    head = arguments.flat_operands(x, weight, bias, low_rank)
     target, class_weight, token_weight = terms.token_arguments(
         "x", x, weight.shape[0], target, class_weight, token_weight, s
     )
-    settings = memory, arguments.skipping(skip_ignored), s
-    plan = arguments.plan("linear_cross_entropy", _op, settings, head, s.reduction)
+    settings = memory, arguments.checked_skip_ignored(skip_ignored), s
+    plan = arguments.loss_plan("linear_cross_entropy", _op, settings, head, s.reduction)
     return Result(*differentiate(plan, token_weight, *head, target, class_weight)).shaped(x.shape[:-1])
 
 

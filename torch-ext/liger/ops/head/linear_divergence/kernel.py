@@ -1,8 +1,7 @@
-"""A divergence between a student's row of logits and a teacher's, and its gradient in place.
+"""The step of distillation in Triton. `reference.py` has the mathematics, and defines q, p and u.
 
-The mathematics is in the reference. A program takes one row. It reads both sides for their
-normalisers, again for Σ u where that is not known beforehand, and once more for the gradient.
-EXACT avoids the reference's two cancellations, for more arithmetic and no more memory traffic.
+s and t are the student's and the teacher's transformed logits. EXACT avoids the two cancellations that the
+reference describes, at the price of more arithmetic but no more memory traffic.
 """
 
 from __future__ import annotations
@@ -14,18 +13,30 @@ import triton.language as tl
 from ....core.kernels.elementary import exp, exp_of_any_size, fast_suffices, log_ratio, tanh
 from ....core.kernels.launch import as_rows, launch
 from ...cross_entropy.kernel import label_gradient
-from ...divergence.kernel import at_least, constants, jensen_shannon, needs_exact, pointwise
+from ...divergence.kernel import clamp_min, jensen_shannon, kernel_parameters, needs_exact, pointwise
 from ...divergence.reference import Measure
-from ...logits.kernel import add_to_lanes, columns, load_logits, merge_lanes, start_lanes, tempered, walk
-from .reference import Side, Tokens
+from ...logits.kernel import (
+    block_columns,
+    init_lanes,
+    lanes_and_warps,
+    load_logits,
+    reduce_lanes,
+    tempered,
+    update_lanes,
+)
+from .reference import DistillationBuffers, SideLogits
 
-#: Bytes that a pair of logits takes beside its slots in the scratch buffers.
+#: Temporary bytes for each pair of logits, which the head counts against its budget.
 WORKING_BYTES = 0
 
 
 @triton.jit
 def _logit_gap(s: tl.tensor, t: tl.tensor, inv_temperature: tl.tensor) -> tl.tensor:
-    """Exactly 0 for equal logits: also at -inf, and if the compiler fuses a scale into the subtraction."""
+    """(s - t) / temperature.
+
+    It is exactly 0 for equal logits, even at -inf, and even if the compiler fuses a scale into the
+    subtraction.
+    """
     return tl.where(s == t, 0.0, tempered(s - t, inv_temperature))
 
 
@@ -35,15 +46,19 @@ def _add_differences(
     s: tl.tensor,
     t: tl.tensor,
     mask: tl.tensor,
-    old_peaks: tl.tensor,
-    peaks: tl.tensor,
+    old_maxima: tl.tensor,
+    maxima: tl.tensor,
     inv_temperature: tl.tensor,
 ) -> tl.tensor:
-    """Each lane's Σ (exp(s) - exp(t)), scaled as its Σ exp(t) is. It overflows only where s is far from t."""
-    both = exp(tempered(s - peaks[:, None], inv_temperature))
-    both += exp(tempered(t - peaks[:, None], inv_temperature))
+    """Updates each lane's Σ (exp(s) - exp(t)), which is shifted by the teacher's running maximum.
+
+    exp(s) - exp(t) = (exp(s) + exp(t)) tanh((s - t) / 2) does not cancel. It overflows only if s is far above
+    t, and the sum is not used then.
+    """
+    both = exp(tempered(s - maxima[:, None], inv_temperature))
+    both += exp(tempered(t - maxima[:, None], inv_temperature))
     added = tl.where(mask, both * tanh(0.5 * _logit_gap(s, t, inv_temperature)), 0.0)
-    return differences * exp(tempered(old_peaks - peaks, inv_temperature)) + tl.sum(added, 1)
+    return differences * exp(tempered(old_maxima - maxima, inv_temperature)) + tl.sum(added, 1)
 
 
 @triton.jit
@@ -51,11 +66,11 @@ def _compare_exactly(
     log_q: tl.tensor,
     log_p: tl.tensor,
     gap: tl.tensor,
-    numbers: tl.tensor,
+    parameters: tl.tensor,
     KIND: tl.constexpr,
     FAST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each element's loss and u, with the relative precision of gap = log q - log p."""
+    """Each element's loss and u, to the relative precision of gap = log q - log p."""
     q, p = exp_of_any_size(log_q, FAST), exp_of_any_size(log_p, FAST)
     gap = tl.where(q + p == 0, 0.0, gap)
     difference = (q + p) * tanh(0.5 * gap)  # q - p
@@ -65,8 +80,8 @@ def _compare_exactly(
         u = tl.where(q == 0, 0.0, q * gap)
         loss = u - difference
     else:
-        gap = tl.where(gap > 1e30, 1e30, at_least(gap, -1e30))
-        loss, u, _ = jensen_shannon(tl.maximum(log_q, log_p), gap, numbers, FAST, True)
+        gap = tl.where(gap > 1e30, 1e30, clamp_min(gap, -1e30))
+        loss, u, _ = jensen_shannon(tl.maximum(log_q, log_p), gap, parameters, FAST, True)
     return loss, u
 
 
@@ -77,24 +92,24 @@ def _compare(
     mask: tl.tensor,
     normalisers: tl.tensor,
     inv_temperature: tl.tensor,
-    numbers: tl.tensor,
+    parameters: tl.tensor,
     KIND: tl.constexpr,
     FAST: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each element's loss, u = its derivative with respect to log q, and q."""
-    s_peak, s_log_sum, t_peak, t_log_sum, lse_gap = normalisers
-    # The peak goes first: a large one would round the sum's digits away.
-    log_q = tempered(s - s_peak, inv_temperature) - s_log_sum
+    """Each element's loss, u and q. `normalisers` holds the row's statistics from the first pass."""
+    s_max, s_log_sum, t_max, t_log_sum, lse_gap = normalisers
+    # The maximum is subtracted first: adding log_sum to a large maximum would round its digits away.
+    log_q = tempered(s - s_max, inv_temperature) - s_log_sum
     if KIND == "kl":
-        loss, u, _ = pointwise(log_q, t, numbers, KIND, FAST, False)
+        loss, u, _ = pointwise(log_q, t, parameters, KIND, FAST, False)
     else:
-        log_p = tempered(t - t_peak, inv_temperature) - t_log_sum
+        log_p = tempered(t - t_max, inv_temperature) - t_log_sum
         if EXACT:
             gap = tl.where(tl.abs(lse_gap) < 0.25, _logit_gap(s, t, inv_temperature) - lse_gap, log_q - log_p)
-            loss, u = _compare_exactly(log_q, log_p, gap, numbers, KIND, FAST)
+            loss, u = _compare_exactly(log_q, log_p, gap, parameters, KIND, FAST)
         else:
-            loss, u, _ = pointwise(log_q, log_p, numbers, KIND, FAST, False)
+            loss, u, _ = pointwise(log_q, log_p, parameters, KIND, FAST, False)
             if KIND == "reverse_log_kl":  # u = loss + q, and that q would cancel in u - q Σ u
                 u = loss
     return tl.where(mask, loss, 0.0), tl.where(mask, u, 0.0), exp_of_any_size(log_q, FAST)
@@ -103,142 +118,156 @@ def _compare(
 @triton.jit
 def _store_gradient(
     student: tl.tensor, cols: tl.tensor, mask: tl.tensor, dz: tl.tensor, s: tl.tensor, slope: tl.tensor,
-    label: tl.tensor, slopes: tl.tensor, token: tl.tensor,
+    label: tl.tensor, coefs: tl.tensor, token: tl.tensor,
 ) -> None:  # fmt: skip
-    """The divergence's `dz` and the gradient of the labels' cross entropy, in the place of the logits."""
-    if slopes is not None:
-        dz += label_gradient(s, cols, label, slopes + 4 * token)
+    """Overwrites the student's logits with the divergence's `dz`, plus that of the labels' cross entropy."""
+    if coefs is not None:
+        dz += label_gradient(s, cols, label, coefs + 4 * token)
     tl.store(student + cols, dz * slope, mask)
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "weights", "losses"])
 def _distil(
     student: tl.tensor,
-    s_finish: tl.tensor,
+    s_transform: tl.tensor,
     teacher: tl.tensor,
-    t_finish: tl.tensor,
+    t_transform: tl.tensor,
     labels: tl.tensor,
     weights: tl.tensor,
-    slopes: tl.tensor,
+    coefs: tl.tensor,
     losses: tl.tensor,
     student_stride: tl.tensor,
     teacher_stride: tl.tensor,
     inv_temperature: tl.tensor,
-    numbers: tl.tensor,
+    parameters: tl.tensor,
     KIND: tl.constexpr,
     GRADIENT: tl.constexpr,
     FAST: tl.constexpr,
     EXACT: tl.constexpr,
-    STUDENT: tl.constexpr,
+    STUDENT_VOCABULARY: tl.constexpr,
     VOCABULARY: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """For "kl" the teacher's row holds probabilities."""
+    """loss = Σ pointwise(log q, log p), and dz = weight * (u - q Σ u) / temperature. A program takes one row.
+
+    Reads both rows up to three times: for their normalisers, for Σ u unless that is known in advance, and for
+    the gradient, which it writes over the student's logits. For "kl" the teacher's row holds probabilities.
+    """
     token = tl.program_id(0).to(tl.int64)
     student += token * student_stride
     teacher += token * teacher_stride
     label = tl.load(labels + token).to(tl.int32)
     if label < 0:
         if GRADIENT:
-            for first in range(0, STUDENT, 8 * LANES):
-                ignored = columns(first, LANES, VOCABULARY)
-                tl.store(student + ignored, 0.0, ignored < STUDENT)
+            for first in range(0, STUDENT_VOCABULARY, 8 * LANES):
+                ignored = block_columns(first, LANES, VOCABULARY)
+                tl.store(student + ignored, 0.0, ignored < STUDENT_VOCABULARY)
         return
 
-    s_peaks, s_sums = start_lanes(LANES)
-    t_peaks, t_sums = start_lanes(LANES)
+    s_maxima, s_sums = init_lanes(LANES)
+    t_maxima, t_sums = init_lanes(LANES)
     terms, differences = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     for start in range(0, VOCABULARY, 8 * LANES):
-        cols = columns(start, LANES, VOCABULARY)
-        s, _s = load_logits(student, cols, s_finish, STUDENT)
-        t, _t = load_logits(teacher, cols, t_finish, VOCABULARY)
+        cols = block_columns(start, LANES, VOCABULARY)
+        s, _s = load_logits(student, cols, s_transform, STUDENT_VOCABULARY)
+        t, _t = load_logits(teacher, cols, t_transform, VOCABULARY)
         if KIND == "cosine":
             s_sums += tl.sum(s * s, 1)
             t_sums += tl.sum(t * t, 1)
             terms += tl.sum(s * t, 1)
         else:
-            s_peaks, s_sums = add_to_lanes(s_peaks, s_sums, s, cols < VOCABULARY, inv_temperature)
+            s_maxima, s_sums = update_lanes(s_maxima, s_sums, s, cols < VOCABULARY, inv_temperature)
             if KIND == "kl":
                 t_sums += tl.sum(t, 1)
             else:
-                tops, t_sums = add_to_lanes(t_peaks, t_sums, t, cols < VOCABULARY, inv_temperature)
+                new_maxima, t_sums = update_lanes(t_maxima, t_sums, t, cols < VOCABULARY, inv_temperature)
                 if EXACT:
                     differences = _add_differences(
-                        differences, s, t, cols < VOCABULARY, t_peaks, tops, inv_temperature
+                        differences, s, t, cols < VOCABULARY, t_maxima, new_maxima, inv_temperature
                     )
-                t_peaks = tops
+                t_maxima = new_maxima
 
-    # With either forward KL, Σ u follows from the teacher's mass, and the loss can wait for the last pass.
-    KNOWN: tl.constexpr = KIND == "kl" or KIND == "log_kl"
+    # For a forward KL, Σ u follows from the teacher's total mass, so the middle pass is skipped and the last
+    # one sums the loss.
+    U_SUM_IS_KNOWN: tl.constexpr = KIND == "kl" or KIND == "log_kl"
     if KIND == "cosine":
         s_scale = tl.rsqrt(tl.maximum(tl.sum(s_sums), 1e-24))
         t_scale = tl.rsqrt(tl.maximum(tl.sum(t_sums), 1e-24))
         cosine = tl.sum(terms) * s_scale * t_scale
     else:
-        s_peak, s_sum = merge_lanes(s_peaks, s_sums, inv_temperature)
-        t_peak, t_sum = merge_lanes(t_peaks, t_sums, inv_temperature)
-        lse_gap = 1.0  # the student's log-sum-exp less the teacher's, or 1 unless that is small
+        s_max, s_sum = reduce_lanes(s_maxima, s_sums, inv_temperature)
+        t_max, t_sum = reduce_lanes(t_maxima, t_sums, inv_temperature)
+        # The student's log-sum-exp minus the teacher's, if that is small; 1 means that it is not.
+        lse_gap = 1.0
         if EXACT:
-            _peak, difference = merge_lanes(t_peaks, differences, inv_temperature)
+            _max, difference = reduce_lanes(t_maxima, differences, inv_temperature)
             lse_gap = log_ratio(difference, 2 * t_sum + difference, 1.0)
-        normalisers = (s_peak, tl.log(s_sum), t_peak, tl.log(t_sum), lse_gap)
+        normalisers = (s_max, tl.log(s_sum), t_max, tl.log(t_sum), lse_gap)
         u_sum = -t_sum if KIND == "kl" else 0.0 if EXACT else -1.0
-        if not KNOWN:
-            us = tl.zeros((LANES,), tl.float32)
+        if not U_SUM_IS_KNOWN:
+            u_sums = tl.zeros((LANES,), tl.float32)
             for start in range(0, VOCABULARY, 8 * LANES):
-                cols = columns(start, LANES, VOCABULARY)
-                s, _s = load_logits(student, cols, s_finish, STUDENT)
-                t, _t = load_logits(teacher, cols, t_finish, VOCABULARY)
+                cols = block_columns(start, LANES, VOCABULARY)
+                s, _s = load_logits(student, cols, s_transform, STUDENT_VOCABULARY)
+                t, _t = load_logits(teacher, cols, t_transform, VOCABULARY)
                 loss, u, _q = _compare(
-                    s, t, cols < VOCABULARY, normalisers, inv_temperature, numbers, KIND, FAST, EXACT
+                    s, t, cols < VOCABULARY, normalisers, inv_temperature, parameters, KIND, FAST, EXACT
                 )
                 terms += tl.sum(loss, 1)
-                us += tl.sum(u, 1)
-            u_sum = tl.sum(us)
+                u_sums += tl.sum(u, 1)
+            u_sum = tl.sum(u_sums)
 
-    # As in the reference's `balanced`, a dominant class waits until the others' gradients are summed.
+    # As in `balanced`, a dominant class's gradient is stored last, as minus the sum of the others'.
     BALANCE: tl.constexpr = GRADIENT and EXACT and KIND != "cosine"
-    if GRADIENT or KNOWN:
+    if GRADIENT or U_SUM_IS_KNOWN:
         weight = tl.load(weights + token)
-        others, dominants = tl.zeros((LANES,), tl.float32), tl.full((LANES,), VOCABULARY, tl.int32)
+        other_grads, dominant_cols = tl.zeros((LANES,), tl.float32), tl.full((LANES,), VOCABULARY, tl.int32)
         for start in range(0, VOCABULARY, 8 * LANES):
-            cols = columns(start, LANES, VOCABULARY)
-            s, slope = load_logits(student, cols, s_finish, STUDENT)
-            t, _t = load_logits(teacher, cols, t_finish, VOCABULARY)
+            cols = block_columns(start, LANES, VOCABULARY)
+            s, slope = load_logits(student, cols, s_transform, STUDENT_VOCABULARY)
+            t, _t = load_logits(teacher, cols, t_transform, VOCABULARY)
             if KIND == "cosine":
                 dz = weight * s_scale * (cosine * s_scale * s - t_scale * t)
             else:
                 loss, u, q = _compare(
-                    s, t, cols < VOCABULARY, normalisers, inv_temperature, numbers, KIND, FAST, EXACT
+                    s, t, cols < VOCABULARY, normalisers, inv_temperature, parameters, KIND, FAST, EXACT
                 )
                 dz = tempered(weight, inv_temperature) * (u - q * u_sum)
-                if KNOWN:
+                if U_SUM_IS_KNOWN:
                     terms += tl.sum(loss, 1)
-            now = cols < STUDENT
+            store_mask = cols < STUDENT_VOCABULARY
             if BALANCE:
                 dominant = (cols < VOCABULARY) & (q > 0.75)
-                others += tl.sum(tl.where(dominant | (cols >= VOCABULARY), 0.0, dz), 1)
-                dominants = tl.minimum(dominants, tl.min(tl.where(dominant, cols, VOCABULARY), 1))
-                now = now & ~dominant
+                other_grads += tl.sum(tl.where(dominant | (cols >= VOCABULARY), 0.0, dz), 1)
+                dominant_cols = tl.minimum(dominant_cols, tl.min(tl.where(dominant, cols, VOCABULARY), 1))
+                store_mask = store_mask & ~dominant
             if GRADIENT:
-                _store_gradient(student, cols, now, dz, s, slope, label, slopes, token)
+                _store_gradient(student, cols, store_mask, dz, s, slope, label, coefs, token)
         if BALANCE:
-            col = tl.min(dominants)
-            logit, its_slope = load_logits(student, col, s_finish, STUDENT)
+            col = tl.min(dominant_cols)
+            logit, col_slope = load_logits(student, col, s_transform, STUDENT_VOCABULARY)
             _store_gradient(
-                student, col, col < STUDENT, -tl.sum(others), logit, its_slope, label, slopes, token
+                student,
+                col,
+                col < STUDENT_VOCABULARY,
+                -tl.sum(other_grads),
+                logit,
+                col_slope,
+                label,
+                coefs,
+                token,
             )
 
     row_loss = 1 - cosine if KIND == "cosine" else tl.sum(terms)
-    if KIND != "cosine" and KIND != "kl":  # given probabilities need not sum to 1
-        row_loss = at_least(row_loss, 0.0)
+    if KIND != "cosine" and KIND != "kl":  # "kl" may be negative: the given probabilities need not sum to 1
+        row_loss = clamp_min(row_loss, 0.0)
     tl.store(losses + token, row_loss)
 
 
 def distil(
-    student: Side,
-    teacher: Side,
-    tokens: Tokens,
+    student: SideLogits,
+    teacher: SideLogits,
+    tokens: DistillationBuffers,
     measure: Measure,
     temperature: float,
     gradient: bool,
@@ -247,10 +276,11 @@ def distil(
     s = student.logits
     t, teacher_stride = as_rows(teacher.logits)
     exact = needs_exact(measure, dtype)
-    lanes, num_warps = walk(t.shape[1], 512 if exact else 1024)  # fewer warps leave each more registers
+    # Fewer warps leave each thread more registers.
+    lanes, num_warps = lanes_and_warps(t.shape[1], 512 if exact else 1024)
     launch(
         _distil, (len(s),),
         s, tuple(student.transform), t, tuple(teacher.transform), *tokens, s.stride(0), teacher_stride,
-        None if temperature == 1 else 1 / temperature, constants(measure), measure.kind, gradient,
+        None if temperature == 1 else 1 / temperature, kernel_parameters(measure), measure.kind, gradient,
         fast_suffices(s), exact, s.shape[1], t.shape[1], lanes, num_warps=num_warps,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""Distillation through the head: a divergence between a student's logits and a frozen teacher's."""
+"""Distillation through the LM head: a divergence between a student's logits and a frozen teacher's.
+
+The *soft* loss is that divergence. The *hard* loss, if there is one, is the cross entropy on the labels.
+"""
 
 from __future__ import annotations
 
@@ -12,23 +15,24 @@ from ....core.dispatch import backend
 from ....core.registry import op
 from ....core.tensors import Maybe, wide_dtype
 from ...cross_entropy import terms
-from ...cross_entropy.reference import Options
+from ...cross_entropy.reference import TermOptions
 from ...divergence.op import REDUCTIONS
 from ...divergence.reference import Measure
 from ...logits.labels import counted_rows, flat_labels, row_factors
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import Linear, Memory, Scaling
+from ..arguments import LogitOperands, Memory, Scaling
 from ..products import Chunk
-from .reference import Side, Tokens
+from ..schedule import ChunkSchedule
+from .reference import DistillationBuffers, SideLogits
 
 
 class Head(NamedTuple):
-    """One side. A teacher without a weight is given as probabilities, in `x`."""
+    """The student's or the teacher's head. A teacher whose `weight` is None has its probabilities in `x`."""
 
     x: Tensor
-    weight: Any
+    weight: Any  # a tensor, or for a teacher None
     bias: Tensor | None = None
     scaling: Scaling = Scaling()
 
@@ -38,79 +42,94 @@ class DistillationSettings(NamedTuple):
     reduction: str
     temperature: float
     soft_weight: float = 1.0
-    hard_weight: float | None = None  # of a cross entropy on the labels, if one is wanted
+    hard_weight: float | None = None  # None if no hard loss is wanted
     fp32_logits: bool = False
     skip_ignored: bool | None = None
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
     losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
-    return *losses, *chunks.gradients_like((x, weight, bias), rest[5])
+    return *losses, *chunks.gradients_like((x, weight, bias), rest[5])[:3]
 
 
 @op("linear_divergence", _fake)
 def _op(
     x: Tensor, weight: Tensor, bias: Maybe, teacher_x: Tensor, teacher_weight: Maybe, teacher_bias: Maybe,
     labels: Maybe, upstream: Maybe, needs: list[bool],
-    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure, s: DistillationSettings,
+    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure,
+    s: DistillationSettings,
 ) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe]:  # fmt: skip
-    """Each token's mixed loss, its soft and its hard part, and the student's gradients."""
-    transform, teacher_finish = (
-        LogitTransform.of(bias, *scaling),
-        LogitTransform.of(teacher_bias, *teacher_scaling),
-    )
-    kernel, on_logits = backend("head.linear_divergence", weight), backend("cross_entropy", weight)
+    """Each token's weighted sum of the two losses, its soft loss and its hard loss; then dX, dW and dbias."""
+    transform = LogitTransform.of(bias, *scaling)
+    teacher_transform = LogitTransform.of(teacher_bias, *teacher_scaling)
+    kernel, cross_entropy = backend("head.linear_divergence", weight), backend("cross_entropy", weight)
     heads = [weight] if teacher_weight is None else [weight, teacher_weight]
-    # The student's gradient is formed in its buffer of logits, and the GEMMs need it in the head's dtype.
+    # The student's gradient overwrites its logits. If those are in fp32, it is then copied to a separate
+    # scratch buffer, because the GEMMs need it in the head's dtype.
     dtypes = [wide_dtype(w.dtype) if s.fp32_logits else w.dtype for w in heads]
-    apart = dtypes[0] != weight.dtype
-    more = sum(dtype.itemsize - w.itemsize for dtype, w in zip(dtypes, heads)) + apart * weight.itemsize
-    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + more, memory.scratch_bytes)
+    separate_scratch = dtypes[0] != weight.dtype
+    extra_bytes = (
+        sum(dtype.itemsize - w.itemsize for dtype, w in zip(dtypes, heads))
+        + separate_scratch * weight.itemsize
+    )
+    size = chunks.tokens_per_chunk(len(x), heads, kernel.WORKING_BYTES + extra_bytes, memory.scratch_bytes)
     buffers = [chunks.logits_buffer(w, size, dtype=dtype) for dtype, w in zip(dtypes, heads)]
 
-    # A teacher's probabilities would have to be copied to be reordered.
-    skips = labels is not None and teacher_weight is not None and chunks.skips(s.skip_ignored, weight)
-    schedule = chunks.Schedule.of(counted_rows(labels, s.ignore_index, x), size, skips)
-    counted, labels = schedule.counted, schedule.arranged(labels)
+    # Given probabilities are never skipped: reordering them would take a copy of the size of the logits.
+    skip = labels is not None and teacher_weight is not None and chunks.skips_ignored(s.skip_ignored, weight)
+    schedule = ChunkSchedule.of(counted_rows(labels, s.ignore_index, x), size, skip)
+    counted, labels = schedule.counted, schedule.reorder(labels)
     factors = row_factors(counted, len(weight), s.reduction, wide_dtype(x.dtype))
-    pull = factors if upstream is None else factors * schedule.arranged(upstream)
-    tokens = Tokens(counted.long() - 1, s.soft_weight * pull, None, torch.empty_like(factors))
+    token_weights = factors if upstream is None else factors * schedule.reorder(upstream)
+    tokens = DistillationBuffers(
+        counted.long() - 1, s.soft_weight * token_weights, None, torch.empty_like(factors)
+    )
     hard = None
     if s.hard_weight is not None and labels is not None:
         hard = terms.prepare_tokens(
             labels, None, len(weight), x.dtype, terms.CrossEntropySettings(s.ignore_index, "sum")
         )
-        weighted = hard._replace(weights=hard.weights * (s.hard_weight * pull[:, None]))
-        tokens = tokens._replace(labels=hard.labels, slopes=hard.slopes)
+        weighted = hard._replace(weights=hard.weights * (s.hard_weight * token_weights[:, None]))
+        tokens = tokens._replace(labels=hard.labels, coefs=hard.coefs)
 
     def step(chunk: Chunk, scratch: Tensor) -> None:
-        rows, logits = chunk.rows, chunk.project(buffers[0][: len(scratch)])
+        rows, logits = chunk.rows, chunk.compute_logits(buffers[0][: len(scratch)])
         if hard is not None:
-            on_logits.statistics(logits, transform, chunks.rows_of(weighted, rows), Options())
-        taught = schedule.arranged(teacher_x, rows)
+            cross_entropy.statistics(logits, transform, chunks.slice_tokens(weighted, rows), TermOptions())
+        teacher_logits = schedule.reorder(teacher_x, rows)
         if teacher_weight is not None:
-            taught = Chunk(rows, chunk.groups, taught, teacher_weight).project(buffers[1][: len(scratch)])
-        sides = Side(logits, transform), Side(taught, teacher_finish)
-        kernel.distil(*sides, chunks.rows_of(tokens, rows), measure, s.temperature, any(needs), weight.dtype)
-        if apart and any(needs):
+            teacher_logits = Chunk(rows, chunk.groups, teacher_logits, teacher_weight).compute_logits(
+                buffers[1][: len(scratch)]
+            )
+        sides = SideLogits(logits, transform), SideLogits(teacher_logits, teacher_transform)
+        kernel.distil(
+            *sides, chunks.slice_tokens(tokens, rows), measure, s.temperature, any(needs), weight.dtype
+        )
+        if separate_scratch and any(needs):
             scratch.copy_(logits)
 
-    scratch = chunks.logits_buffer(weight, size, any(needs)) if apart else buffers[0]
+    scratch = chunks.logits_buffer(weight, size, any(needs)) if separate_scratch else buffers[0]
     grads = chunks.run(
-        Linear(x, weight, bias), (*needs, False, False), schedule, step, scratch, memory.accumulate_wide
+        LogitOperands(x, weight, bias),
+        (*needs, False, False),
+        schedule,
+        step,
+        scratch,
+        memory.accumulate_fp32,
     )
     soft_losses = torch.where(counted, tokens.losses * factors, 0)
     hard_losses = torch.zeros_like(factors) if hard is None else terms.collect(hard)[0] * factors
-    soft_losses, hard_losses = map(schedule.restored, (soft_losses, hard_losses))
+    soft_losses, hard_losses = map(schedule.restore_order, (soft_losses, hard_losses))
     losses = s.soft_weight * soft_losses + (s.hard_weight or 0) * hard_losses
     return losses, soft_losses, hard_losses, *grads[:3]
 
 
-def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Any, ...]:
+def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Maybe, ...]:
+    """Checks the teacher against the student. Returns the op's `teacher_x`, weight and bias."""
     if teacher.weight is None:
         checks.floating("target", teacher.x, ("x", x))
         checks.shape("target", teacher.x, (*x.shape[:-1], vocabulary), "a probability for each logit")
-        return arguments.flat(teacher.x), None, None
+        return arguments.flatten_tokens(teacher.x), None, None
     teacher_x, weight, bias = arguments.linear_operands(*teacher[:3], "teacher_")
     checks.floating("teacher_x", teacher_x, ("x", x))
     checks.shape("teacher_x", teacher_x, (*x.shape[:-1], teacher_x.shape[-1]), "the leading dimensions of x")
@@ -122,7 +141,7 @@ def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: b
     for name, tensor in zip(("teacher_x", "teacher_weight", "teacher_bias"), teacher):
         if isinstance(tensor, Tensor) and tensor.requires_grad:
             raise RuntimeError(f"{name} requires a gradient, but the teacher is frozen: detach it")
-    return arguments.flat(teacher_x), weight, bias
+    return arguments.flatten_tokens(teacher_x), weight, bias
 
 
 def evaluate(
@@ -135,19 +154,22 @@ def evaluate(
     memory: Memory,
     teacher_may_be_wider: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The loss, and each token's share of its soft and of its hard part, before their weights."""
+    """The loss, and then each token's share of the soft and of the hard loss, before their weights.
+
+    `name` is the public function's, for error messages.
+    """
     checks.one_of("reduction", s.reduction, REDUCTIONS)
     checks.integer("ignore_index", s.ignore_index)
     temperature = checks.positive("temperature", s.temperature)
-    s = s._replace(temperature=temperature, skip_ignored=arguments.skipping(s.skip_ignored))
+    s = s._replace(temperature=temperature, skip_ignored=arguments.checked_skip_ignored(s.skip_ignored))
     settings = (memory, student.scaling.checked(), teacher.scaling.checked("teacher_"), measure, s)
 
     x, weight, bias = arguments.linear_operands(*student[:3])
-    taught = _teacher_operands(teacher, x, weight.shape[0], teacher_may_be_wider)
+    teacher_operands = _teacher_operands(teacher, x, weight.shape[0], teacher_may_be_wider)
     labels = None if labels is None else flat_labels("labels", labels, "x", x)
-    operands = (arguments.flat(x), weight, bias)
-    plan = arguments.plan(name, _op, settings, operands, s.reduction)
-    loss, soft, hard = differentiate(plan, None, *operands, *taught, labels)
+    operands = (arguments.flatten_tokens(x), weight, bias)
+    plan = arguments.loss_plan(name, _op, settings, operands, s.reduction)
+    loss, soft, hard = differentiate(plan, None, *operands, *teacher_operands, labels)
     return loss.reshape(x.shape[:-1]) if loss.dim() else loss, soft, hard
 
 

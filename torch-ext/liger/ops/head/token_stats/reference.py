@@ -1,8 +1,12 @@
-"""The sums over a row of logits from which its entropy and its mean follow.
+"""The sums over a row of logits from which its entropy and its mean follow, in plain PyTorch.
 
-A token's `moments` are five numbers, with d = z - shift for a shift near the largest logit:
+A token's *moments* are five numbers. With d = z - shift, for a shift that keeps exp(d) in range:
 
-    shift        Σ exp(d)        Σ d exp(d)        Σ z        whether its label is the arg max
+    0  shift
+    1  Σ exp(d)
+    2  Σ d exp(d)
+    3  Σ z
+    4  1 if its label is the argmax, and else 0
 """
 
 from __future__ import annotations
@@ -11,26 +15,21 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...logits.reference import LogitTransform, transformed
+from ...logits.reference import LogitTransform, times_exp, transform_logits
 
-#: As cross entropy's, and two more copies for d exp(d).
+#: Temporary bytes for each logit: cross entropy's 8, and two more fp32 copies for d exp(d).
 WORKING_BYTES = 16
 
 
 class Moments(NamedTuple):
-    values: Tensor  # (tokens, 5), dense
-    entropy: bool  # whether the third is wanted; it is arbitrary otherwise
-    mean: bool  # the same for the fourth
+    values: Tensor  # (tokens, 5), contiguous
+    entropy: bool  # whether Σ d exp(d) is wanted; it is arbitrary otherwise
+    mean: bool  # whether Σ z is wanted
 
 
-def add_up(logits: Tensor, transform: LogitTransform, labels: Tensor, moments: Moments) -> None:
-    """Fill the third and the fourth, given the first. They are arbitrary where the label is negative."""
-    z, _ = transformed(logits, transform)
+def fill_moments(logits: Tensor, transform: LogitTransform, labels: Tensor, moments: Moments) -> None:
+    """Fills Σ d exp(d) and Σ z, given the shift. They are arbitrary for a token with a negative label."""
+    z, _ = transform_logits(logits, transform)
     moments.values[:, 3] = z.sum(1)
     if moments.entropy:
         moments.values[:, 2] = times_exp(z.sub_(moments.values[:, :1])).sum(1)
-
-
-def times_exp(d: Tensor) -> Tensor:
-    """d exp(d), which is 0 at -inf, in the place of d."""
-    return d.clamp_(min=-1e4).mul_(d.exp())

@@ -1,4 +1,7 @@
-"""Log-probabilities and entropies when each rank of a group holds an equal part of the head."""
+"""Vocabulary-parallel log-probabilities and entropies: each rank of a group holds an equal shard of the head.
+
+Each rank runs the ordinary `token_stats` on its shard, and autograd differentiates the merge.
+"""
 
 from __future__ import annotations
 
@@ -10,41 +13,45 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...logits.labels import classify_labels, flat_labels
+from ...logits.sharded import VocabularyShard, merge_logsumexp
 from .op import token_stats
 
 
-class _SumsGradient(torch.autograd.Function):
+class _AllReduceGradient(torch.autograd.Function):
+    """The identity in forward. Backward sums dX over the ranks, as each has only its shard's part of it."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: dist.ProcessGroup | None) -> Tensor:
         ctx.group = group
         return x.view_as(x)
 
     @staticmethod
-    def backward(ctx: Any, dx: Tensor) -> Any:
+    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor, None]:
         dx = dx.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(dx, group=ctx.group)
         return dx, None
 
 
 def split_token_stats(
-    x: Tensor, weight: Tensor, target: Tensor, group: Any, entropy: bool, ignore_index: int, **options: Any
-) -> tuple[Tensor, Tensor | None]:
-    """The ranks exchange the `token_stats` of their own classes. All get the same result."""
-    rank, ranks, size = dist.get_rank(group), dist.get_world_size(group), weight.shape[0]
-    flat = flat_labels("target", target, "x", x)
-    labels, counted, stray = (t.view(target.shape) for t in classify_labels(flat, ranks * size, ignore_index))
-    local = torch.where(counted, labels % size, -100)
-    own = token_stats(
-        _SumsGradient.apply(x, group), weight, local, stats=("lse", "entropy")[: 1 + entropy], **options
-    )
-    mine = torch.stack([t for t in own[:3] if t is not None])
-    parts = list(mine.new_empty((ranks, *mine.shape)))
-    dist.all_gather(parts, mine.detach(), group)
-    parts[rank] = mine  # every rank's loss is the same, so each differentiates its own part alone
-    logps, lses, *entropies = torch.stack(parts).unbind(1)
-    log_shares = lses.log_softmax(0)
-    logp = (logps + log_shares).gather(0, labels[None] // size)[0]
-    factors = counted.to(logp.dtype).masked_fill(stray, math.nan)
+    x: Tensor, weight: Tensor, target: Tensor, group: dist.ProcessGroup | None, entropy: bool,
+    ignore_index: int, **options: Any,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """Each token's log-probability, and its entropy if that is asked for. All ranks get the same result.
+
+    `weight` is this rank's shard. `options` go to `token_stats`.
+    """
+    shard = VocabularyShard.of(group, dist.get_world_size(group) * weight.shape[0])
+    classified = classify_labels(flat_labels("target", target, "x", x), shard.vocabulary, ignore_index)
+    labels, counted, invalid = (t.view(target.shape) for t in classified)
+    local_labels = torch.where(counted, shard.local_labels(labels), -100)
+    stats = ("lse", "entropy") if entropy else ("lse",)
+    local = token_stats(_AllReduceGradient.apply(x, group), weight, local_labels, stats=stats, **options)
+
+    gathered = shard.all_gather(*[t for t in (local.logp, local.lse, local.entropy) if t is not None])
+    logps, lses, *entropies = gathered
+    log_shares = merge_logsumexp(lses, torch.zeros_like(lses)).log_shares
+    logp = shard.from_owner(logps + log_shares, labels)
+    factors = counted.to(logp.dtype).masked_fill(invalid, math.nan)
     if not entropy:
         return factors * logp, None
     return factors * logp, factors * (log_shares.exp() * (entropies[0] - log_shares)).sum(0)

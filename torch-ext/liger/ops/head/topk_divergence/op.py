@@ -1,4 +1,4 @@
-"""Distillation through the head from a teacher's stored top-k log-probabilities."""
+"""`linear_topk_kl_div`: the registered op and the public function. `buckets.py` has the mathematics."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from ...logits.labels import classify_labels, counted_rows, flat_ids, flat_label
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import Linear, Memory, Scaling
+from ..arguments import LogitOperands, Memory, Scaling
 from ..products import Chunk
+from ..schedule import ChunkSchedule
 from . import buckets
 
 
 class TopKSettings(NamedTuple):
     ignore_index: int
     reduction: str
-    rest: str  # as `buckets.distil` takes it
+    rest: str  # "ignore", "renormalize" or "tail": see `buckets.distil`
     skip_ignored: bool | None
 
 
@@ -40,34 +41,34 @@ def _op(
     ids: Tensor, teacher_logp: Tensor, labels: Maybe, upstream: Maybe, needs: list[bool],
     memory: Memory, scaling: Scaling, s: TopKSettings,
 ) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    """Each token's share of the loss, and the five gradients."""
+    """Each token's share of the loss, and then the five `HeadGradients`."""
     vocabulary, wide, transform = len(weight), wide_dtype(x.dtype), LogitTransform.of(bias, *scaling)
     ids = torch.where(counted_rows(labels, s.ignore_index, x)[:, None], ids, s.ignore_index)
-    ids, given, stray = classify_labels(ids, vocabulary, s.ignore_index, "ids")
-    ids = ids.masked_fill_(~given, vocabulary).contiguous()
+    ids, present, invalid = classify_labels(ids, vocabulary, s.ignore_index, "ids")
+    ids = ids.masked_fill_(~present, vocabulary).contiguous()
 
     size = chunks.tokens_per_chunk(
         len(x), [weight], backend("cross_entropy", weight).WORKING_BYTES, memory.scratch_bytes
     )
-    skips = bool(s.skip_ignored) if labels is None else chunks.skips(s.skip_ignored, weight)
-    schedule = chunks.Schedule.of(given.any(1), size, skips)
+    skip = bool(s.skip_ignored) if labels is None else chunks.skips_ignored(s.skip_ignored, weight)
+    schedule = ChunkSchedule.of(present.any(1), size, skip)
     factors = row_factors(schedule.counted, ids.shape[1], s.reduction, wide)
-    factors = factors.masked_fill_(schedule.arranged(stray.any(1)), math.nan)
-    weights = factors if upstream is None else factors * schedule.arranged(upstream)
+    factors = factors.masked_fill_(schedule.reorder(invalid.any(1)), math.nan)
+    weights = factors if upstream is None else factors * schedule.reorder(upstream)
     losses = torch.empty_like(factors)
 
     def step(chunk: Chunk, scratch: Tensor) -> None:
         rows = chunk.rows
-        logp = schedule.arranged(teacher_logp, rows).to(wide)
-        entries = buckets.Entries.of(schedule.arranged(ids, rows), logp, vocabulary)
+        logp = schedule.reorder(teacher_logp, rows).to(wide)
+        entries = buckets.TeacherEntries.of(schedule.reorder(ids, rows), logp, vocabulary)
         losses[rows] = buckets.distil(
-            chunk.project(scratch), transform, entries, schedule.counted[rows], s.rest,
+            chunk.compute_logits(scratch), transform, entries, schedule.counted[rows], s.rest,
             weights[rows] if any(needs) else None,
         )  # fmt: skip
 
-    head, scratch = Linear(x, weight, bias, low_x, low_weight), chunks.logits_buffer(weight, size)
-    grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_wide)
-    return schedule.restored(torch.where(schedule.counted, losses * factors, 0)), *grads
+    head, scratch = LogitOperands(x, weight, bias, low_x, low_weight), chunks.logits_buffer(weight, size)
+    grads = chunks.run(head, needs, schedule, step, scratch, memory.accumulate_fp32)
+    return schedule.restore_order(torch.where(schedule.counted, losses * factors, 0)), *grads
 
 
 def linear_topk_kl_div(
@@ -105,17 +106,20 @@ def linear_topk_kl_div(
         raise ValueError("renormalize and tail are both True, expected one: renormalising leaves no tail")
     rest = "renormalize" if renormalize else "tail" if tail else "ignore"
     s = TopKSettings(
-        checks.integer("ignore_index", ignore_index), reduction, rest, arguments.skipping(skip_ignored)
+        checks.integer("ignore_index", ignore_index),
+        reduction,
+        rest,
+        arguments.checked_skip_ignored(skip_ignored),
     )
     scaling = Scaling(logit_scale, softcap).checked("", checks.positive("temperature", temperature))
     settings = Memory.of(scratch_bytes, accum_dtype), scaling, s
 
-    head, flat = arguments.linear(x, weight, bias, low_rank), flat_ids(ids, x)
+    head, token_ids = arguments.flat_operands(x, weight, bias, low_rank), flat_ids(ids, x)
     checks.floating("teacher_logp", teacher_logp, ("x", x))
     checks.shape("teacher_logp", teacher_logp, ids.shape, "the shape of ids")
     if teacher_logp.requires_grad:
         raise RuntimeError("teacher_logp requires a gradient, but the teacher is frozen: detach it")
     labels = None if labels is None else flat_labels("labels", labels, "x", x)
-    plan = arguments.plan("linear_topk_kl_div", _op, settings, head, reduction)
-    loss = differentiate(plan, None, *head, flat, arguments.flat(teacher_logp), labels)[0]
+    plan = arguments.loss_plan("linear_topk_kl_div", _op, settings, head, reduction)
+    loss = differentiate(plan, None, *head, token_ids, arguments.flatten_tokens(teacher_logp), labels)[0]
     return loss.reshape(x.shape[:-1]) if loss.dim() else loss
