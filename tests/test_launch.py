@@ -48,6 +48,26 @@ def test_another_alignment_or_dtype_goes_through_triton(triton_device, through_t
     assert len(through_triton) == 3
 
 
+def test_a_norm_over_a_new_number_of_rows_skips_triton(triton_device, through_triton):
+    weight = torch.randn(64, device=triton_device)
+    for rows in (1, 16, 37):
+        x = torch.randn(rows, 64, device=triton_device)
+        expected = torch.nn.functional.rms_norm(x, (64,), weight, 1e-6)
+        torch.testing.assert_close(functional.rms_norm(x, weight), expected)
+    assert len(through_triton) == 1
+
+
+@pytest.mark.parametrize("bias_dtype", [torch.float32, torch.bfloat16])
+def test_one_launch_sums_the_gradients_of_a_weight_and_its_bias(bias_dtype, triton_device, launches):
+    x, dy = torch.randn(2, 9, 40, device=triton_device)
+    weight = torch.randn(40, device=triton_device, requires_grad=True)
+    bias = torch.zeros_like(weight, dtype=bias_dtype, requires_grad=True)
+    found = torch.autograd.grad(functional.layer_norm(x, weight, bias), (weight, bias), dy)
+    expected = (dy * torch.nn.functional.layer_norm(x, (40,))).sum(0), dy.sum(0).to(bias_dtype)
+    torch.testing.assert_close(found, expected)
+    assert launches["tiles._sum_rows"] == 1
+
+
 def test_the_compiled_kernel_is_kept_alive(triton_device, through_triton):
     check_swiglu(triton_device)
     gc.collect()

@@ -80,6 +80,23 @@ def test_another_dimension(name, dim, device):
     check(name, {"x": torch.randn(4, 5, 6, device=device)}, dim=dim)
 
 
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"kinds": ("per_column",) * 5}, "at most four"),
+        ({"kinds": ("per_row",)}, "at most four of .*per_column"),
+        ({"kinds": ("per_column", "reduced_scalar")}, "for all parameters or none"),
+        ({"reductions": ("max",)}, "'sum' and 'amax'"),
+        ({"reductions": ("sum",) * 3}, "at most two"),
+    ],
+)
+def test_a_formula_that_the_row_kernel_cannot_run_is_refused(declared, message):
+    from liger.ops.rows.launch import Formula
+
+    with pytest.raises(ValueError, match=message):
+        Formula(None, **declared)
+
+
 def test_a_lone_number_squared(device):
     assert functional.relu_squared(torch.tensor(3.0, device=device)).tolist() == 9
 

@@ -1,1 +1,4 @@
-"""What every Triton kernel needs. Imported at an op's first call, never at load."""
+"""Helpers that all Triton kernels share: launching, tile addressing and elementary functions.
+
+These modules import Triton, so they are loaded at an op's first call, never with the package.
+"""

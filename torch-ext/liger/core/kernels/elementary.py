@@ -1,4 +1,8 @@
-"""Elementary functions, as cheap as the kernels over a vocabulary need them, and a mixed product."""
+"""Device functions for exp, log and tanh, and a mixed-precision `dot`.
+
+A kernel over a vocabulary evaluates these once for each logit, and would be compute-bound with the standard
+versions. Each docstring says which accuracy its function gives up, if any.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,26 @@ from .launch import hardware
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """Results under 2⁻¹²⁶ become 0. `tl.exp` spends three more instructions on keeping them."""
+    """eˣ, with denormal results (under 2⁻¹²⁶) flushed to 0. `tl.exp` spends three instructions on them."""
     return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
 def exp_of_any_size(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """`exp` loses |x| units in the last place by rounding its argument. Unless FAST, they are put back."""
+    """eˣ whose relative error does not grow with |x|. With FAST it is just `exp`.
+
+    `exp` rounds the product x log₂e, which costs about |x| ulps. This corrects for that to first order.
+    """
     y = exp(x)
     if not FAST:
-        lost = tl.fma(x, 1.4426950408889634, -(x * 1.4426950408889634)) + x * 1.925963033500011e-8
-        y = tl.where(tl.abs(x) < 88, y + y * (0.6931471805599453 * lost), y)
+        error = tl.fma(x, 1.4426950408889634, -(x * 1.4426950408889634)) + x * 1.925963033500011e-8
+        y = tl.where(tl.abs(x) < 88, y + y * (0.6931471805599453 * error), y)
     return y
 
 
 @triton.jit
 def log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
-    """FAST takes NVIDIA's instruction, which is off by up to 2⁻²², for a polynomial of twenty."""
+    """ln x. FAST uses NVIDIA's `lg2.approx`, off by up to 2⁻²², where `tl.log` takes twenty instructions."""
     if FAST:
         y = 0.6931471805599453 * tl.inline_asm_elementwise(
             "lg2.approx.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1
@@ -41,7 +48,8 @@ def log(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
 def log_ratio(difference: tl.tensor, total: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
     """log(a / b) = 2 atanh((a - b) / (a + b)) if a and b are within a factor of 1.4, and else `otherwise`.
 
-    It has the relative precision of `difference`, however small, where log(a) - log(b) has none.
+    `difference` is a - b and `total` is a + b. The result keeps the relative precision of `difference`,
+    however small that is, whereas log(a) - log(b) would cancel.
     """
     z = difference / total
     s = z * z
@@ -49,24 +57,28 @@ def log_ratio(difference: tl.tensor, total: tl.tensor, otherwise: tl.tensor) -> 
 
 
 def fast_suffices(x: Tensor) -> bool:
-    """For 16-bit inputs, whose own rounding is a thousand times that error."""
+    """Whether a kernel on `x` may set FAST: on NVIDIA, for 16-bit inputs, whose rounding dwarfs its error."""
     return x.itemsize == 2 and hardware(x.device).nvidia
 
 
 @triton.jit
 def tanh(u: tl.tensor) -> tl.tensor:
-    # (1 - e) / (1 + e) cancels near zero, where the [5/4] Padé approximant is exact in fp32.
+    """tanh u in fp32, with one exponential and one division."""
+    # (1 - e) / (1 + e) cancels near zero. There the [5/4] Padé approximant is exact to fp32.
     e = exp(-2 * tl.abs(u))
     s = u * u
     small = s < 0.36
-    above = tl.where(small, u * (945 + s * (105 + s)), tl.where(u < 0, e - 1, 1 - e))
-    below = tl.where(small, 945 + s * (420 + 15 * s), 1 + e)
-    return above / below
+    numerator = tl.where(small, u * (945 + s * (105 + s)), tl.where(u < 0, e - 1, 1 - e))
+    denominator = tl.where(small, 945 + s * (420 + 15 * s), 1 + e)
+    return numerator / denominator
 
 
 @triton.jit
 def split_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """total + a @ b. An operand in fp32 enters as the sum of two bf16 terms, which keep 16 of its bits."""
+    """total + a @ b on bf16 tensor cores.
+
+    An fp32 operand is split into a high and a low bf16 term, which together keep 16 bits of its mantissa.
+    """
     a_high = a.to(tl.bfloat16) if a.dtype == tl.float32 else a
     b_high = b.to(tl.bfloat16) if b.dtype == tl.float32 else b
     if a.dtype == tl.float32:

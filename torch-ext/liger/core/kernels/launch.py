@@ -1,10 +1,14 @@
-"""What every launcher needs to know about its tensors and its device."""
+"""The host side of every kernel launch: the device's properties, the launch itself, and tensors as rows.
+
+Every kernel is launched through `launch` or `launch_often`, so that `core/recorder.py` can record it for a
+bound launch. `launch_often` is the one with little CPU overhead.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,13 +20,15 @@ from .triton_private import Launcher, has_launch_hooks, launcher_of
 
 
 class Hardware(NamedTuple):
-    processors: int
+    """The properties of a GPU that launch heuristics depend on."""
+
+    processors: int  # streaming multiprocessors (SMs), or what stands for them on AMD and Intel
     nvidia: bool = False
-    hopper: bool = False
-    tma: bool = False  # the copy engine of sm90 and later
+    hopper: bool = False  # sm90
+    tma: bool = False  # whether it has the Tensor Memory Accelerator: sm90 and later
 
 
-#: What a CPU tensor is taken to be on. Only the interpreter and offline compilation see one.
+#: The GPU to assume for CPU tensors, which reach a kernel only in the interpreter and in offline compilation.
 STAND_IN = Hardware(2)
 
 
@@ -41,16 +47,22 @@ def hardware(device: torch.device) -> Hardware:
 def launch(
     kernel: Any, grid: tuple[int, ...], *arguments: Any, fused_multiply_add: bool = True, **options: int
 ) -> Any:
+    """`kernel[grid](*arguments, **options)`, through Triton's own launch path. Returns the compiled kernel.
+
+    Without `fused_multiply_add`, the compiler rounds each product before it adds it, as PyTorch's ops do.
+    """
     if count_dispatch_modes() and (recording := recorder.current()) is not None:
-        again = functools.partial(launch, kernel, grid, fused_multiply_add=fused_multiply_add, **options)
-        recording.called(again, *arguments)
-        with recording.paused():  # the interpreter calls ops of its own
-            return again(*arguments)
-    # Triton 3.9 warns unless it is told, because 3.10 changes the default.
+        replay = functools.partial(launch, kernel, grid, fused_multiply_add=fused_multiply_add, **options)
+        recording.called(replay, *arguments)
+        with recording.paused():  # Triton's interpreter calls PyTorch ops, which must not be recorded
+            return replay(*arguments)
+    # Triton 3.9 warns unless `enable_fp_fusion` is explicit, because 3.10 changes the default.
     return kernel[grid](*arguments, enable_fp_fusion=fused_multiply_add, **options)
 
 
-_compiled: dict[tuple[Any, ...], tuple[Launcher, Callable[[int], int]]] = {}
+#: The launch cache: from a specialisation to its launcher, and the function that gives a device's stream.
+_compiled: dict[tuple[Hashable, ...], tuple[Launcher, Callable[[int], int]]] = {}
+_MOST_CACHED = 4096
 
 
 def launch_often(
@@ -59,15 +71,21 @@ def launch_often(
     tensors: tuple[Any, ...],
     *values: Any,
     descriptors: tuple[Any, ...] = (),
-    key: Any = None,
+    key: Hashable = None,
     **options: Any,
 ) -> Launcher | None:
-    """`launch`, for the kernels that run in every layer or chunk, where the host's time counts.
+    """`launch` with less CPU overhead, for the kernels that run in every layer or chunk.
 
-    Most of that time is Triton finding out which compiled kernel the arguments call for. On NVIDIA that
-    depends on the tensors' dtypes and alignment and on the other values alone, so it is remembered by
-    those. The kernel takes the `descriptors`, the tensors and the values in that order, and any
-    but one of them may be None. `key` may stand for values that are slow to hash. Returns what it remembers.
+    Most of a launch's overhead is Triton working out which specialisation of the kernel the arguments need.
+    On NVIDIA that depends only on the tensors' dtypes and alignment and on the other values, so this caches
+    the compiled launcher under those, and later calls it directly with raw addresses.
+
+    The kernel's parameters must be the TMA `descriptors`, the `tensors` and the `values`, in that order.
+    Any may be None, except that the first tensor or one descriptor has to name the device. `options` are
+    those of `launch`. `key` replaces `values` in the cache key, for values that are slow to hash: calls with
+    equal keys must need the same specialisation.
+
+    Returns the cached launcher, or None where launches cannot be cached.
     """
     if count_dispatch_modes() and (recording := recorder.current()) is not None:
         with recording.paused():
@@ -75,28 +93,29 @@ def launch_often(
                 kernel, grid, tensors, *values, descriptors=descriptors, key=key, **options
             )
         if launcher is None:
-            again = functools.partial(launch, kernel, grid, **options)
-            recording.called(again, *descriptors, *tensors, *values)
+            replay = functools.partial(launch, kernel, grid, **options)
+            recording.called(replay, *descriptors, *tensors, *values)
         else:
             direct = (launcher, (*grid, 1, 1)[:3], stream_reader(), descriptors, tensors, values)
             recording.launched(recorder.DirectLaunch(*direct, has_launch_hooks))
         return launcher
     index = recorder.device_index(descriptors, tensors)
     pointers = [t if t is None else t.data_ptr() for t in tensors]
+    # True if all pointers are 16-byte aligned, which is usual and quick to find; otherwise a flag for each.
     alignment = math.gcd(16, *filter(None, pointers)) == 16 or (*(not p or p % 16 == 0 for p in pointers),)
     dtypes = [t if t is None else t.dtype for t in tensors]
-    facts = (id(kernel), index, key or values, alignment, *options.values(), *dtypes)
+    specialisation = (id(kernel), index, key or values, alignment, *options.values(), *dtypes)
     if descriptors:
-        facts += tuple(d and (d.base.dtype, *d.block_shape) for d in descriptors)
-    found = _compiled.get(facts)
-    if found is None or has_launch_hooks():
+        specialisation += tuple(d and (d.base.dtype, *d.block_shape) for d in descriptors)
+    cached = _compiled.get(specialisation)
+    if cached is None or has_launch_hooks():
         launcher = launcher_of(launch(kernel, grid, *descriptors, *tensors, *values, **options))
         if launcher is not None:
-            if len(_compiled) >= 4096:  # every new length adds a few
+            if len(_compiled) >= _MOST_CACHED:  # each new sequence length can add a few entries
                 _compiled.clear()
-            _compiled[facts] = launcher, stream_reader()
+            _compiled[specialisation] = launcher, stream_reader()
         return launcher
-    launcher, stream = found
+    launcher, stream = cached
     x, y, z, *_ = *grid, 1, 1
     arguments = (*descriptors, *pointers, *values)
     launcher.run(
@@ -106,7 +125,10 @@ def launch_often(
 
 
 def as_rows(x: Tensor) -> tuple[Tensor, int]:
-    """`x` as evenly spaced, dense rows, and their spacing. Copies only if no such view exists."""
+    """`x` as contiguous rows with one row stride, and that stride. Copies only if no such view exists.
+
+    The result is meant as a pointer: a contiguous `x` is returned as it is, without being reshaped.
+    """
     width = x.shape[-1]
     if x.is_contiguous():
         return x, width
@@ -117,14 +139,15 @@ def as_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def dense_rows(x: Tensor | None) -> Any:
-    """`x` with a dense last dimension, for a kernel that takes the strides of the others."""
+    """`x` with stride 1 in its last dimension, for a kernel that takes the other strides. None stays None."""
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
 def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
-    """`x` as `tiles.row_start` takes it: (tensor, rows in a group, groups' spacing, rows' spacing).
+    """`x` as the kernel argument of `tiles.row_start`: (tensor, rows in a group, group stride, row stride).
 
-    Two spacings cover `logits[:, :-1]`, whose copy would be among the step's largest tensors.
+    Two strides describe `logits[:, :-1]`, which `as_rows` would copy. That copy would be among the step's
+    largest tensors.
     """
     if x.dim() == 3 and x.stride(2) == 1 and not x.is_contiguous():
         return x, x.shape[1], x.stride(0), x.stride(1)
@@ -132,7 +155,7 @@ def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
     return rows, 1, stride, 0
 
 
-# Triton's own two go through its constexpr wrapper, which costs microseconds on each launch.
+# `triton.cdiv` and `triton.next_power_of_2` go through a constexpr wrapper, which costs microseconds a call.
 def cdiv(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -143,5 +166,5 @@ def power_of_two(n: int) -> int:
 
 
 def warps(elements: int, per_thread: int) -> int:
-    """The warps that give each thread `per_thread` elements of a tile. AMD allows 16 at most."""
+    """The `num_warps` that gives each thread `per_thread` of a tile's elements. AMD allows 16 at most."""
     return max(1, min(16, elements // (32 * per_thread)))

@@ -8,31 +8,35 @@ from typing import Any, NamedTuple
 import triton
 from triton import knobs
 
-#: The releases that launch as `Launcher` says, and specialise on no more than `launch_often` looks at.
+#: The releases whose launch convention `Launcher` follows, and which specialise a kernel on nothing beyond
+#: the cache key of `launch_often`. Under any other release, every launch goes through Triton.
 KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 
 class Launcher(NamedTuple):
-    """`run(x, y, z, stream, *handles, *arguments)` launches a compiled kernel. Tensors may be addresses."""
+    """A compiled kernel that can be launched without Triton's argument binding and specialisation.
+
+    The call is `run(x, y, z, stream, *handles, *arguments)`, where x, y and z are the grid. A tensor
+    argument may be given as its address.
+    """
 
     run: Callable[..., None]
-    handles: tuple[Any, ...]
+    handles: tuple[Any, ...]  # the CUDA function, its metadata and other constants of each launch
     kernel: Any  # Triton unloads a compiled kernel when the last reference to it goes
-    takes_tuple: bool = False  # whether the arguments go in as one tuple instead
+    takes_tuple: bool = False  # whether `run` takes the kernel's arguments as one tuple, not unpacked
 
 
 def launcher_of(compiled: Any) -> Launcher | None:
-    """Given what a launch has returned. None unless that is for NVIDIA, by a release that we know."""
+    """The launcher of what `kernel[grid](...)` has returned. None except on NVIDIA, in a known release."""
     release = ".".join(triton.__version__.split(".")[:2])
     if compiled is None or release not in KNOWN_RELEASES or compiled.metadata.target.backend != "cuda":
         return None
-    wrapper, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # and no hooks
-    # Unless it has scratch memory to allocate or a sanitiser to serve, Triton's wrapper only adds constants.
+    wrapper, metadata = compiled.run, (compiled.packed_metadata, None, None, None)  # None for the hooks
+    # Triton's Python wrapper only adds constants to the call of the C launcher, so we skip it too, unless it
+    # has to allocate scratch memory or Triton's global sanitiser (gsan) is on.
     if release in ("3.6", "3.9") and not (wrapper.global_scratch_size or wrapper.profile_scratch_size):
-        function, scratch = (
-            (compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl),
-            (None, None),
-        )
+        function = (compiled.function, wrapper.launch_cooperative_grid, wrapper.launch_pdl)
+        scratch = (None, None)
         if release == "3.6":
             return Launcher(wrapper.launch, (*function, *scratch, *metadata), compiled)
         if not wrapper.gsan_enabled:
@@ -42,6 +46,6 @@ def launcher_of(compiled: Any) -> Launcher | None:
 
 
 def has_launch_hooks() -> bool:
-    """Whether a profiler has hooks in Triton, which a `Launcher` would not call."""
+    """Whether a profiler has installed launch hooks in Triton. A `Launcher` would bypass them."""
     enter, leave = knobs.runtime.launch_enter_hook, knobs.runtime.launch_exit_hook
     return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))

@@ -1,1 +1,1 @@
-"""Causal attention over sequences that lie end to end. The kernels are PyTorch's."""
+"""Variable-length causal attention over packed sequences, on PyTorch's FlashAttention kernels."""

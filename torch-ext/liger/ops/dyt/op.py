@@ -1,4 +1,4 @@
-"""Dynamic tanh."""
+"""The public function of dynamic tanh: it checks its arguments, and hands them to `run_on_rows`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ def dyt(x: Tensor, alpha: Tensor, weight: Tensor, bias: Tensor | None = None) ->
     """Dynamic tanh: `weight * tanh(alpha * x) + bias`, where `alpha` is one number."""
     checks.floating("x", x)
     checks.has_features("x", x)
-    checks.floating("weight", weight)
+    checks.floating("weight", weight)  # refuses None, which `check_parameter` allows
     for name, vector in (("weight", weight), ("bias", bias)):
         check_parameter(x, name, vector, x.shape[-1:], "the last dimension of x")
     check_scalar(x, "alpha", alpha)
-    s = RowSettings("dyt", promoted_dtype(x, weight, bias))
-    return run_on_rows(s, ParamLayout(), x, weight, bias, alpha)
+    settings = RowSettings(folder="dyt", dtype=promoted_dtype(x, weight, bias))
+    # The parameters go in the order of `reference.KINDS`. Only "per_group" ones need a layout.
+    return run_on_rows(settings, ParamLayout(), x, weight, bias, alpha)

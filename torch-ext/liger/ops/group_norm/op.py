@@ -1,4 +1,4 @@
-"""GroupNorm."""
+"""The public function of GroupNorm, which reshapes its input into one row for each sample and group."""
 
 from __future__ import annotations
 
@@ -19,8 +19,8 @@ def group_norm(
         raise ValueError(f"x has shape {tuple(x.shape)}, expected (batch, a multiple of {num_groups}, ...)")
     for name, vector in (("weight", weight), ("bias", bias)):
         check_parameter(x, name, vector, x.shape[1:2], "the channels of x")
-    repeat = x.shape[2:].numel()
-    s = RowSettings("group_norm", fp32_under_autocast(x), checks.number("eps", eps, 0))
-    rows = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * repeat)
-    layout = ParamLayout(num_groups, interleaved=True, repeat=repeat)
-    return run_on_rows(s, layout, rows, weight, bias).view(x.shape)
+    pixels = x.shape[2:].numel()
+    settings = RowSettings("group_norm", fp32_under_autocast(x), checks.number("eps", eps, 0))
+    rows = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * pixels)
+    layout = ParamLayout(num_groups, interleaved=True, repeat=pixels)
+    return run_on_rows(settings, layout, rows, weight, bias).view(x.shape)

@@ -1,22 +1,28 @@
-"""y = rms_norm(x) * (offset + w) * (1 + scale) + shift, by the norms' formula."""
+"""y = rms_norm(x) * (offset + w) * (1 + scale) + shift, by the Triton formula in `ops/norm/`."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
 from ...core.tensors import Maybe
-from ..norm.kernel import formula
+from ..norm.kernel import norm_formula
 from ..rows import launch as rows
 from ..rows.reference import ParamLayout, RowSettings
 from .reference import KINDS
 
 
-def forward(x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor) -> None:
-    rows.forward(formula(False, s.round_first, KINDS), x, parameters, s, layout, y)
+def forward(
+    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+) -> None:
+    formula = norm_formula(center=False, round_first=settings.round_first, kinds=KINDS)
+    rows.forward(formula, x, parameters, settings, layout, y)
 
 
-def backward(x: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, *rest: Any) -> None:
-    rows.backward(formula(False, s.round_first, KINDS), x, dy, parameters, s, *rest)
+def backward(
+    x: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
+    dx: Maybe, gradients: Sequence[Maybe],
+) -> None:  # fmt: skip
+    formula = norm_formula(center=False, round_first=settings.round_first, kinds=KINDS)
+    rows.backward(formula, x, dy, parameters, settings, layout, dx, gradients)

@@ -1,4 +1,4 @@
-"""RMSNorm with a scale and a shift for each sample or token, as in diffusion transformers."""
+"""The public function of the modulated RMSNorm. Each row of `scale` and `shift` serves a group of rows."""
 
 from __future__ import annotations
 
@@ -23,11 +23,12 @@ def modulated_rms_norm(
 ) -> Tensor:
     """`rms_norm(x, weight, ...) * (1 + scale) + shift`.
 
-    `scale` and `shift` have x's dimensions. They are the same for all tokens, or differ along the first
-    few dimensions, as (batch, 1, features) does; or they are one vector.
+    `scale` and `shift` have the same shape: either (features,), or that of `x` with a 1 for any number of the
+    dimensions just before the last. For x of (batch, tokens, features), that is (1, 1, features),
+    (batch, 1, features) or (batch, tokens, features).
     """
     checks.floating("x", x)
-    n = Norm(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
+    norm = Norm(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
     checks.floating("scale", scale, ("x", x))
     ones = (1,) * (x.dim() - 1)
     shapes = [x.shape[-1:], *((*x.shape[:i], *ones[i:], x.shape[-1]) for i in range(x.dim()))]
@@ -35,6 +36,8 @@ def modulated_rms_norm(
         expected = ", ".join(str(tuple(shape)) for shape in shapes)
         raise ValueError(f"scale has shape {tuple(scale.shape)}, expected one of {expected}")
     check_parameter(x, "shift", shift, scale.shape, "the shape of scale")
-    dtype = torch.promote_types(n.dtype, promoted_dtype(scale, shift))
-    s = RowSettings("modulated_norm", dtype, n.eps, n.offset, n.round_first, variant="modulated_rms_norm")
-    return run_on_rows(s, ParamLayout(groups=scale.shape[:-1].numel()), x, weight, None, scale, shift)
+    dtype = torch.promote_types(norm.dtype, promoted_dtype(scale, shift))
+    settings = RowSettings(
+        "modulated_norm", dtype, norm.eps, norm.offset, norm.round_first, variant="modulated_rms_norm"
+    )
+    return run_on_rows(settings, ParamLayout(groups=scale.shape[:-1].numel()), x, weight, None, scale, shift)

@@ -1,4 +1,4 @@
-"""y = rms_norm(x) * (offset + w) * (1 + scale) + shift."""
+"""y = rms_norm(x) * (offset + w) * (1 + scale) + shift in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -10,38 +10,43 @@ import torch
 from torch import Tensor
 
 from ...core.tensors import Maybe
-from ..norm.reference import normalised, through_norm
+from ..norm.reference import norm_input_gradient, normalise
 from ..rows import reference as rows
-from ..rows.reference import Evaluated, Kinds, ParamLayout, RowSettings
+from ..rows.reference import FormulaResult, ParamKinds, ParamLayout, RowSettings
 
-#: The weight, the bias of the norms' formula (always None here), the scale and the shift.
-KINDS: Kinds = ("per_column", "per_column", "per_group", "per_group")
+#: The weight, the bias, the scale and the shift. The bias is always None, but the Triton formula has one.
+KINDS: ParamKinds = ("per_column", "per_column", "per_group", "per_group")
 
 
 def _modulated_norm(
-    x: Tensor, parameters: Sequence[Any], s: RowSettings, x_dtype: torch.dtype, weight: Maybe
-) -> Evaluated:
-    """`x_dtype` and `weight` are as the op got them: `round_first` rounds to their dtypes."""
+    x: Tensor, parameters: Sequence[Any], settings: RowSettings, x_dtype: torch.dtype, weight: Maybe
+) -> FormulaResult:
+    """`x_dtype` and `weight` are from before the cast to fp32: `round_first` rounds to their dtypes."""
     w, _, scale, shift = parameters
-    normed, rstd = normalised(x, s.eps, center=False)
-    gain, factor = 1 if w is None else s.offset + w, 1 + scale
-    if s.round_first and weight is not None:
-        affine = normed.to(x_dtype).to(x.dtype) * (s.offset + w).to(weight.dtype)
+    normed, rstd = normalise(x, settings.eps, center=False)
+    gain, factor = 1 if w is None else settings.offset + w, 1 + scale
+    if settings.round_first and weight is not None:
+        affine = normed.to(x_dtype).to(x.dtype) * (settings.offset + w).to(weight.dtype)
     else:
         affine = normed * gain
 
     def gradients(dy: Tensor) -> Sequence[Any]:
         g = dy * factor
-        return through_norm(g * gain, normed, rstd, center=False), g * normed, None, dy * affine, dy
+        return norm_input_gradient(g * gain, normed, rstd, center=False), g * normed, None, dy * affine, dy
 
-    return Evaluated(affine * factor + (0 if shift is None else shift), gradients)
+    return FormulaResult(affine * factor + (0 if shift is None else shift), gradients)
 
 
-def forward(x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor) -> None:
+def forward(
+    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+) -> None:
     formula = partial(_modulated_norm, x_dtype=x.dtype, weight=parameters[0])
-    rows.forward(formula, KINDS, x, parameters, s, layout, y)
+    rows.forward(formula, KINDS, x, parameters, settings, layout, y)
 
 
-def backward(x: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, *rest: Any) -> None:
+def backward(
+    x: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
+    dx: Maybe, gradients: Sequence[Maybe],
+) -> None:  # fmt: skip
     formula = partial(_modulated_norm, x_dtype=x.dtype, weight=parameters[0])
-    rows.backward(formula, KINDS, x, dy, parameters, s, *rest)
+    rows.backward(formula, KINDS, x, dy, parameters, settings, layout, dx, gradients)

@@ -1,6 +1,7 @@
-"""A norm where a branch joins the residual stream, with the add before it.
+"""RMSNorm fused with the residual add before it.
 
-One kernel adds and norms. In backward one kernel norms and adds the stream's gradient.
+Forward is one kernel, which returns both the norm and the sum. Backward is one kernel too, which adds the
+residual stream's gradient to the norm's.
 """
 
 from __future__ import annotations
@@ -21,22 +22,24 @@ from .reference import NormSettings
 
 class _AddNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: NormSettings, x: Tensor, residual: Tensor, weight: Maybe) -> Any:
+    def forward(
+        ctx: Any, settings: NormSettings, x: Tensor, residual: Tensor, weight: Maybe
+    ) -> tuple[Tensor, Tensor]:
         y, summed = norm.forward(x, residual, weight, None, settings)
         ctx.save_for_backward(summed, weight)
         ctx.settings = settings
-        if not torch.compiler.is_compiling():  # the compiler always sends zeros
+        if not torch.compiler.is_compiling():  # compiled, an unused output's gradient is always zeros
             ctx.set_materialize_grads(False)
         return y, summed
 
     @staticmethod
-    def backward(ctx: Any, dy: Maybe, dsummed: Maybe) -> Any:
+    def backward(ctx: Any, dy: Maybe, dsummed: Maybe) -> tuple[Maybe, ...]:
         first_derivative_only("add_rms_norm")
         (summed, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         dx, dweight = dsummed, None
         if dy is not None:
-            asked = [needs[1] or needs[2], needs[3], False, False]
-            dx, dweight, _, _ = norm.backward(summed, weight, None, dy, dsummed, ctx.settings, asked)
+            wanted = [needs[1] or needs[2], needs[3], False, False]  # x and the residual share dx
+            dx, dweight, _, _ = norm.backward(summed, weight, None, dy, dsummed, ctx.settings, wanted)
         return None, dx if needs[1] else None, dx if needs[2] else None, dweight
 
 
@@ -51,7 +54,7 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`rms_norm(x + residual, ...)` and `x + residual`, in one pass each way.
 
-    Backward needs the sum, so that must not be changed in place.
+    The sum is saved for backward, so it must not be modified in place.
     """
     if is_dtensor(x):
         local = functools.partial(add_rms_norm, eps=eps, offset=offset, casting_mode=casting_mode)
@@ -59,7 +62,7 @@ def add_rms_norm(
     checks.floating("x", x)
     checks.floating("residual", residual, ("x", x))
     checks.shape("residual", residual, x.shape, "the shape of x")
-    n = norm.Norm(weight, None, eps, offset, False, casting_mode)
-    settings = n.settings(x, torch.promote_types(x.dtype, residual.dtype))
+    spec = norm.Norm(weight, None, eps, offset, False, casting_mode)
+    settings = spec.settings(x, torch.promote_types(x.dtype, residual.dtype))
     normed, summed = _AddNorm.apply(settings, *distinct(x, residual, weight))
     return normed, summed

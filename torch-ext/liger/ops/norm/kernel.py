@@ -1,12 +1,15 @@
 """y = ((x - mean) * rstd * (offset + w) + b) * (1 + scale) + shift, with rstd = (variance + eps)^-½ in fp32.
 
-LayerNorm and GroupNorm set `center`. Without it the mean is taken as 0, which is RMSNorm. Backward
-recomputes the statistics from x, which it reads anyway:
+This one formula for the row kernel is RMSNorm, LayerNorm, GroupNorm and the modulated RMSNorm. LayerNorm and
+GroupNorm set `center`; without it the mean is taken as 0. Each of w, b, scale and shift may be None.
 
-    dx = rstd * (g - mean(g) - n * mean(g * n)), for the normed x, n, and its gradient g.
+Forward reads x and writes y, and saves no statistics: backward recomputes them from x, which it reads anyway.
+With n for the normalised x and g for the gradient of n,
 
-`rstd_of`, `times_gain` and `through_norm` are this mathematics for every kernel that has a norm in it. The
-caller supplies the means, since how a row is reduced depends on how that kernel holds it.
+    dx = rstd * (g - mean(g) - n * mean(g * n)), where mean(g) is left out without `center`.
+
+Every other kernel that contains a norm shares this mathematics, through `reciprocal_std`, `apply_gain` and
+`norm_input_gradient`. The caller supplies the means, since a reduction depends on how a kernel holds a row.
 """
 
 from __future__ import annotations
@@ -21,30 +24,35 @@ from torch import Tensor
 from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
 from ..rows.kernel import Reductions, Tile, row_sum
-from ..rows.launch import NO_FP8, Formula, run
-from ..rows.reference import Kinds, ParamLayout
+from ..rows.launch import NO_FP8, Formula, Fp8Outputs, run_formula
+from ..rows.reference import ParamKinds, ParamLayout
 from .reference import NormSettings
 
 _LAYOUT = ParamLayout()
 
 
-class _Options(NamedTuple):
+class _NormOptions(NamedTuple):
+    """The fields of `NormSettings` that are compile-time constants."""
+
     center: bool
     round_first: bool
 
 
 @triton.jit
-def rstd_of(variance: tl.tensor, eps: tl.tensor, row_mask: tl.tensor = None) -> tl.tensor:
-    """Pass `row_mask` wherever rows are summed: with eps = 0, a row past the end would bring 0 * inf."""
+def reciprocal_std(variance: tl.tensor, eps: tl.tensor, row_mask: tl.tensor = None) -> tl.tensor:
+    """rstd = (variance + eps)^-½, and 0 outside `row_mask`.
+
+    A kernel that sums over rows must pass the mask: with eps = 0, a masked row would add 0 * inf = NaN.
+    """
     rstd = tl.rsqrt(variance + eps)
     return rstd if row_mask is None else tl.where(row_mask, rstd, 0.0)
 
 
 @triton.jit
-def times_gain(
+def apply_gain(
     normed: tl.tensor, gain: tl.tensor, x: tl.tensor, w: tl.tensor, ROUND_FIRST: tl.constexpr
 ) -> tl.tensor:
-    """With ROUND_FIRST, as Llama does it: both are first rounded to the dtypes that `x` and `w` point to."""
+    """normed * gain. With ROUND_FIRST, as in Llama, each is rounded to the dtype `x` or `w` points to."""
     if ROUND_FIRST:
         normed = rounded(normed, x)
         gain = rounded(gain, w)
@@ -52,8 +60,8 @@ def times_gain(
 
 
 @triton.jit
-def through_norm(g: tl.tensor, normed: tl.tensor, rstd: tl.tensor, projection: tl.tensor) -> tl.tensor:
-    """dx from `g`, the (centred) gradient of the normed x. `projection` is mean(g * normed)."""
+def norm_input_gradient(g: tl.tensor, normed: tl.tensor, rstd: tl.tensor, projection: tl.tensor) -> tl.tensor:
+    """dx from `g`, the gradient of `normed`, centred if x was. `projection` is mean(g * normed)."""
     return rstd * (g - normed * projection)
 
 
@@ -62,65 +70,68 @@ def _norm(
     xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
     OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    LEVEL: tl.constexpr = 1 if OPTIONS.center else 0  # of the reductions that need the centred x
+    LEVEL: tl.constexpr = 1 if OPTIONS.center else 0  # of the reductions over the centred x
     w, b, scale, shift = parameters
     inv_width = 1.0 / tile.width
     gain = 1.0 if w is None else tile.offset + w
     factor = 1.0 if scale is None else 1 + scale
-    g = dys * (gain * factor)
+    g = dys * (gain * factor)  # the gradient of the normalised x
 
     mean_error = 0.0
     if OPTIONS.center:
         # A plain `/` multiplies by a rounded reciprocal, and a constant row would not centre to 0.
         total = row_sum(xs, reductions, LEVEL=0, SLOT=0)
         xs = tl.where(tile.mask, xs - tl.div_rn(total, tl.zeros(total.shape, tl.float32) + tile.width), 0.0)
-        # Only fp32 can show the rounding of a large mean. A split row's mean may be an estimate.
+        # Measure what is left of the mean, and correct for it. That matters in fp32, where the rounding of a
+        # large mean shows, and for a split row, whose mean may be only an estimate.
         if tile.x.dtype.element_ty == tl.float32 or reductions.level0 is not None:
             mean_error = row_sum(xs, reductions, LEVEL=1, SLOT=1) * inv_width
     variance = tl.abs(row_sum(xs * xs, reductions, LEVEL, SLOT=0) * inv_width - mean_error * mean_error)
-    rstd = rstd_of(variance, tile.eps, tile.row_mask)
+    rstd = reciprocal_std(variance, tile.eps, tile.row_mask)
     gx_mean = row_sum(g * xs, reductions, LEVEL, SLOT=3) * inv_width
     if OPTIONS.center:
         g_mean = row_sum(g, reductions, LEVEL=1, SLOT=4) * inv_width
         xs, gx_mean = xs - mean_error, gx_mean - mean_error * g_mean
-        # A lone feature has no gradient, but a fused multiply-add would leave it a residue.
+        # With a single feature dx is exactly 0, but a fused multiply-add would leave a rounding error.
         g = (g - g_mean) * (1.0 if tile.width > 1 else 0.0)
     normed = xs * rstd
 
-    ys = times_gain(normed, gain, tile.x, tile.weight, OPTIONS.round_first)
+    ys = apply_gain(normed, gain, tile.x, tile.weight, OPTIONS.round_first)
     ys = (ys if b is None else ys + b) * factor
     product = dys * normed
     terms = (product * factor, dys * factor, product * gain if b is None else product * gain + dys * b, dys)
-    return ys if shift is None else ys + shift, through_norm(g, normed, rstd, gx_mean * rstd), terms
+    ys = ys if shift is None else ys + shift
+    return ys, norm_input_gradient(g, normed, rstd, gx_mean * rstd), terms
 
 
 @functools.cache
-def formula(center: bool, round_first: bool, kinds: Kinds = ("per_column", "per_column")) -> Formula:
-    return Formula(
-        _norm, kinds, ("sum",) * (1 + center), _Options(center, round_first), estimates_mean=center
-    )
+def norm_formula(center: bool, round_first: bool, kinds: ParamKinds = ("per_column",) * 2) -> Formula:
+    """`kinds` are those of w and b, or of w, b, scale and shift."""
+    options = _NormOptions(center, round_first)
+    return Formula(_norm, kinds, ("sum", "sum") if center else ("sum",), options, estimates_mean=center)
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Maybe, summed: Maybe,
-    y_fp8: Maybe = None, y_scales: Maybe = None,
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings,
+    y: Maybe, summed: Maybe, y_fp8: Maybe = None, y_scales: Maybe = None,
 ) -> None:  # fmt: skip
-    f, fp8 = formula(s.center, s.round_first), (None, None, y_fp8, y_scales)
-    run(f, _LAYOUT, s.eps, s.offset, x, (weight, bias), residual=residual, y=y, summed=summed, fp8=fp8)
+    """Fills the outputs of `op.forward`. `ops/fp8/producers.py` also asks for y in FP8."""
+    _, round_first, eps, offset, center = settings
+    fp8 = NO_FP8 if y_fp8 is None else Fp8Outputs(y=y_fp8, y_scales=y_scales)
+    run_formula(
+        norm_formula(center, round_first), _LAYOUT, eps, offset, x, (weight, bias),
+        residual=residual, y=y, summed=summed, fp8=fp8,
+    )  # fmt: skip
 
 
 def backward(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    dy: Tensor,
-    dsummed: Maybe,
-    s: NormSettings,
-    needs: list[bool],
-    *outputs: Maybe,
-) -> None:
-    f, (dx, dw, db, y, *fp8) = formula(s.center, s.round_first), outputs
-    run(
-        f, _LAYOUT, s.eps, s.offset, x, (weight, bias), dy=dy, dsummed=dsummed, y=y, dx=dx,
-        gradients=(dw, db), fp8=fp8 or NO_FP8,
+    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
+    needs: list[bool], dx: Maybe, dweight: Maybe, dbias: Maybe, y: Maybe, *fp8: Maybe,
+) -> None:  # fmt: skip
+    """Fills the outputs of `op.backward`. `fp8` is empty, or the fields of `Fp8Outputs`."""
+    _, round_first, eps, offset, center = settings
+    run_formula(
+        norm_formula(center, round_first), _LAYOUT, eps, offset, x, (weight, bias),
+        dy=dy, dsummed=dsummed, y=y, dx=dx, gradients=(dweight, dbias),
+        fp8=Fp8Outputs(*fp8) if fp8 else NO_FP8,
     )  # fmt: skip

@@ -1,4 +1,7 @@
-"""RMSNorm and LayerNorm."""
+"""RMSNorm and LayerNorm: the public functions, and the registered ops that planned layers also call.
+
+A small norm is bound by CPU overhead, so the usual call takes as few Python steps as it can.
+"""
 
 from __future__ import annotations
 
@@ -24,76 +27,102 @@ from .reference import NormSettings, rounding
 CASTING_MODES = ("llama", "gemma", "none")
 
 
-class Norm(NamedTuple):
-    """Either norm, without its input."""
+def _check_vector(name: str, vector: Tensor, x: Tensor) -> None:
+    checks.floating(name, vector, ("x", x))
+    if vector.shape != (x.shape[-1],):  # slicing a `torch.Size` is slow, so only a refusal does it
+        checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
 
-    weight: Any
+
+class Norm(NamedTuple):
+    """The arguments of an RMSNorm or a LayerNorm other than its input, not yet checked."""
+
+    weight: Any  # a tensor or None, as is the bias
     bias: Any
     eps: float
     offset: float
-    center: bool
-    casting_mode: str
-    follows_autocast: bool = False  # it gives fp32 where autocast gives that to `F.layer_norm`
+    center: bool  # LayerNorm and not RMSNorm
+    casting_mode: str  # see `rms_norm`
+    follows_autocast: bool = False  # return fp32 under a GPU's autocast, as `F.layer_norm` does
 
     def settings(self, x: Tensor, dtype: torch.dtype) -> NormSettings:
-        """Checks the norm against rows like `x`, which will be in `dtype`."""
+        """Checks the arguments against the shape and the device of `x`, and resolves the casting mode.
+
+        `dtype` is that of what is normalised: of `x`, or of its sum with a residual.
+        """
+        weight, bias, eps, offset, center, casting_mode, follows_autocast = self
         checks.has_features("x", x)
-        checks.one_of("casting_mode", self.casting_mode, CASTING_MODES)
-        for name, vector in (("weight", self.weight), ("bias", self.bias)):
-            if vector is not None:
-                checks.floating(name, vector, ("x", x))
-                checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
-        dtype, round_first = rounding(dtype, self.weight, self.casting_mode)
-        if self.follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
+        checks.one_of("casting_mode", casting_mode, CASTING_MODES)
+        if weight is not None:
+            _check_vector("weight", weight, x)
+        if bias is not None:
+            _check_vector("bias", bias, x)
+        dtype, round_first = rounding(dtype, weight, casting_mode)
+        if follows_autocast and not x.is_cpu and autocast_dtype(x) is not None:
             dtype = torch.float32
-        eps, offset = checks.number("eps", self.eps, 0), checks.number("offset", self.offset)
-        return NormSettings(dtype, round_first, eps, offset, self.center)
+        eps, offset = checks.number("eps", eps, 0), checks.number("offset", offset)
+        return NormSettings(dtype, round_first, eps, offset, center)
 
 
 def new_sum(x: Tensor, residual: Maybe) -> Maybe:
+    """A buffer for x + residual, or None without a residual."""
     return None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
 
 
 @kernel_op("norm", "forward")
-def forward(x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings) -> tuple[Tensor, Maybe]:
-    """y, and the sum that it is the norm of."""
-    return dense_like(x, s.dtype), new_sum(x, residual)
+def forward(
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings
+) -> tuple[Tensor, Maybe]:
+    """y = norm(x + residual), and x + residual. Without a residual, norm(x) and None."""
+    return dense_like(x, settings.dtype), new_sum(x, residual)
 
 
 @kernel_op("norm", "backward")
 def backward(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, s: NormSettings, needs: list[bool]
+    x: Tensor,
+    weight: Maybe,
+    bias: Maybe,
+    dy: Tensor,
+    dsummed: Maybe,
+    settings: NormSettings,
+    needs: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe, Maybe]:
-    """The three gradients, and y again."""
+    """dx, dweight, dbias and a recomputed y: each of them if its flag in `needs` is set, and otherwise None.
+
+    After a forward with a residual, `x` is the sum, and `dsummed` the sum's gradient, which is added to dx.
+    """
     dx, dweight, dbias, y = map(gradient_like, (x, weight, bias, dy), needs)
     return dx, dweight, dbias, y
 
 
-class _Norm(torch.autograd.Function):
+class _NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, s: NormSettings) -> Any:
+    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, settings: NormSettings) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
-        ctx.settings = s
-        return forward(x, None, weight, bias, s)[0]
+        ctx.settings = settings
+        return forward(x, None, weight, bias, settings)[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         first_derivative_only("layer_norm" if ctx.settings.center else "rms_norm")
+        # The last flag is that of `settings`, so it is False: y is not recomputed, and None takes its place.
         return backward(*ctx.saved_tensors, dy, None, ctx.settings, ctx.needs_input_grad)
 
 
-def norm(x: Tensor, n: Norm) -> Tensor:
+def norm(x: Tensor, spec: Norm) -> Tensor:
+    """Either norm of `x`, with its checks and autograd."""
+    weight, bias = spec.weight, spec.bias
     if is_dtensor(x):
-        vectors = {"weight": n.weight, "bias": n.bias}
-        return by_rows(lambda x, w, b: norm(x, Norm(w, b, *n[2:])), {"x": x}, vectors, True)
+        vectors = {"weight": weight, "bias": bias}
+        return by_rows(lambda x, w, b: norm(x, Norm(w, b, *spec[2:])), {"x": x}, vectors, True)
     checks.floating("x", x)
-    if x.dim() > 2 and not x.is_contiguous() and x.transpose(-2, -3).is_contiguous():
-        # Attention's heads-first view: norm the rows where they lie, and keep their layout.
-        return norm(x.transpose(-2, -3), n).transpose(-2, -3)
-    settings = n.settings(x, x.dtype)
-    if needs_grad(x) or needs_grad(n.weight) or needs_grad(n.bias):
-        return _Norm.apply(*distinct(x, n.weight, n.bias), settings)
-    return forward(x, None, n.weight, n.bias, settings)[0]
+    if not x.is_contiguous() and x.dim() > 2 and x.transpose(-2, -3).is_contiguous():
+        # Attention's (batch, heads, tokens, features) view of a projection's output. Normalising the rows in
+        # memory order avoids a copy, and gives the result the same strides.
+        return norm(x.transpose(-2, -3), spec).transpose(-2, -3)
+    settings = spec.settings(x, x.dtype)
+    if needs_grad(x) or needs_grad(weight) or needs_grad(bias):
+        return _NormFunction.apply(*distinct(x, weight, bias), settings)
+    return forward(x, None, weight, bias, settings)[0]
 
 
 def rms_norm(

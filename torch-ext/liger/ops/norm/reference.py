@@ -1,4 +1,4 @@
-"""y = (x - mean) * rstd * (offset + w) + b. Unless `center` is set, the mean is taken as 0."""
+"""y = (x - mean) * rstd * (offset + w) + b in plain PyTorch. Without `center` the mean is taken as 0."""
 
 from __future__ import annotations
 
@@ -11,68 +11,68 @@ from ...core.tensors import Maybe, widen
 
 
 class NormSettings(NamedTuple):
+    """The arguments of the norm's registered ops that are not tensors."""
+
     dtype: torch.dtype  # of y
-    round_first: bool = False  # whether the normed x and the gain are rounded before they are multiplied
+    #: Llama's rounding order: the normalised x is rounded to the dtype of x, and offset + w to that of w,
+    #: before the two are multiplied.
+    round_first: bool = False
     eps: float = 0.0
-    offset: float = 0.0
-    center: bool = False
+    offset: float = 0.0  # added to the weight; Gemma's is 1
+    center: bool = False  # subtract the mean: LayerNorm and not RMSNorm
 
 
 def rounding(x: torch.dtype, weight: Tensor | None, casting_mode: str) -> tuple[torch.dtype, bool]:
-    """A casting mode as the first two of `NormSettings`."""
+    """The `dtype` and `round_first` of `NormSettings`, for a casting mode and an input of dtype `x`."""
     if weight is None or casting_mode == "gemma":
         return x, False
     return torch.promote_types(x, weight.dtype), casting_mode == "llama"
 
 
-def normalised(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+def normalise(x: Tensor, eps: float, center: bool) -> tuple[Tensor, Tensor]:
+    """(x - mean) * rstd, and rstd, in at least fp32."""
     x = widen(x)
     if center:
         x = x - x.mean(-1, keepdim=True)
-        x = x - x.mean(-1, keepdim=True)  # what the rounding of a large mean left
+        x = x - x.mean(-1, keepdim=True)  # removes the rounding error of a large mean
     rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     return x * rstd, rstd
 
 
-def through_norm(g: Tensor, normed: Tensor, rstd: Tensor, center: bool) -> Tensor:
-    """The gradient of x, from that of the normed x."""
-    along = (g * normed).mean(-1, keepdim=True)
-    return rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * along)
+def norm_input_gradient(g: Tensor, normed: Tensor, rstd: Tensor, center: bool) -> Tensor:
+    """The backward of `normalise`: dx from `g`, the gradient of `normed`."""
+    projection = (g * normed).mean(-1, keepdim=True)
+    return rstd * ((g - g.mean(-1, keepdim=True) if center else g) - normed * projection)
 
 
-def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, s: NormSettings) -> Tensor:
-    y, _ = normalised(x, s.eps, s.center)
+def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings) -> Tensor:
+    """y, out of differentiable ops. Recognition compares a model's own norm with this."""
+    y, _ = normalise(x, settings.eps, settings.center)
     if weight is not None:
-        y = y.to(x.dtype) * (s.offset + weight) if s.round_first else y * (s.offset + widen(weight))
-    return (y if bias is None else y + bias).to(s.dtype)
+        offset = settings.offset
+        y = y.to(x.dtype) * (offset + weight) if settings.round_first else y * (offset + widen(weight))
+    return (y if bias is None else y + bias).to(settings.dtype)
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, s: NormSettings, y: Tensor, summed: Maybe
+    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings, y: Tensor, summed: Maybe
 ) -> None:
-    y.copy_(norm(x if residual is None else torch.add(x, residual, out=summed), weight, bias, s))
+    y.copy_(norm(x if residual is None else torch.add(x, residual, out=summed), weight, bias, settings))
 
 
 def backward(
-    x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
-    dy: Tensor,
-    dsummed: Maybe,
-    s: NormSettings,
-    needs: list[bool],
-    *outputs: Maybe,
-) -> None:
-    dx, dw, db, y = outputs
+    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
+    needs: list[bool], dx: Maybe, dweight: Maybe, dbias: Maybe, y: Maybe,
+) -> None:  # fmt: skip
     if y is not None:
-        y.copy_(norm(x, weight, bias, s._replace(dtype=y.dtype)).reshape(y.shape))
-    normed, rstd = normalised(x, s.eps, s.center)
+        y.copy_(norm(x, weight, bias, settings._replace(dtype=y.dtype)).reshape(y.shape))
+    normed, rstd = normalise(x, settings.eps, settings.center)
     dy = widen(dy).reshape(x.shape)
     if dx is not None:
-        g = dy if weight is None else dy * (s.offset + widen(weight))
-        through = through_norm(g, normed, rstd, s.center)
-        dx.copy_(through if dsummed is None else through + dsummed)
-    if dw is not None:
-        dw.copy_((dy * normed).sum_to_size(dw.shape))
-    if db is not None:
-        db.copy_(dy.sum_to_size(db.shape))
+        g = dy if weight is None else dy * (settings.offset + widen(weight))
+        wide_dx = norm_input_gradient(g, normed, rstd, settings.center)
+        dx.copy_(wide_dx if dsummed is None else wide_dx + dsummed)
+    if dweight is not None:
+        dweight.copy_((dy * normed).sum_to_size(dweight.shape))
+    if dbias is not None:
+        dbias.copy_(dy.sum_to_size(dbias.shape))

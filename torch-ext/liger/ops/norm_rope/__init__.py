@@ -1,1 +1,1 @@
-"""The norms of queries and keys, fused with their rotation."""
+"""QK-norm fused with RoPE: an RMSNorm of each head of q and k, and then their rotation, as in Qwen3."""

@@ -1,7 +1,8 @@
-"""Each head's RMSNorm, and then the rotation of all its features, for q and k in one launch.
+"""y = rope(rms_norm(x, w)) for each head of q and k, in one launch each way. All features are rotated.
 
-Forward is the rotary kernel. Backward reads x and dy and writes dx. It is persistent: each program
-takes one block of heads, loops over tokens, and accumulates the weight's gradient in registers.
+Forward is the kernel in `ops/rope/`, whose layout of a head as x₁ and x₂ this file shares. Backward reads x
+and dy and writes dx. It is persistent: each program takes one block of heads of either q or k, loops over
+tokens, and accumulates the weight's gradient in registers.
 """
 
 from __future__ import annotations
@@ -12,14 +13,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_often, power_of_two, warps
 from ...core.kernels.tiles import indices, partials, sum_partials
 from ...core.tensors import Maybe, dense
-from ..norm.kernel import through_norm
+from ..norm.kernel import norm_input_gradient
 from ..norm.reference import NormSettings
 from ..rope.kernel import (
     HeadNorm,
-    dense_features,
     head_rstd,
     load_angles,
     load_pairs,
@@ -31,10 +31,10 @@ from ..rope.kernel import (
 )
 from ..rope.reference import Pairing, Turn
 
-_TILE = 1024
-_PER_THREAD = 32
+#: The most elements of x that a program loads at once, and how many of those a thread holds.
+_TILE, _PER_THREAD = 1024, 32
 _PROGRAMS_PER_PROCESSOR = 12
-_STAGES = 4
+_STAGES = 4  # of the token loop's software pipeline
 
 
 class _Tables(NamedTuple):
@@ -48,6 +48,7 @@ class _Tables(NamedTuple):
 def _heads_at(
     x: tl.tensor, strides: tl.tensor, batch: tl.tensor, head: tl.tensor, position: tl.tensor
 ) -> tl.tensor:
+    """A column of pointers to one token's heads."""
     batch_stride, head_stride, position_stride = strides
     return x + batch * batch_stride + position * position_stride + head * head_stride
 
@@ -83,7 +84,10 @@ def _backward_of_heads(
             g1, g2 = d1 * (offset + w1), d2 * (offset + w2)
             projection = tl.sum(g1 * n1 + g2 * n2, 1)[:, None] / (2 * PAIRS)
             dx_heads = _heads_at(dx, dx_strides, batch, head, position)
-            dx1, dx2 = through_norm(g1, n1, rstd, projection), through_norm(g2, n2, rstd, projection)
+            dx1, dx2 = (
+                norm_input_gradient(g1, n1, rstd, projection),
+                norm_input_gradient(g2, n2, rstd, projection),
+            )
             store_pairs(dx_heads, dx1, dx2, mask, PAIRS, INTERLEAVED)
     return tl.sum(dw1, 0)[None, :], tl.sum(dw2, 0)[None, :]
 
@@ -118,12 +122,16 @@ def _backward(
     HALF_WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """A row of `dw_partial` has q's weight and then k's. A program fills one, and the other with zeros."""
+    """The grid is (programs that share the tokens, blocks of q's heads and then of k's).
+
+    Each program has a row of `dw_partial`, which holds the partial gradient of q's weight and then that of
+    k's. It writes its own half and zeroes the other, so that one `sum_partials` gives both gradients.
+    """
     q_blocks: tl.constexpr = (Q_HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
-    of_k = (tl.program_id(1) >= q_blocks).to(tl.int32)
-    head = indices(tl.program_id(1) - of_k * q_blocks, HEAD_BLOCK)[:, None]
+    is_k = (tl.program_id(1) >= q_blocks).to(tl.int32)
+    head = indices(tl.program_id(1) - is_k * q_blocks, HEAD_BLOCK)[:, None]
     tables = _Tables(cos, sin, cos_strides, sin_strides)
-    if of_k == 0:
+    if is_k == 0:
         dw1, dw2 = _backward_of_heads(
             q, dq_out, q_weight, dq, q_strides, head, head < Q_HEADS, tables, tokens, length, eps, offset,
             PAIRS, BLOCK, INTERLEAVED, HALF_WIDTH, STAGES,
@@ -136,29 +144,30 @@ def _backward(
     if dw_partial is not None:
         row = dw_partial + (tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)) * (4 * PAIRS)
         always, zeros = tl.full((1, 1), 1, tl.int1), tl.zeros((1, BLOCK), tl.float32)
-        store_pairs(row + of_k * (2 * PAIRS), dw1, dw2, always, PAIRS, INTERLEAVED)
-        store_pairs(row + (1 - of_k) * (2 * PAIRS), zeros, zeros, always, PAIRS, INTERLEAVED)
+        store_pairs(row + is_k * (2 * PAIRS), dw1, dw2, always, PAIRS, INTERLEAVED)
+        store_pairs(row + (1 - is_k) * (2 * PAIRS), zeros, zeros, always, PAIRS, INTERLEAVED)
 
 
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    p: Pairing, s: NormSettings, q_out: Tensor, k_out: Tensor,
+    pairing: Pairing, settings: NormSettings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
-    norm = HeadNorm(dense(q_weight), dense(k_weight), s.eps, s.offset, s.round_first, s.dtype != q.dtype)
-    rotate(q, k, cos, sin, p, Turn(False, False, q_out.dtype), q_out, k_out, norm)
+    dtype, round_first, eps, offset, _ = settings
+    norm = HeadNorm(dense(q_weight), dense(k_weight), eps, offset, round_first, keeps_fp32=dtype != q.dtype)
+    rotate(q, k, cos, sin, pairing, Turn(False, False, q_out.dtype), q_out, k_out, norm)
 
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
     dq: Maybe, dk: Maybe, dweights: Maybe,
 ) -> None:  # fmt: skip
     batch, q_heads, length, width = q.shape
-    k_heads, block, device = k.shape[1], power_of_two(width // 2), hardware(q.device)
+    k_heads, block, gpu = k.shape[1], power_of_two(width // 2), hardware(q.device)
     head_block = min(max(1, _TILE // (2 * block)), power_of_two(min(q_heads, k_heads)))
     blocks = cdiv(q_heads, head_block) + cdiv(k_heads, head_block)
-    programs = min(batch * length, max(1, device.processors * _PROGRAMS_PER_PROCESSOR // blocks))
-    q, k, dq_out, dk_out, cos, sin = map(dense_features, (q, k, dq_out, dk_out, cos, sin))
+    programs = min(batch * length, max(1, gpu.processors * _PROGRAMS_PER_PROCESSOR // blocks))
+    q, k, dq_out, dk_out, cos, sin = map(dense_rows, (q, k, dq_out, dk_out, cos, sin))
     q_strides, k_strides = (
         (x.stride()[:3], dy.stride()[:3], (x if dx is None else dx).stride()[:3])
         for x, dy, dx in ((q, dq_out, dq), (k, dk_out, dk))
@@ -167,8 +176,8 @@ def backward(
     launch_often(
         _backward, (programs, blocks),
         (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
-        q_strides, k_strides, table_strides(cos), table_strides(sin), s.eps, s.offset,
-        batch * length, length, q_heads, k_heads, head_block, width // 2, block, *p,
-        _STAGES if device.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),
+        q_strides, k_strides, table_strides(cos), table_strides(sin), settings.eps, settings.offset,
+        batch * length, length, q_heads, k_heads, head_block, width // 2, block, *pairing,
+        _STAGES if gpu.nvidia else 1, num_warps=warps(head_block * 2 * block, _PER_THREAD),
     )  # fmt: skip
     sum_partials(partial, dweights)

@@ -1,4 +1,8 @@
-"""The norms of queries and keys, fused with their rotation. Planned layers supply the autograd."""
+"""The registered ops of the fused QK-norm and RoPE.
+
+There is no public function and no `autograd.Function`: a stage of a planned layer checks the arguments, and
+calls both ops.
+"""
 
 from __future__ import annotations
 
@@ -23,25 +27,30 @@ def forward(
     k_weight: Tensor,
     cos: Tensor,
     sin: Tensor,
-    p: Pairing,
-    s: NormSettings,
+    pairing: Pairing,
+    settings: NormSettings,
 ) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(s.dtype, cos.dtype)
+    """The normalised and rotated q and k, each (batch, heads, length, features)."""
+    dtype = torch.promote_types(settings.dtype, cos.dtype)
     return rope.heads_like(q, q.is_contiguous(), dtype), rope.heads_like(k, k.is_contiguous(), dtype)
 
 
 @kernel_op("norm_rope", "backward")
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe]:  # fmt: skip
+    """dq and dk if `needs[0]`, and if `needs[1]` the two weights' gradients, stacked as (2, features)."""
     dq, dk = (rope.heads_like(x if needs[0] else None, x.is_contiguous(), q.dtype) for x in (q, k))
     return dq, dk, q_weight.new_empty((2, q_weight.shape[0])) if needs[1] else None
 
 
-def serves(norms: Sequence[Norm], q: Tensor, cos: Tensor, p: Pairing) -> bool:
-    """One kernel serves two RMSNorms that are alike, if all features turn."""
+def serves(norms: Sequence[Norm], q: Tensor, cos: Tensor, pairing: Pairing) -> bool:
+    """Whether the fused op applies to the `norms` of q and k.
+
+    Both must be RMSNorms with a weight that differ only in its values, and every feature must be rotated.
+    """
     first, second = norms
     rms = all(n.weight is not None and n.bias is None and not n.center for n in norms)
     alike = rms and first[2:] == second[2:] and first.weight.dtype == second.weight.dtype
-    return alike and cos.shape[-1] * (2 if p.half_width else 1) == q.shape[-1]
+    return alike and cos.shape[-1] * (2 if pairing.half_width else 1) == q.shape[-1]

@@ -1,4 +1,4 @@
-"""Each head's RMSNorm, and then the rotation of all its features."""
+"""y = rope(rms_norm(x, w)) for each head of q and k, from the references of those two ops."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from ..rope.reference import Pairing, rope
 
 def forward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    p: Pairing, s: NormSettings, q_out: Tensor, k_out: Tensor,
+    pairing: Pairing, settings: NormSettings, q_out: Tensor, k_out: Tensor,
 ) -> None:  # fmt: skip
     for x, weight, out in ((q, q_weight, q_out), (k, k_weight, k_out)):
-        out.copy_(rope(norm.norm(x, weight, None, s), cos, sin, *p))
+        out.copy_(rope(norm.norm(x, weight, None, settings), cos, sin, *pairing))
 
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
-    dq_out: Tensor, dk_out: Tensor, p: Pairing, s: NormSettings, needs: list[bool],
+    dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
     dq: Maybe, dk: Maybe, dweights: Maybe,
 ) -> None:  # fmt: skip
     dws = (None, None) if dweights is None else dweights.unbind()
     for x, weight, dy, dx, dw in zip((q, k), (q_weight, k_weight), (dq_out, dk_out), (dq, dk), dws):
-        dnormed = rope(dy, cos, sin, *p, transposed=True)
-        norm.backward(x, weight, None, dnormed, None, s, needs, dx, dw, None, None)
+        dnormed = rope(dy, cos, sin, *pairing, transposed=True)
+        norm.backward(x, weight, None, dnormed, None, settings, needs, dx, dw, None, None)

@@ -1,4 +1,4 @@
-"""PolyNorm."""
+"""The public function of PolyNorm."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ def poly_norm(x: Tensor, weight: Tensor, bias: Tensor | None = None, eps: float 
     """`w₀ rms_norm(x³) + w₁ rms_norm(x²) + w₂ rms_norm(x) + bias`, in x's dtype. The bias is one number."""
     checks.floating("x", x)
     checks.has_features("x", x)
-    checks.floating("weight", weight)
+    checks.floating("weight", weight)  # refuses None, which `check_parameter` allows
     check_parameter(x, "weight", weight, (3,), "one for each power")
     if bias is not None:
         check_scalar(x, "bias", bias)
-    s = RowSettings("poly_norm", x.dtype, checks.number("eps", eps, 0))
-    return run_on_rows(s, ParamLayout(), x, *weight.unbind(), bias)
+    settings = RowSettings("poly_norm", x.dtype, checks.number("eps", eps, 0))
+    return run_on_rows(settings, ParamLayout(), x, *weight.unbind(), bias)

@@ -1,4 +1,4 @@
-"""y = w₃ rms_norm(x³) + w₂ rms_norm(x²) + w₁ rms_norm(x) + b."""
+"""y = w₃ rms_norm(x³) + w₂ rms_norm(x²) + w₁ rms_norm(x) + b in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -8,22 +8,28 @@ from typing import Any
 
 from torch import Tensor
 
-from ..norm.reference import normalised, through_norm
+from ..norm.reference import norm_input_gradient, normalise
 from ..rows import reference as rows
-from ..rows.reference import Evaluated, Kinds, RowSettings
+from ..rows.reference import FormulaResult, ParamKinds, RowSettings
 
-KINDS: Kinds = ("reduced_scalar",) * 4  # w₃, w₂, w₁ and b
+KINDS: ParamKinds = ("reduced_scalar",) * 4  # w₃, w₂, w₁ and b
 
 
-def _poly_norm(x: Tensor, parameters: Sequence[Any], s: RowSettings) -> Evaluated:
+def _poly_norm(x: Tensor, parameters: Sequence[Any], settings: RowSettings) -> FormulaResult:
     *weights, b = parameters
-    terms = [(power, w, *normalised(x**power, s.eps, False)) for power, w in zip((3, 2, 1), weights)]
+    norms = [
+        (power, w, *normalise(x**power, settings.eps, center=False)) for power, w in zip((3, 2, 1), weights)
+    ]
 
     def gradients(dy: Tensor) -> Sequence[Any]:
-        dx = sum(through_norm(w * dy, n, rstd, False) * p * x ** (p - 1) for p, w, n, rstd in terms)
-        return dx, *(dy * n for _, _, n, _ in terms), dy
+        dx = sum(
+            norm_input_gradient(w * dy, normed, rstd, center=False) * power * x ** (power - 1)
+            for power, w, normed, rstd in norms
+        )
+        return dx, *(dy * normed for _, _, normed, _ in norms), dy
 
-    return Evaluated(sum(w * n for _, w, n, _ in terms) + (0 if b is None else b), gradients)
+    y: Any = sum(w * normed for _, w, normed, _ in norms)
+    return FormulaResult(y + (0 if b is None else b), gradients)
 
 
 forward, backward = partial(rows.forward, _poly_norm, KINDS), partial(rows.backward, _poly_norm, KINDS)

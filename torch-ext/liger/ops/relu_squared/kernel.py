@@ -18,7 +18,7 @@ def _relu_squared(
     xs: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
     OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    positive = tl.where(xs <= 0, 0.0, xs)  # a NaN stays
+    positive = tl.where(xs <= 0, 0.0, xs)  # unlike `tl.maximum`, this propagates NaN
     return positive * positive, tl.where(xs <= 0, 0.0, 2 * xs * dys), (0.0, 0.0, 0.0, 0.0)
 
 

@@ -1,4 +1,4 @@
-"""Squared ReLU."""
+"""The public function of the squared ReLU."""
 
 from __future__ import annotations
 
@@ -12,6 +12,6 @@ from ..rows.reference import ParamLayout, RowSettings
 def relu_squared(x: Tensor) -> Tensor:
     """`relu(x)²`, in the dtype of `x`."""
     checks.floating("x", x)
-    if x.dim() == 0:
+    if x.dim() == 0:  # the row kernel needs a last dimension
         return relu_squared(x[None])[0]
     return run_on_rows(RowSettings("relu_squared", x.dtype), ParamLayout(), x)

@@ -1,4 +1,4 @@
-"""y = max(x, 0)²."""
+"""y = max(x, 0)² in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..rows import reference as rows
-from ..rows.reference import Evaluated, Kinds, RowSettings
+from ..rows.reference import FormulaResult, ParamKinds, RowSettings
 
-KINDS: Kinds = ()
+KINDS: ParamKinds = ()
 
 
-def _relu_squared(x: Tensor, parameters: Sequence[Any], s: RowSettings) -> Evaluated:
-    return Evaluated(x.relu().square(), lambda dy: (torch.where(x <= 0, 0, 2 * x * dy),))
+def _relu_squared(x: Tensor, parameters: Sequence[Any], settings: RowSettings) -> FormulaResult:
+    return FormulaResult(x.relu().square(), lambda dy: (torch.where(x <= 0, 0, 2 * x * dy),))
 
 
 forward, backward = partial(rows.forward, _relu_squared, KINDS), partial(rows.backward, _relu_squared, KINDS)

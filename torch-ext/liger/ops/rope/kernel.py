@@ -1,8 +1,13 @@
-"""(y₁, y₂) = (x₁ cos₁ - x₂ sin₁, x₂ cos₂ + x₁ sin₂) for each pair of features; the rest is copied.
+"""(y₁, y₂) = (x₁ cos₁ - x₂ sin₁, x₂ cos₂ + x₁ sin₂) for each pair of features. The unrotated rest is copied.
 
 Reads and writes q and k once, in one launch. A program takes one token, so that it reads that
-token's angles once for all heads. Backward is the transposed map, by the same kernel.
-Forward can first take each head's RMSNorm; `norm_rope/` has that pair's backward.
+token's angles once for all heads. Backward is the transposed rotation, by the same kernel.
+
+Forward can first apply an RMSNorm to each head (QK-norm). `ops/norm_rope/` uses that, and has the backward of
+the two together.
+
+A head is held as two (heads, BLOCK) tiles, x₁ and x₂: the first and the second feature of each of its PAIRS
+pairs. BLOCK is PAIRS rounded up to a power of two.
 """
 
 from __future__ import annotations
@@ -13,25 +18,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import launch_often, power_of_two, warps
+from ...core.kernels.launch import dense_rows, launch_often, power_of_two, warps
 from ...core.kernels.tiles import rounded
 from ...core.tensors import Maybe
-from ..norm.kernel import rstd_of, times_gain
+from ..norm.kernel import apply_gain, reciprocal_std
 from .reference import Pairing, Turn
 
-_TILE = 2048
-_PER_THREAD = 16
+#: The most elements that a program loads at once, and how many of those a thread holds.
+_TILE, _PER_THREAD = 2048, 16
 
 
 class HeadNorm(NamedTuple):
-    """The RMSNorm that forward applies to each head first, if there are weights."""
+    """The RMSNorm that forward applies to each head first, if there are weights. See `NormSettings`."""
 
     q_weight: Maybe = None
     k_weight: Maybe = None
     eps: float = 0.0
     offset: float = 0.0
     round_first: bool = False
-    widens: bool = False  # its result is in fp32, not in the dtype of its input
+    keeps_fp32: bool = False  # the norm's result stays in fp32, and is not rounded to the dtype of q
 
 
 _NO_NORM = HeadNorm()
@@ -39,6 +44,7 @@ _NO_NORM = HeadNorm()
 
 @triton.jit
 def table_row(table: tl.tensor, strides: tl.tensor, batch: tl.tensor, position: tl.tensor) -> tl.tensor:
+    """A pointer to one token's row of the cos or the sin table."""
     batch_stride, position_stride = strides
     return table + batch * batch_stride + position * position_stride
 
@@ -47,13 +53,13 @@ def table_row(table: tl.tensor, strides: tl.tensor, batch: tl.tensor, position: 
 def head_rstd(
     x1: tl.tensor, x2: tl.tensor, eps: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr
 ) -> tl.tensor:
-    """RMSNorm's rstd, as a column, for heads that are held as the two members of each pair."""
-    return rstd_of(tl.sum(x1 * x1 + x2 * x2, 1)[:, None] / WIDTH, eps, mask)
+    """RMSNorm's rstd of each head, as a column."""
+    return reciprocal_std(tl.sum(x1 * x1 + x2 * x2, 1)[:, None] / WIDTH, eps, mask)
 
 
 @triton.jit
 def rotate_back(dy1: tl.tensor, dy2: tl.tensor, angles: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The transposed rotation."""
+    """The transposed rotation, which is the backward: (dx₁, dx₂) from (dy₁, dy₂)."""
     cos1, cos2, sin1, sin2 = angles
     return dy1 * cos1 + dy2 * sin2, dy2 * cos2 - dy1 * sin1
 
@@ -62,7 +68,7 @@ def rotate_back(dy1: tl.tensor, dy2: tl.tensor, angles: tl.tensor) -> tuple[tl.t
 def load_pairs(
     heads: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The first and second members of each pair, for a column of pointers to heads."""
+    """x₁ and x₂ in fp32. `heads` is a column of pointers to the heads, and `mask` a column too."""
     if INTERLEAVED:
         cols = tl.arange(0, 2 * BLOCK)[None, :]
         both = tl.load(heads + cols, mask & (cols < 2 * PAIRS), other=0.0)
@@ -83,6 +89,7 @@ def store_pairs(
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
+    """The inverse of `load_pairs`."""
     if INTERLEAVED:
         cols = tl.arange(0, 2 * first.shape[1])[None, :]
         tl.store(heads + cols, tl.interleave(first, second), mask & (cols < 2 * PAIRS))
@@ -100,6 +107,7 @@ def load_angles(
     INTERLEAVED: tl.constexpr,
     HALF_WIDTH: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """A table's values for x₁ and for x₂, as (1, BLOCK) each. It also loads a norm's weight."""
     if HALF_WIDTH:
         cols = tl.arange(0, BLOCK)[None, :]
         first = tl.load(table + cols, cols < PAIRS, other=0.0).to(tl.float32)
@@ -129,8 +137,9 @@ def _rotate_heads(
     INTERLEAVED: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
-    WIDENS: tl.constexpr,
+    KEEPS_FP32: tl.constexpr,
 ) -> None:
+    """Rotates all heads of one token of q or of k, HEAD_BLOCK at a time, after the norm if there is a `w`."""
     cos1, cos2, sin1, sin2 = angles
     x_batch_stride, x_head_stride, x_position_stride = x_strides
     y_batch_stride, y_head_stride, y_position_stride = y_strides
@@ -145,17 +154,17 @@ def _rotate_heads(
         if w is not None:
             w1, w2 = load_angles(w, PAIRS, BLOCK, INTERLEAVED, False)
             rstd = head_rstd(x1, x2, eps, None, WIDTH)
-            x1 = times_gain(x1 * rstd, offset + w1, x, w, ROUND_FIRST)
-            x2 = times_gain(x2 * rstd, offset + w2, x, w, ROUND_FIRST)
-            if not WIDENS:
+            x1 = apply_gain(x1 * rstd, offset + w1, x, w, ROUND_FIRST)
+            x2 = apply_gain(x2 * rstd, offset + w2, x, w, ROUND_FIRST)
+            if not KEEPS_FP32:
                 x1, x2 = rounded(x1, x), rounded(x2, x)
         if TRANSPOSED:
             y1, y2 = rotate_back(x1, x2, angles)
-        else:  # rounded as PyTorch rounds, so that a model's forward keeps its bits
+        else:  # each product is rounded, as in PyTorch, so that a model's forward is the same bit for bit
             y1 = rounded(x1 * cos1, y) - rounded(x2 * sin1, y)
             y2 = rounded(x2 * cos2, y) + rounded(x1 * sin2, y)
         store_pairs(target, y1, y2, mask, PAIRS, INTERLEAVED)
-        for first in range(2 * PAIRS, WIDTH, 2 * BLOCK):
+        for first in range(2 * PAIRS, WIDTH, 2 * BLOCK):  # partial rotary: copy the other features
             rest = first + tl.arange(0, 2 * BLOCK)[None, :]
             inside = mask & (rest < WIDTH)
             tl.store(target + rest, tl.load(source + rest, inside).to(tl.float32), inside)
@@ -191,7 +200,7 @@ def _rope(
     HALF_WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ROUND_FIRST: tl.constexpr,
-    WIDENS: tl.constexpr,
+    KEEPS_FP32: tl.constexpr,
 ) -> None:
     batch = (tl.program_id(0) // length).to(tl.int64)
     position = (tl.program_id(0) % length).to(tl.int64)
@@ -202,21 +211,17 @@ def _rope(
     angles = (cos1, cos2, sin1, sin2)
     _rotate_heads(
         q, q_out, q_weight, eps, offset, q_strides, q_out_strides, batch, position, angles,
-        Q_HEADS, Q_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, WIDENS,
+        Q_HEADS, Q_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, KEEPS_FP32,
     )  # fmt: skip
     if k is not None:
         _rotate_heads(
             k, k_out, k_weight, eps, offset, k_strides, k_out_strides, batch, position, angles,
-            K_HEADS, K_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, WIDENS,
+            K_HEADS, K_BLOCK, WIDTH, PAIRS, BLOCK, INTERLEAVED, TRANSPOSED, ROUND_FIRST, KEEPS_FP32,
         )  # fmt: skip
 
 
-def dense_features(x: Tensor) -> Tensor:
-    return x if x.stride(-1) == 1 else x.contiguous()
-
-
 def table_strides(table: Tensor) -> tuple[int, int]:
-    """Those of batch and length, with 0 for a dimension of size 1: it broadcasts."""
+    """The strides of the batch and the length, with 0 for a dimension of size 1, so that it broadcasts."""
     (batch, length, _), strides = table.shape, table.stride()
     return strides[0] if batch > 1 else 0, strides[1] if length > 1 else 0
 
@@ -226,28 +231,27 @@ def rotate(
     k: Maybe,
     cos: Tensor,
     sin: Tensor,
-    p: Pairing,
-    t: Turn,
+    pairing: Pairing,
+    settings: Turn,
     q_out: Tensor,
     k_out: Maybe,
     norm: HeadNorm = _NO_NORM,
 ) -> None:
     batch, q_heads, length, width = q.shape
     k_heads = 0 if k is None else k.shape[1]
-    pairs = cos.shape[-1] if p.half_width else cos.shape[-1] // 2
+    pairs = cos.shape[-1] if pairing.half_width else cos.shape[-1] // 2
     block = power_of_two(pairs)
     most_heads = max(1, _TILE // (2 * block))
     q_block = min(most_heads, power_of_two(q_heads))
     k_block = min(most_heads, power_of_two(k_heads))
-    q, cos, sin = dense_features(q), dense_features(cos), dense_features(sin)
-    k = None if k is None else dense_features(k)
+    q, k, cos, sin = dense_rows(q), dense_rows(k), dense_rows(cos), dense_rows(sin)
     strides = [None if x is None else x.stride()[:3] for x in (q, k, q_out, k_out)]
     launch_often(
         _rope, (batch * length,),
         (q, k, q_out, k_out, cos, sin, norm.q_weight, norm.k_weight), norm.eps, norm.offset, *strides,
         table_strides(cos), table_strides(sin),
         length, q_heads, q_block, k_heads, k_block,
-        width, pairs, block, *p, t.transposed, norm.round_first, norm.widens,
+        width, pairs, block, *pairing, settings.transposed, norm.round_first, norm.keeps_fp32,
         num_warps=warps(q_block * 2 * block, _PER_THREAD),
         fused_multiply_add=False,  # a fused multiply-add would skip one of PyTorch's roundings
     )  # fmt: skip

@@ -1,4 +1,8 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE): the public function, its checks and its autograd.
+
+The kernel takes one layout: (batch, heads, length, features) with any strides, and tables of (batch or 1,
+length or 1, angles). q and k in that layout share a launch. Any other is reshaped to it, a tensor at a time.
+"""
 
 from __future__ import annotations
 
@@ -17,38 +21,46 @@ from .reference import Pairing, Turn, table_gradients
 
 
 def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
-    """Outputs and gradients keep the order that q has in memory.
+    """A buffer in the shape of `x`, with the heads before or after the length in memory. None if `x` is.
 
-    In attention that is tokens first, and any other would cost a copy on the way to or from a projection.
+    Outputs and gradients keep the memory order of q. In attention the length comes before the heads, and any
+    other order would cost a copy on the way to or from a projection.
     """
     order = (0, 1, 2, 3) if heads_first else (0, 2, 1, 3)
     return None if x is None else torch.empty_permuted(x.shape, order, dtype=dtype, device=x.device)
 
 
 @kernel_op("rope", "rotate")
-def turn(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing, t: Turn) -> tuple[Tensor, Maybe]:
-    return heads_like(q, t.heads_first, t.dtype), heads_like(k, t.heads_first, t.dtype)
+def turn(
+    q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing, settings: Turn
+) -> tuple[Tensor, Maybe]:
+    """The registered op: rotates q and k, or their gradients, without checks or autograd."""
+    _, heads_first, dtype = settings
+    return heads_like(q, heads_first, dtype), heads_like(k, heads_first, dtype)
 
 
-def _forward(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
-    return turn(q, k, cos, sin, p, Turn(False, q.is_contiguous(), torch.promote_types(q.dtype, cos.dtype)))
+def _forward(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing) -> tuple[Tensor, Maybe]:
+    dtype = torch.promote_types(q.dtype, cos.dtype)
+    return turn(q, k, cos, sin, pairing, Turn(False, q.is_contiguous(), dtype))
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
-        inputs = (q, k) if cos.requires_grad or sin.requires_grad else ()
+    def forward(
+        ctx: Any, q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing
+    ) -> tuple[Tensor, Maybe]:
+        inputs = (q, k) if cos.requires_grad or sin.requires_grad else ()  # for the tables' gradients
         ctx.save_for_backward(cos, sin, *inputs)
-        ctx.pairing, ctx.back = p, Turn(True, q.is_contiguous(), q.dtype)
-        return _forward(q, k, cos, sin, p)
+        ctx.pairing, ctx.backward_settings = pairing, Turn(True, q.is_contiguous(), q.dtype)
+        return _forward(q, k, cos, sin, pairing)
 
     @staticmethod
-    def backward(ctx: Any, dq_out: Tensor, dk_out: Tensor | None) -> Any:
+    def backward(ctx: Any, dq_out: Tensor, dk_out: Maybe) -> tuple[Maybe, ...]:
         first_derivative_only("rope")
         cos, sin, *inputs = ctx.saved_tensors
         dq = dk = dcos = dsin = None
-        if ctx.needs_input_grad[0]:
-            dq, dk = turn(dq_out, dk_out, cos, sin, ctx.pairing, ctx.back)
+        if ctx.needs_input_grad[0]:  # k is given only if it needs a gradient exactly when q does
+            dq, dk = turn(dq_out, dk_out, cos, sin, ctx.pairing, ctx.backward_settings)
         if inputs:
             dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.pairing)
             if inputs[1] is not None and dk_out is not None:
@@ -58,24 +70,26 @@ class _Rope(torch.autograd.Function):
         return dq, dk, dcos, dsin, None
 
 
-def _run(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, p: Pairing) -> Any:
-    """Rotate (batch, heads, length, features) by tables of (batch or 1, length or 1, angles)."""
+def _rotate_with_autograd(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing) -> Any:
+    """Rotates tensors in the kernel's layout, through autograd only if a gradient is needed."""
     run = _Rope.apply if needs_grad(q) or needs_grad(cos) or needs_grad(sin) else _forward
     q, k, cos, sin = distinct(q, k, cos, sin)
-    return run(q, k, cos, sin, p)
+    return run(q, k, cos, sin, pairing)
 
 
-def _run_any_layout(x: Tensor, cos: Tensor, sin: Tensor, heads: int, p: Pairing) -> Tensor:
-    """Rotate one tensor whose heads are the dimension `heads`, counted from the end."""
+def _rotate_any_layout(x: Tensor, cos: Tensor, sin: Tensor, heads: int, pairing: Pairing) -> Tensor:
+    """Rotates one tensor in any layout. `heads` is the negative index of its heads' dimension."""
     tokens = x.movedim(heads, -2)
     leading = tokens.shape[:-2]
     flat = (math.prod(leading[:-1]), leading[-1] if leading else 1)
     cos, sin = (t.expand(*leading, -1).reshape(*flat, t.shape[-1]) for t in (cos, sin))
-    y, _ = _run(tokens.reshape(*flat, *tokens.shape[-2:]).transpose(1, 2), None, cos, sin, p)
+    y, _ = _rotate_with_autograd(
+        tokens.reshape(*flat, *tokens.shape[-2:]).transpose(1, 2), None, cos, sin, pairing
+    )
     return y.transpose(1, 2).reshape(tokens.shape).movedim(-2, heads)
 
 
-def _check_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width: bool) -> None:
+def _check_tables_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width: bool) -> None:
     checks.has_features(name, x)
     rotated = cos.shape[-1] * (2 if half_width else 1)
     if rotated > x.shape[-1]:
@@ -91,13 +105,16 @@ def _check_fit(name: str, x: Tensor, cos: Tensor, unsqueeze_dim: int, half_width
         )
 
 
-def _share_a_launch(q: Tensor, k: Tensor) -> bool:
+def _can_share_launch(q: Tensor, k: Tensor) -> bool:
     same_tokens = q.dim() == k.dim() and (q.shape[0], *q.shape[2:]) == (k.shape[0], *k.shape[2:])
     return same_tokens and q.dtype == k.dtype and needs_grad(q) == needs_grad(k)
 
 
 def check(xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, half_width: bool) -> int | None:
-    """Returns the heads' dimension from the end; or None for q and k as one launch takes them."""
+    """Checks the arguments of `rope`, where `xs` is q and k, or q alone.
+
+    Returns None if q and k can share a launch, and otherwise the negative index of the heads' dimension.
+    """
     q = xs[0]
     checks.floating("q", q)
     for name, tensor in zip(("cos", "sin", "k"), (cos, sin, *xs[1:])):
@@ -112,20 +129,21 @@ def check(xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, ha
     if not 0 <= unsqueeze_dim < cos.dim():
         raise ValueError(f"unsqueeze_dim points at {unsqueeze_dim}, expected 0 to {cos.dim() - 1}")
     for name, x in zip("qk", xs):
-        _check_fit(name, x, cos, unsqueeze_dim, half_width)
+        _check_tables_fit(name, x, cos, unsqueeze_dim, half_width)
     heads = unsqueeze_dim - cos.dim() - 1
-    usual = len(xs) == 2 and (q.dim(), cos.dim(), heads) == (4, 3, -3) and _share_a_launch(q, xs[1])
-    return None if usual else heads
+    one_launch = len(xs) == 2 and (q.dim(), cos.dim(), heads) == (4, 3, -3) and _can_share_launch(q, xs[1])
+    return None if one_launch else heads
 
 
 def rotate(
     xs: Sequence[Tensor], cos: Tensor, sin: Tensor, unsqueeze_dim: int, interleaved: bool, half_width: bool
 ) -> tuple[Tensor, ...]:
     """`rope` for q and k, or for q alone."""
-    heads, p = check(xs, cos, sin, unsqueeze_dim, half_width), Pairing(bool(interleaved), bool(half_width))
+    heads = check(xs, cos, sin, unsqueeze_dim, half_width)
+    pairing = Pairing(bool(interleaved), bool(half_width))
     if heads is None:
-        return _run(xs[0], xs[1], cos, sin, p)
-    return tuple(_run_any_layout(x, cos, sin, heads, p) for x in xs)
+        return _rotate_with_autograd(xs[0], xs[1], cos, sin, pairing)
+    return tuple(_rotate_any_layout(x, cos, sin, heads, pairing) for x in xs)
 
 
 def rope(

@@ -1,18 +1,50 @@
-"""The one kernel for ops that work on each row independently. An op supplies only its formula.
+"""The row kernel: one Triton kernel that runs the formula of any op over rows, forward or backward.
 
-A formula is a Triton function of one tile, `formula(xs, dys, parameters, tile, reductions, OPTIONS)`. It
-returns y, dx, and for each of four parameters the terms whose sum is its gradient. In forward `dys` is 0,
-and the compiler eliminates what is not stored. A formula reduces a row with `row_sum` and `row_max`.
+Forward reads x and writes y. Backward reads x and dy and writes dx. A program takes a tile of ROWS whole
+rows, so short rows still fill its warps. Backward is persistent if the formula has parameters or reductions:
+each program loops over tiles and accumulates the parameters' gradients in registers.
 
-Forward reads x and writes y. Backward reads x and dy and writes dx. A program takes ROWS whole rows, so
-short rows still fill its warps. Backward is persistent: each program loops over tiles and accumulates the
-parameters' gradients in registers.
+Three fusions are optional. With a residual, forward computes and also writes x + residual, and backward adds
+that sum's incoming gradient to dx. Backward can recompute y, so that nothing has to save it. And y and dx
+can be stored in FP8 too.
 
-A row that is wider than BLOCK is split among programs. A formula's reductions therefore come in two levels,
-of which the second may depend on the first, and each level then takes a reduction pass of its own.
+The formula
+-----------
+A formula is a `@triton.jit` function of one tile. It does no loads and no stores:
 
-With a residual, forward also writes the sum x + residual, and backward adds that sum's own gradient to dx.
-Backward can also recompute y, so that nothing has to save it. Both can store y and dx in FP8 too.
+    def _formula(xs, dys, parameters, tile, reductions, OPTIONS):
+        return ys, dxs, (terms0, terms1, terms2, terms3)
+
+- `xs` and `dys` are (ROWS, BLOCK) tiles of x and dy in fp32, and 0 past the tensor's edges. For an op with
+  `saves_output`, backward gets y as `xs`.
+- `parameters` is always a tuple of four, in the order of `Formula.kinds`, and in fp32. A scalar kind is a
+  scalar, any other a (1, BLOCK) row, and an absent parameter is None, which `if p is None` tests at compile
+  time.
+- `tile` is a `Tile`: the masks, the row's width, `eps`, and the input's dtype.
+- `reductions` is only passed on to `row_sum` and `row_max`.
+- `OPTIONS` is `Formula.options`, a compile-time constant.
+
+The same function serves both directions. In forward `dys` is 0, and the compiler eliminates whatever is not
+stored. `ys` and `dxs` are rounded and masked as they are stored.
+
+`terms0` to `terms3` are the parameters' gradients before they are summed: a (ROWS, BLOCK) tile each, or 0.0
+where there is no parameter. For the kind "reduced_scalar" they are a (ROWS, 1) column. They are accumulated
+without a mask, so they must be 0 past the edges. A factor of `dys` ensures that, unless the other factor can
+be infinite or NaN where x is 0.
+
+Reductions
+----------
+A formula reduces rows with `row_sum` and `row_max`, never with `tl.sum`. The reason is that a row wider than
+BLOCK is split among programs. The launcher then first runs the formula in *reduction passes*, which store
+only each block's partial results, and the final pass loads the totals. So each call names:
+
+- its LEVEL: 0, or 1 if its values depend on a reduction of level 0. Each level takes one pass, and is
+  declared in `Formula.reductions`. A level has either sums or maxima.
+- its SLOT, from 0 to 7 and unique within the level: where its result is kept between the passes. Forward
+  keeps only the slots 0 to 2, so the reductions that y depends on must take those.
+
+A reduction includes the elements past the row's end. Unless the values are 0 there (-inf for a maximum),
+mask them with `tl.where(tile.mask, ...)`.
 """
 
 from __future__ import annotations
@@ -25,34 +57,38 @@ import triton.language as tl
 from ...core.kernels.tiles import indices, load_tile, rounded
 from ..fp8.kernel import store_rows
 
-#: Each reduction of a level has a slot of its own. Those that y depends on must take the first three.
+#: How many reductions a level can have, and how many of them y can depend on.
 SLOTS, _FORWARD_SLOTS = tl.constexpr(8), tl.constexpr(3)
 
 
 class Tile(NamedTuple):
-    """What a formula may know of its tile, besides the values."""
+    """What a formula gets to know besides the values of x, dy and the parameters."""
 
-    mask: tl.tensor  # which elements exist
-    row_mask: tl.tensor  # which rows exist, as a column
-    width: tl.tensor  # of a whole row
-    eps: tl.tensor
+    mask: tl.tensor  # (ROWS, BLOCK): which elements lie inside the tensor
+    row_mask: tl.tensor  # (ROWS, 1): which rows do
+    width: tl.tensor  # the length of a whole row, which may be more or less than BLOCK
+    eps: tl.tensor  # these two are those of `RowSettings`
     offset: tl.tensor
-    x: tl.tensor  # a pointer, for the dtype that `xs` had
+    x: tl.tensor  # a pointer, only for its type: `x.dtype.element_ty` is the dtype of x in memory
     weight: tl.tensor  # the same for the first parameter, or None
 
 
 class Reductions(NamedTuple):
-    """Where reductions over split rows are kept: columns of pointers to each row's slots, or None."""
+    """The state of `row_sum` and `row_max`, which a formula only passes on.
 
-    level0: tl.tensor  # the results of an earlier pass
+    The first three fields are (ROWS, 1) pointers to each row's slots. All are None unless rows are split, or
+    the caller of the launch has supplied level 0.
+    """
+
+    level0: tl.tensor  # that level's totals, if an earlier pass has computed them
     level1: tl.tensor
-    partial: tl.tensor  # where a reduction pass stores its block's results
+    partial: tl.tensor  # in a reduction pass, where this block's partial results go
     row_mask: tl.tensor
-    dy: tl.tensor  # None in forward
+    dy: tl.tensor  # only tells the direction: None in forward
 
 
 class _Tensors(NamedTuple):
-    """The pointers and row strides of the kernel's arguments. Outputs are dense."""
+    """The pointers and row strides among the arguments of `over_rows`. Outputs are contiguous."""
 
     x: tl.tensor
     residual: tl.tensor
@@ -66,7 +102,7 @@ class _Tensors(NamedTuple):
     y_fp8: tl.tensor
     y_scales: tl.tensor
     x_stride: tl.tensor
-    residual_stride: tl.tensor  # also of `dsummed`
+    residual_stride: tl.tensor  # in backward, that of `dsummed`
     dy_stride: tl.tensor
 
 
@@ -75,12 +111,12 @@ class _Workspace(NamedTuple):
 
     level0: tl.tensor  # (rows, SLOTS)
     level1: tl.tensor
-    partial: tl.tensor  # (rows, blocks, SLOTS), from this program's block on
+    partial: tl.tensor  # (rows, blocks, SLOTS), already offset to this program's block
     blocks: tl.tensor
 
 
-class _Columns(NamedTuple):
-    """Which block of a row's columns a program has."""
+class _RowPart(NamedTuple):
+    """Which `block` a program has, of the `blocks` into which a row of `width` columns is split."""
 
     block: tl.tensor
     blocks: tl.tensor
@@ -92,13 +128,14 @@ def row_sum(
     values: tl.tensor, reductions: Reductions, LEVEL: tl.constexpr, SLOT: tl.constexpr,
     MAX: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """Each whole row's sum, as a column."""
-    known = reductions.level0 if LEVEL == 0 else reductions.level1
-    if known is not None:
-        result = tl.load(known + SLOT, reductions.row_mask, other=0.0)
+    """Each whole row's sum, as (ROWS, 1). The module's docstring explains LEVEL and SLOT."""
+    totals = reductions.level0 if LEVEL == 0 else reductions.level1
+    if totals is not None:
+        result = tl.load(totals + SLOT, reductions.row_mask, other=0.0)
     else:
         result = tl.max(values, 1)[:, None] if MAX else tl.sum(values, 1)[:, None]
         needed: tl.constexpr = SLOT < _FORWARD_SLOTS or reductions.dy is not None
+        # The pass for level 0 also evaluates level 1, but from a block's partial results: that is not stored.
         if reductions.partial is not None and (LEVEL == 0 or reductions.level0 is not None) and needed:
             tl.store(reductions.partial + SLOT, result, reductions.row_mask)
     return result
@@ -106,20 +143,23 @@ def row_sum(
 
 @triton.jit
 def row_max(values: tl.tensor, reductions: Reductions, LEVEL: tl.constexpr, SLOT: tl.constexpr) -> tl.tensor:
-    """Each whole row's maximum, as a column. A level has either sums or maxima."""
+    """Each whole row's maximum, as (ROWS, 1). Its level must be declared as "amax"."""
     return row_sum(values, reductions, LEVEL, SLOT, MAX=True)
 
 
 @triton.jit
 def _load_parameter(
-    p: tl.tensor, group: tl.tensor, at: _Columns, repeat: tl.tensor,
+    p: tl.tensor, group: tl.tensor, part: _RowPart, repeat: tl.tensor,
     KIND: tl.constexpr, BLOCK: tl.constexpr, RUN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """In fp32, as a scalar or as a row of BLOCK values."""
+    """The parameter's values for this program's columns, in fp32: a scalar, or a (1, BLOCK) row.
+
+    Each run of RUN columns shares a value, which is loaded once and then broadcast in registers.
+    """
     if KIND == "scalar" or KIND == "reduced_scalar":
         values = tl.load(p).to(tl.float32)
     else:
-        runs, runs_in_row = indices(at.block, BLOCK // RUN), at.width // RUN
+        runs, runs_in_row = indices(part.block, BLOCK // RUN), part.width // RUN
         index = runs if KIND == "per_column" else (group * runs_in_row + runs) // (repeat // RUN)
         values = tl.load(p + index, runs < runs_in_row, other=0.0).to(tl.float32)[None, :]
         if RUN > 1:
@@ -129,19 +169,25 @@ def _load_parameter(
 
 @triton.jit
 def _store_partial_gradient(
-    partial: tl.tensor, terms: tl.tensor, row: tl.tensor, at: _Columns, KIND: tl.constexpr, RUN: tl.constexpr
+    partial: tl.tensor,
+    terms: tl.tensor,
+    row: tl.tensor,
+    part: _RowPart,
+    KIND: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """Sums a program's accumulator into its `row` of the partial sums."""
+    """Reduces a program's accumulated `terms` over its rows, and stores that in `row` of the partial sums."""
     if KIND == "scalar" or KIND == "reduced_scalar":
-        counts = (KIND == "scalar") | (at.block == 0)  # every block has the same sums over whole rows
-        tl.store(partial + row * at.blocks + at.block, tl.where(counts, tl.sum(terms), 0.0))
+        # The terms of a "reduced_scalar" are sums over whole rows, the same in each block, so one counts.
+        counts = (KIND == "scalar") | (part.block == 0)
+        tl.store(partial + row * part.blocks + part.block, tl.where(counts, tl.sum(terms), 0.0))
     else:
         count: tl.constexpr = terms.shape[1] // RUN
         sums = tl.sum(terms, 0)
         if RUN > 1:
             sums = tl.sum(tl.reshape(sums, (count, RUN)), 1)
-        cols = at.block * count + tl.arange(0, count)
-        tl.store(partial + row * (at.width // RUN) + cols, sums, cols < at.width // RUN)
+        cols = part.block * count + tl.arange(0, count)
+        tl.store(partial + row * (part.width // RUN) + cols, sums, cols < part.width // RUN)
 
 
 @triton.jit
@@ -150,7 +196,7 @@ def _process_tile(
     rows: tl.tensor, row_mask: tl.tensor, cols: tl.tensor, width: tl.tensor,
     eps: tl.tensor, offset: tl.tensor, FORMULA: tl.constexpr, OPTIONS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Loads, applies the formula and stores. Returns the terms of the parameters' gradients."""
+    """Loads a tile, applies the formula, and stores the outputs that are not None. Returns the terms."""
     mask = row_mask[:, None] & (cols < width)[None, :]
     out = rows[:, None] * width + cols[None, :]
     xs = load_tile(t.x, t.x_stride, rows, cols, mask)
@@ -191,7 +237,7 @@ def _rows_of(
     ROWS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A tile's rows among those of all groups, and which of them exist."""
+    """The row indices in x of a group's `tile`-th tile, and their mask."""
     index = indices(tl.cast(tile, tl.int64), ROWS)
     return index * groups + group if INTERLEAVED else group * n_rows + index, index < n_rows
 
@@ -212,20 +258,29 @@ def over_rows(
     INTERLEAVED: tl.constexpr, RUN: tl.constexpr,
     ROWS: tl.constexpr, BLOCK: tl.constexpr, STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """`p0` to `p3` are the parameters, and `dp0` to `dp3` receive the partial sums of their gradients.
+    """Runs FORMULA over x. None switches an input or an output off, and `dy` makes it backward.
 
-    A group has `n_rows` rows, and `programs` programs for each block of its columns. RUN neighbouring
-    columns are known to share each parameter's value. STAGES is 0 unless the kernel is persistent.
+    - `summed` receives x + `residual`, and `dsummed` is that sum's incoming gradient.
+    - `dx_fp8` and `y_fp8` receive FP8 copies, with one scale for each row.
+    - `p0` to `p3` are the parameters. `dp0` to `dp3` receive each program's partial sums of their gradients.
+    - `level0`, `level1` and `partial` are the buffers of `Reductions`.
+    - `groups`, `repeat` and INTERLEAVED are the `ParamLayout`. RUN is gcd(`repeat`, BLOCK): the length of the
+      runs of columns that share a parameter's value in every block.
+
+    The grid has `programs` programs for each of the `blocks` blocks of columns in each group of `n_rows`
+    rows. With STAGES = 0 a program takes one tile. Otherwise the kernel is persistent, and STAGES is the
+    depth of its loop's software pipeline.
     """
     block = (tl.program_id(0) % blocks).to(tl.int64)  # neighbouring programs read neighbouring memory
     group = (tl.program_id(0) // blocks % groups).to(tl.int64)
     program = tl.program_id(0) // blocks // groups
-    cols, at = indices(block, BLOCK), _Columns(block, blocks, width)
-    parameters = (  # Triton 3.6 takes an argument that is None into a plain tuple, but not the literal
-        p0 if p0 is None else _load_parameter(p0, group, at, repeat, KIND0, BLOCK, RUN),
-        p1 if p1 is None else _load_parameter(p1, group, at, repeat, KIND1, BLOCK, RUN),
-        p2 if p2 is None else _load_parameter(p2, group, at, repeat, KIND2, BLOCK, RUN),
-        p3 if p3 is None else _load_parameter(p3, group, at, repeat, KIND3, BLOCK, RUN),
+    cols, part = indices(block, BLOCK), _RowPart(block, blocks, width)
+    # `p0 if p0 is None`: Triton 3.6 accepts an argument that is None in a plain tuple, but not the literal.
+    parameters = (
+        p0 if p0 is None else _load_parameter(p0, group, part, repeat, KIND0, BLOCK, RUN),
+        p1 if p1 is None else _load_parameter(p1, group, part, repeat, KIND1, BLOCK, RUN),
+        p2 if p2 is None else _load_parameter(p2, group, part, repeat, KIND2, BLOCK, RUN),
+        p3 if p3 is None else _load_parameter(p3, group, part, repeat, KIND3, BLOCK, RUN),
     )
     tensors = _Tensors(
         x, residual, dy, dsummed, y, summed, dx, dx_fp8, dx_scales, y_fp8, y_scales,
@@ -242,7 +297,7 @@ def over_rows(
         acc0, acc1, acc2, acc3 = zeros, zeros, zeros, zeros
         tiles = tl.cdiv(n_rows, ROWS)
         for tile in tl.range(program, tiles, programs, num_stages=STAGES):
-            # In reverse: what the kernel before this one wrote last is still in L2.
+            # In reverse order: the rows that the previous kernel wrote last are still in the L2 cache.
             rows, row_mask = _rows_of(tiles - 1 - tile, group, groups, n_rows, ROWS, INTERLEAVED)
             terms0, terms1, terms2, terms3 = _process_tile(
                 tensors, parameters, p0, workspace, rows, row_mask, cols, width, eps, offset, FORMULA, OPTIONS
@@ -250,10 +305,10 @@ def over_rows(
             acc0, acc1, acc2, acc3 = acc0 + terms0, acc1 + terms1, acc2 + terms2, acc3 + terms3
         row = program.to(tl.int64) * groups + group
         if dp0 is not None:
-            _store_partial_gradient(dp0, acc0, row, at, KIND0, RUN)
+            _store_partial_gradient(dp0, acc0, row, part, KIND0, RUN)
         if dp1 is not None:
-            _store_partial_gradient(dp1, acc1, row, at, KIND1, RUN)
+            _store_partial_gradient(dp1, acc1, row, part, KIND1, RUN)
         if dp2 is not None:
-            _store_partial_gradient(dp2, acc2, row, at, KIND2, RUN)
+            _store_partial_gradient(dp2, acc2, row, part, KIND2, RUN)
         if dp3 is not None:
-            _store_partial_gradient(dp3, acc3, row, at, KIND3, RUN)
+            _store_partial_gradient(dp3, acc3, row, part, KIND3, RUN)

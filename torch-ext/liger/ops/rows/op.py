@@ -1,7 +1,13 @@
-"""The autograd function and the argument checks of the ops that are a formula over rows.
+"""The registered ops and the `autograd.Function` that all ops over rows share, and their argument checks.
 
-Such an op's folder has a `forward` and a `backward` in both `kernel.py` and `reference.py`. Usually they are
-those of `launch.py` and `reference.py` here, bound to the op's formula.
+An op calls `run_on_rows`, and `RowSettings.folder` names its folder. Both `kernel.py` and `reference.py` in
+that folder have these two functions, which fill the outputs that they are given:
+
+    forward(x, parameters, settings, layout, y)
+    backward(x, dy, parameters, settings, layout, dx, gradients)
+
+`parameters` and `gradients` have four entries, and None for what is absent or not needed. Usually the two
+functions are those of `launch.py` and of `reference.py` here, bound to the op's formula.
 """
 
 from __future__ import annotations
@@ -19,76 +25,93 @@ from ...core.registry import op
 from ...core.tensors import Maybe
 from .reference import ParamLayout, RowSettings
 
-
-def _output(x: Tensor, parameters: list[Maybe], s: RowSettings, layout: ParamLayout) -> Tensor:
-    return dense_like(x, s.dtype)
+# These two are not `kernel_op`s, because their folder is known only from `settings`.
 
 
-@op("rows_forward", _output)
-def _forward(x: Tensor, parameters: list[Maybe], s: RowSettings, layout: ParamLayout) -> Tensor:
-    y = _output(x, parameters, s, layout)
-    backend(s.folder, x).forward(x, parameters, s, layout, y)
+def _new_output(x: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout) -> Tensor:
+    return dense_like(x, settings.dtype)
+
+
+@op("rows_forward", _new_output)
+def _forward(x: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout) -> Tensor:
+    y = _new_output(x, parameters, settings, layout)
+    backend(settings.folder, x).forward(x, parameters, settings, layout, y)
     return y
 
 
-def _gradients(
-    saved: Tensor, dy: Tensor, parameters: list[Maybe], s: RowSettings, layout: ParamLayout,
-    x_dtype: torch.dtype, needs: list[bool],
+def _new_gradients(
+    saved: Tensor, dy: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout,
+    x_dtype: torch.dtype, needs_grad: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    d0, d1, d2, d3 = map(gradient_like, parameters, needs[1:])
-    return dense_like(saved, x_dtype) if needs[0] else None, d0, d1, d2, d3
+    dp0, dp1, dp2, dp3 = map(gradient_like, parameters, needs_grad[1:])
+    return dense_like(saved, x_dtype) if needs_grad[0] else None, dp0, dp1, dp2, dp3
 
 
-@op("rows_backward", _gradients)
+@op("rows_backward", _new_gradients)
 def _backward(
-    saved: Tensor, dy: Tensor, parameters: list[Maybe], s: RowSettings, layout: ParamLayout,
-    x_dtype: torch.dtype, needs: list[bool],
+    saved: Tensor, dy: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout,
+    x_dtype: torch.dtype, needs_grad: list[bool],
 ) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
-    """dx and the parameters' gradients. `saved` is x, or y for an op that saves its output."""
-    gradients = _gradients(saved, dy, parameters, s, layout, x_dtype, needs)
-    backend(s.folder, saved).backward(saved, dy, parameters, s, layout, gradients[0], gradients[1:])
-    return gradients
+    """dx and the four parameters' gradients. `saved` is x, or y for an op that saves its output."""
+    outputs = _new_gradients(saved, dy, parameters, settings, layout, x_dtype, needs_grad)
+    dx, gradients = outputs[0], outputs[1:]
+    backend(settings.folder, saved).backward(saved, dy, parameters, settings, layout, dx, gradients)
+    return outputs
 
 
 class _OverRows(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, p0: Maybe, p1: Maybe, p2: Maybe, p3: Maybe,
-        s: RowSettings, layout: ParamLayout, saves_output: bool,
-    ) -> Any:  # fmt: skip
-        y = _forward(x, [p0, p1, p2, p3], s, layout)
+        settings: RowSettings, layout: ParamLayout, saves_output: bool,
+    ) -> Tensor:  # fmt: skip
+        y = _forward(x, [p0, p1, p2, p3], settings, layout)
         ctx.save_for_backward(y if saves_output else x, p0, p1, p2, p3)
-        ctx.settings, ctx.layout, ctx.x_dtype = s, layout, x.dtype
+        ctx.settings, ctx.layout, ctx.x_dtype = settings, layout, x.dtype
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        s, needs = ctx.settings, list(ctx.needs_input_grad[:5])
-        first_derivative_only(s.variant or s.folder)
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+        settings, needs_grad = ctx.settings, list(ctx.needs_input_grad[:5])
+        first_derivative_only(settings.variant or settings.folder)
         saved, *parameters = ctx.saved_tensors
-        return *_backward(saved, dy, parameters, s, ctx.layout, ctx.x_dtype, needs), None, None, None
+        gradients = _backward(saved, dy, parameters, settings, ctx.layout, ctx.x_dtype, needs_grad)
+        return *gradients, None, None, None
 
 
 def run_on_rows(
-    s: RowSettings, layout: ParamLayout, x: Tensor, *parameters: Maybe, saves_output: bool = False
+    settings: RowSettings, layout: ParamLayout, x: Tensor, *parameters: Maybe, saves_output: bool = False
 ) -> Tensor:
-    """The op in `s.folder`, with up to four parameters. With `saves_output`, backward gets y instead of x."""
-    four = (*parameters, None, None, None, None)[:4]
-    return _OverRows.apply(*distinct(x, *four), s, layout, saves_output)
+    """Applies the op in `settings.folder` to each row of `x`, with autograd and under `torch.compile`.
+
+    `x` has at least one dimension and any strides, and the result is contiguous. There are up to four
+    `parameters`, in the order of the op's `KINDS`, and None for one that is absent. Nothing is checked here.
+    `layout` is `ParamLayout()` unless a parameter is "per_group".
+
+    Backward gets x and recomputes the rest. With `saves_output` it gets y instead, as a softmax needs.
+    """
+    padded = (*parameters, None, None, None, None)[:4]
+    return _OverRows.apply(*distinct(x, *padded), settings, layout, saves_output)
 
 
 def check_parameter(x: Tensor, name: str, value: Maybe, shape: Sequence[int], because: str) -> None:
+    """Unless it is None, `value` is floating-point, on the device of `x`, and has `shape`.
+
+    `because` ends the error message, and says where that shape comes from.
+    """
     if value is not None:
         checks.floating(name, value, ("x", x))
         checks.shape(name, value, shape, because)
 
 
 def check_scalar(x: Tensor, name: str, value: Tensor) -> None:
+    """`value` is a floating-point tensor on the device of `x`, of shape () or (1,)."""
     checks.floating(name, value, ("x", x))
     checks.shape(name, value, (1,) if value.dim() else (), "one number")
 
 
-def promoted_dtype(*tensors: Tensor | None) -> torch.dtype:
+def promoted_dtype(*tensors: Maybe) -> torch.dtype:
+    """The dtype that type promotion gives the tensors. A None is skipped."""
     dtype = torch.bool
     for t in tensors:
         dtype = dtype if t is None else torch.promote_types(dtype, t.dtype)
@@ -96,5 +119,5 @@ def promoted_dtype(*tensors: Tensor | None) -> torch.dtype:
 
 
 def fp32_under_autocast(x: Tensor) -> torch.dtype:
-    """The dtype of PyTorch's norms and softmax: fp32 under a GPU's autocast, otherwise that of `x`."""
+    """The output dtype of PyTorch's norms and softmax: fp32 under a GPU's autocast, otherwise that of `x`."""
     return torch.float32 if not x.is_cpu and autocast_dtype(x) is not None else x.dtype

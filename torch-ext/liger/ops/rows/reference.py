@@ -1,4 +1,13 @@
-"""The types of the ops over rows, and the driver that runs a formula in plain PyTorch."""
+"""The types of the ops over rows, and the driver that runs a formula in plain PyTorch.
+
+A PyTorch formula is a function `formula(x, parameters, settings)` that returns a `FormulaResult`:
+
+- `x` is the whole input, in fp32 (or float64), with three dimensions of which the last is the row.
+- `parameters` has one entry for each of the op's `KINDS`: None, or a tensor in fp32 (or float64) that
+  broadcasts against `x`.
+
+The driver does the casts and the reshapes, sums each parameter's gradient, and handles empty inputs.
+"""
 
 from __future__ import annotations
 
@@ -10,96 +19,106 @@ from torch import Tensor
 
 from ...core.tensors import Maybe, widen
 
-#: How a parameter is broadcast over the rows.
-#: - "per_column": a value for each column, the same in all rows.
-#: - "per_group": values of its own for each group of rows; see `ParamLayout`.
+#: How a parameter is broadcast over x.
+#: - "per_column": a value for each column, the same in all rows, like a norm's weight.
+#: - "per_group": different values for each group of rows; see `ParamLayout`.
 #: - "scalar": one value.
-#: - "reduced_scalar": one value, whose gradient a Triton formula returns already summed over each row.
-Kind = Literal["per_column", "per_group", "scalar", "reduced_scalar"]
-Kinds = tuple[Kind, ...]
-SCALARS: Kinds = ("scalar", "reduced_scalar")
+#: - "reduced_scalar": one value, whose gradient the Triton formula returns already summed over each row. That
+#:   saves a tile of accumulators, if the formula needs the sum anyway.
+ParamKind = Literal["per_column", "per_group", "scalar", "reduced_scalar"]
+ParamKinds = tuple[ParamKind, ...]
+SCALARS: ParamKinds = ("scalar", "reduced_scalar")
 
 
 class RowSettings(NamedTuple):
-    """An op reads only the fields that its formula has."""
+    """The arguments of an op over rows that are not tensors. Each op sets only those that it uses."""
 
-    folder: str  # of `ops`
+    folder: str  # the op's folder in `ops/`, whose kernel or reference runs
     dtype: torch.dtype  # of y
-    eps: float = 0.0
+    eps: float = 0.0  # a Triton formula gets this and `offset` at run time, as fields of its `Tile`
     offset: float = 0.0  # added to a norm's weight
-    round_first: bool = False  # whether the normed x and the gain are rounded before they are multiplied
-    variant: str = ""  # the op's name, if that is not its folder's
+    round_first: bool = False  # as in `NormSettings`
+    variant: str = ""  # the op's public name, if that is not its folder's; errors use it too
 
 
 class ParamLayout(NamedTuple):
-    """Which rows and columns share a value of a "per_group" parameter."""
+    """Which elements of x share a value of a "per_group" parameter.
+
+    The rows form `groups` groups of equal size, and the parameter has `width / repeat` values for each.
+    """
 
     groups: int = 1
-    interleaved: bool = False  # neighbouring rows are of different groups
-    repeat: int = 1  # the neighbouring columns that share one value
+    interleaved: bool = False  # row i is in group i % groups; otherwise a group's rows are consecutive
+    repeat: int = 1  # how many neighbouring columns share one value, as a channel's pixels do in GroupNorm
 
 
-class Evaluated(NamedTuple):
-    """What a formula in plain PyTorch returns."""
+class FormulaResult(NamedTuple):
+    """What a PyTorch formula returns."""
 
-    y: Any
-    #: From dy to dx, followed by each parameter's gradient before it is summed over the elements.
+    y: Tensor
+    #: Backward, as a closure that only backward calls. From dy it gives dx, followed by each parameter's
+    #: gradient before it is summed, in the shape of x. That may be None for a parameter that is None.
     gradients: Callable[[Tensor], Sequence[Any]]
 
 
-ReferenceFormula = Callable[[Tensor, Sequence[Any], RowSettings], Evaluated]
+#: The parameters are `Any` because each formula knows which of them can be None.
+ReferenceFormula = Callable[[Tensor, Sequence[Any], RowSettings], FormulaResult]
 
 
 def _grouped(x: Tensor, layout: ParamLayout) -> Tensor:
     """`x` in fp32, as (rows, groups, width) if interleaved, and otherwise as (groups, rows, width)."""
-    count = x.shape[:-1].numel() // layout.groups
-    leading = (count, layout.groups) if layout.interleaved else (layout.groups, count)
+    rows = x.shape[:-1].numel() // layout.groups
+    leading = (rows, layout.groups) if layout.interleaved else (layout.groups, rows)
     return widen(x).reshape(*leading, x.shape[-1])
 
 
-def _broadcast(p: Tensor, kind: Kind, layout: ParamLayout) -> Tensor:
-    values = widen(p).flatten()
+def _broadcast(parameter: Tensor, kind: ParamKind, layout: ParamLayout) -> Tensor:
+    """The parameter in fp32, in a shape that broadcasts against `_grouped(x)`."""
+    values = widen(parameter).flatten()
     if kind != "per_group":
         return values
     values = values.repeat_interleave(layout.repeat).view(layout.groups, -1)
     return values if layout.interleaved else values[:, None]
 
 
-def _reduce(terms: Tensor, kind: Kind, layout: ParamLayout) -> Tensor:
-    """The transpose of `_broadcast`."""
+def _sum_terms(terms: Tensor, kind: ParamKind, layout: ParamLayout) -> Tensor:
+    """The backward of `_broadcast`: sums the terms of all elements that share a value."""
     if kind == "per_group":
         return terms.sum(0 if layout.interleaved else 1).reshape(-1, layout.repeat).sum(-1)
     return terms.sum() if kind in SCALARS else terms.sum((0, 1))
 
 
 def _evaluate(
-    formula: ReferenceFormula, kinds: Kinds, x: Tensor, parameters: Sequence[Maybe], s: RowSettings,
-    layout: ParamLayout,
-) -> Evaluated:  # fmt: skip
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Maybe],
+    settings: RowSettings, layout: ParamLayout,
+) -> FormulaResult:  # fmt: skip
     values = [None if p is None else _broadcast(p, kind, layout) for p, kind in zip(parameters, kinds)]
-    return formula(_grouped(x, layout), values, s)
+    return formula(_grouped(x, layout), values, settings)
 
 
 def forward(
-    formula: ReferenceFormula, kinds: Kinds, x: Tensor, parameters: Sequence[Maybe], s: RowSettings,
-    layout: ParamLayout, y: Tensor,
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Maybe],
+    settings: RowSettings, layout: ParamLayout, y: Tensor,
 ) -> None:  # fmt: skip
+    """Fills `y`. With `formula` and `kinds` bound, this is the `forward` of an op's reference.py."""
     if x.numel() > 0:
-        y.copy_(_evaluate(formula, kinds, x, parameters, s, layout).y.reshape(y.shape))
+        y.copy_(_evaluate(formula, kinds, x, parameters, settings, layout).y.reshape(y.shape))
 
 
 def backward(
-    formula: ReferenceFormula, kinds: Kinds, x: Tensor, dy: Tensor, parameters: Sequence[Maybe],
-    s: RowSettings, layout: ParamLayout, dx: Maybe, gradients: Sequence[Maybe],
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, dy: Tensor, parameters: Sequence[Maybe],
+    settings: RowSettings, layout: ParamLayout, dx: Maybe, gradients: Sequence[Maybe],
 ) -> None:  # fmt: skip
+    """Fills `dx` and the parameters' `gradients`, except those that are None. It is bound as `forward` is."""
     if x.numel() == 0:
         for gradient in gradients:
             if gradient is not None:
                 gradient.zero_()
         return
-    through, *terms = _evaluate(formula, kinds, x, parameters, s, layout).gradients(_grouped(dy, layout))
+    result = _evaluate(formula, kinds, x, parameters, settings, layout)
+    wide_dx, *all_terms = result.gradients(_grouped(dy, layout))
     if dx is not None:
-        dx.copy_(through.reshape(dx.shape))
-    for term, kind, gradient in zip(terms, kinds, gradients):
+        dx.copy_(wide_dx.reshape(dx.shape))
+    for terms, kind, gradient in zip(all_terms, kinds, gradients):
         if gradient is not None:
-            gradient.copy_(_reduce(term, kind, layout).view(gradient.shape))
+            gradient.copy_(_sum_terms(terms, kind, layout).view(gradient.shape))

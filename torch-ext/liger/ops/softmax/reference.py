@@ -22,18 +22,20 @@ def _sparsemax(x: Tensor) -> Tensor:
     return (z - tau).relu()
 
 
-def forward(x: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout, y: Tensor) -> None:
+def forward(
+    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+) -> None:
     if x.numel() > 0:
-        y.copy_(widen(x).softmax(-1) if s.variant == "softmax" else _sparsemax(widen(x)))
+        y.copy_(widen(x).softmax(-1) if settings.variant == "softmax" else _sparsemax(widen(x)))
 
 
 def backward(
-    y: Tensor, dy: Tensor, parameters: Sequence[Maybe], s: RowSettings, layout: ParamLayout,
+    y: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
     dx: Tensor, gradients: Sequence[Maybe],
 ) -> None:  # fmt: skip
     p, dy = widen(y), widen(dy)
-    if s.variant == "softmax":
+    if settings.variant == "softmax":
         dx.copy_(balanced(p * (dy - (p * dy).sum(-1, keepdim=True)), p))
     else:
-        p, total = torch.where(p > 0, 1, p), (p > 0).sum(-1, keepdim=True)  # a NaN stays
+        p, total = torch.where(p > 0, 1, p), (p > 0).sum(-1, keepdim=True)  # this propagates NaN
         dx.copy_(p * (dy - (p * dy).sum(-1, keepdim=True) / total))
