@@ -1,8 +1,9 @@
-"""The passes of `reference.py`. All are bound by memory.
+"""The FP8 casts in Triton. `reference.py` has their mathematics, and the GEMM is PyTorch's `_scaled_mm`.
 
-`_cast` reads a row twice, the second time from the cache, and writes a byte for each element. `_transpose`
-reads and writes each element once. `scale_of` and `store_rows` are the rounding for the kernels that write
-FP8 themselves.
+All kernels are memory-bound. `_cast` reads a row twice, the second time from the cache, and writes a byte for
+each element. `_transpose` reads and writes each element once. `_balance` touches only scales.
+
+`scale_of` and `store_rows` are for other ops' kernels, which cast their own results with the same rounding.
 """
 
 from __future__ import annotations
@@ -25,8 +26,9 @@ _CARRY, _LARGEST_EXPONENT = tl.constexpr(reference.CARRY), tl.constexpr(referenc
 _MANTISSA, _BIAS = tl.constexpr(reference.MANTISSA), tl.constexpr(reference.BIAS)
 _NOT_FINITE, _INFINITY = tl.constexpr(reference.NOT_FINITE), tl.constexpr(float("inf"))
 
+#: The most matrices that `_cast` concatenates: those of q, k and v.
 _PARTS = 3
-#: These are the fastest of a sweep on an H200.
+#: Launch parameters, the fastest of a sweep on an H200.
 _CAST_BLOCK, _CAST_PER_THREAD = 4096, 16
 _TRANSPOSE_TILE, _TRANSPOSE_WARPS = (256, 64), 8
 
@@ -43,26 +45,26 @@ def _power(exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def scale_of(largest: tl.tensor) -> tl.tensor:
-    """Of a row with that largest magnitude. A NaN that the maximum has passed over stays NaN in the cast."""
+    """The scale of a row with that largest magnitude. A NaN that the maximum skipped survives the cast."""
     fitting = _power(((largest.to(tl.int32, bitcast=True) + _CARRY) >> _MANTISSA) - _LARGEST_EXPONENT)
     return tl.where(largest < _INFINITY, fitting, _INFINITY)
 
 
 @triton.jit
 def store_rows(
-    data: tl.tensor, at: tl.tensor, scales: tl.tensor, values: tl.tensor, like: tl.tensor,
+    data: tl.tensor, offsets: tl.tensor, scales: tl.tensor, values: tl.tensor, like: tl.tensor,
     mask: tl.tensor, row_mask: tl.tensor,
 ) -> None:  # fmt: skip
-    """Stores a tile of whole rows in FP8 at those offsets, and their scales through a column of pointers.
+    """Stores a tile of whole rows in FP8 at `data + offsets`, and their scales at the column `scales`.
 
-    The values are first rounded to the dtype that `like` points to, as they would be on their way to a cast.
+    The values are first rounded to the dtype that `like` points to, so the bits are those of a separate cast.
     """
     # Rounding the tile before its maximum, or giving a thread more than 8 of its elements to store, would
-    # make Triton send the tile through shared memory.
+    # make Triton convert the tile's layout through shared memory.
     scale = scale_of(rounded(tl.max(tl.where(mask, tl.abs(values), 0.0), 1), like))[:, None]
     tl.store(scales, scale, row_mask)
     narrow = (rounded(values, like) * (1.0 / scale)).to(tl.float8e4nv)
-    tl.store(tl.max_contiguous(data + at, (1, 8)), narrow, mask)
+    tl.store(tl.max_contiguous(data + offsets, (1, 8)), narrow, mask)
 
 
 @triton.jit
@@ -70,8 +72,10 @@ def _cast(
     x0: tl.tensor, x1: tl.tensor, x2: tl.tensor, data: tl.tensor, scales: tl.tensor,
     strides: tl.tuple, widths: tl.tuple, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes one row of the parts, which lie side by side in `data`."""
-    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # what was written last is still in L2
+    """A program takes one row of the concatenated parts: it finds the scale, and then casts."""
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(
+        tl.int64
+    )  # in reverse: the last rows are still in L2
     parts, lanes = (x0, x1, x2), tl.arange(0, BLOCK)
     largest = tl.zeros((BLOCK,), tl.float32)
     for i in tl.static_range(3):
@@ -98,11 +102,13 @@ def _transpose(
     n_rows: tl.tensor, padded_rows: tl.tensor, width: tl.tensor, x_stride: tl.tensor, out_stride: tl.tensor,
     ONE_DIVISOR: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """out = (x / divisors)ᵀ in FP8, where x is in FP8 or wider. A program takes one tile."""
     blocks = tl.cdiv(width, COLUMNS)
     rows, cols = indices(tl.program_id(0) // blocks, ROWS), indices(tl.program_id(0) % blocks, COLUMNS)
     mask = (rows < n_rows)[:, None] & (cols < width)[None, :]
     tile = tl.load(x + rows[:, None] * x_stride + cols[None, :], mask, other=0.0)
-    tile = tile.to(tl.float16 if tile.dtype == tl.float8e4nv else tl.float32)  # exact, and two at a time
+    # FP8 converts to fp16 exactly, two values in an instruction.
+    tile = tile.to(tl.float16 if tile.dtype == tl.float8e4nv else tl.float32)
     divisor = (
         tl.load(divisors) if ONE_DIVISOR else tl.load(divisors + rows, rows < n_rows, other=1.0)[:, None]
     )
@@ -122,15 +128,16 @@ def _balance(
     a: tl.tensor, b: tl.tensor, a_divisors: tl.tensor, b_divisors: tl.tensor,
     a_scale: tl.tensor, b_scale: tl.tensor, n_rows: tl.tensor, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Every program finds the largest sum of exponents, which costs less than a launch that would."""
+    """See `reference.balance`. Each program repeats the maximum over all rows, which saves a launch."""
     sums = tl.zeros((BLOCK,), tl.int32)
     for start in range(0, n_rows, BLOCK):
-        of_a, of_b = _exponents_at(a, b, start + tl.arange(0, BLOCK), n_rows)
-        sums = tl.maximum(sums, tl.where(tl.maximum(of_a, of_b) < _NOT_FINITE, of_a + of_b, 2 * _NOT_FINITE))
+        exp_a, exp_b = _exponents_at(a, b, start + tl.arange(0, BLOCK), n_rows)
+        finite = tl.maximum(exp_a, exp_b) < _NOT_FINITE
+        sums = tl.maximum(sums, tl.where(finite, exp_a + exp_b, 2 * _NOT_FINITE))
     largest, rows = tl.max(sums), indices(tl.program_id(0), BLOCK)
-    of_a, of_b = _exponents_at(a, b, rows, n_rows)
-    tl.store(a_divisors + rows, _power(_BIAS + (largest - of_a - of_b) // 2), rows < n_rows)
-    tl.store(b_divisors + rows, _power(_BIAS + (largest - of_a - of_b + 1) // 2), rows < n_rows)
+    exp_a, exp_b = _exponents_at(a, b, rows, n_rows)
+    tl.store(a_divisors + rows, _power(_BIAS + (largest - exp_a - exp_b) // 2), rows < n_rows)
+    tl.store(b_divisors + rows, _power(_BIAS + (largest - exp_a - exp_b + 1) // 2), rows < n_rows)
     if tl.program_id(0) == 0:
         tl.store(a_scale, _power(largest // 2))
         tl.store(b_scale, _power((largest + 1) // 2))
@@ -166,13 +173,8 @@ def multiply(a: Scaled, b: Scaled, bias: Maybe, out: Tensor, fast_accumulation: 
     if out.is_cuda:
         scales = (a.scales, b.scales) if a.scales.dim() == 0 else (a.scales[:, None], b.scales[None, :])
         scaled_mm(
-            a.data,
-            b.data.t(),
-            *scales,
-            bias=bias,
-            out_dtype=out.dtype,
-            use_fast_accum=fast_accumulation,
+            a.data, b.data.t(), *scales, bias=bias, out_dtype=out.dtype, use_fast_accum=fast_accumulation,
             out=out,
-        )
-    else:
+        )  # fmt: skip
+    else:  # in Triton's interpreter
         reference.multiply(a, b, bias, out, fast_accumulation)

@@ -1,7 +1,11 @@
-"""The casts, and the three GEMMs of a projection in FP8.
+"""The registered ops of a projection in FP8: the casts, and the GEMMs for y, dX and dW.
 
-The projections of one input are cast as one weight, with their rows stacked, and their outputs' gradients as
-one matrix, side by side. So dX is a single GEMM, and so is dW.
+Projections that share an input are cast as one weight, with their rows stacked, and their outputs' gradients
+as one matrix, concatenated column-wise. So dX is a single GEMM, and so is dW.
+
+A registered op's first argument has to be a tensor. That is why a list of matrices arrives as `first` and
+`others`, and the left operand of a GEMM as its two fields. Each `_new_*` function allocates an op's outputs,
+and is also the fake implementation that the compiler traces.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ def _new_cast(first: Tensor, others: list[Tensor]) -> Scaled:
 
 @op("fp8_cast", _new_cast)
 def cast(first: Tensor, others: list[Tensor]) -> Scaled:
-    """Matrices with the same rows, side by side."""
+    """The column-wise concatenation of the matrices, in FP8."""
     out = _new_cast(first, others)
     backend("fp8", first).cast([first, *others], *out)
     return out
@@ -42,7 +46,7 @@ def _new_stack(first: Tensor, others: list[Tensor], with_data: bool) -> tuple[Ma
 
 @op("fp8_stack", _new_stack)
 def stack(first: Tensor, others: list[Tensor], with_data: bool) -> tuple[Maybe, Tensor]:
-    """The data and the scales of weights with the same columns, one below the other."""
+    """The row-wise concatenation of the weights, in FP8: its data if `with_data`, and its scales."""
     (data, scales), start = _new_stack(first, others, with_data), 0
     for weight in (first, *others):
         rows = slice(start, start := start + len(weight))
@@ -56,7 +60,7 @@ def _new_transposed(first: Tensor, others: list[Tensor], scale: Tensor) -> Scale
 
 @op("fp8_transposed_stack", _new_transposed)
 def transposed_stack(first: Tensor, others: list[Tensor], scale: Tensor) -> Scaled:
-    """The transpose of their `stack`. `scale` is the largest of that one's, and serves every row."""
+    """The transpose of the weights' `stack`, for dX. Every row gets `scale`, the largest in that stack."""
     out, start = _new_transposed(first, others, scale), 0
     out.scales.copy_(scale)
     for weight in (first, *others):
@@ -71,28 +75,29 @@ def _new_product(a: Tensor, a_scales: Tensor, b: Scaled, bias: Maybe, dtype: tor
 
 @op("fp8_multiply", _new_product)
 def multiply(a: Tensor, a_scales: Tensor, b: Scaled, bias: Maybe, dtype: torch.dtype) -> Tensor:
-    """a bᵀ + bias in a 16-bit `dtype`, with fast accumulation.
+    """a bᵀ + bias in a 16-bit `dtype`, for y and for dX.
 
-    That saves a seventh of the time. Over 28,672 features its error is 0.5%, where the casts' is 3.7%.
+    It uses the tensor cores' fast accumulation, which saves a seventh of the time. Over 28,672 features that
+    has an error of 0.5%, where the casts' is 3.7%.
     """
     out = _new_product(a, a_scales, b, bias, dtype)
     backend("fp8", a).multiply(Scaled(a, a_scales), b, bias, out, fast_accumulation=True)
     return out
 
 
-def _new_gradient(dy: Tensor, dy_scales: Tensor, x: Scaled, dtype: torch.dtype) -> Tensor:
+def _new_weight_gradient(dy: Tensor, dy_scales: Tensor, x: Scaled, dtype: torch.dtype) -> Tensor:
     return dy.new_empty((dy.shape[1], x.data.shape[1]), dtype=dtype)
 
 
-@op("fp8_weight_gradient", _new_gradient)
+@op("fp8_weight_gradient", _new_weight_gradient)
 def weight_gradient(dy: Tensor, dy_scales: Tensor, x: Scaled, dtype: torch.dtype) -> Tensor:
-    """dyᵀ x, summed in fp32. Fast accumulation would lose terms of a long sum whose signs agree."""
-    code, tokens = backend("fp8", dy), len(dy) + -len(dy) % _TOKENS_MULTIPLE
+    """dW = dyᵀ x, accumulated in fp32. Fast accumulation would drop terms of a long sum of equal signs."""
+    kernels, tokens = backend("fp8", dy), len(dy) + -len(dy) % _TOKENS_MULTIPLE
     divisors, scales = ([dy_scales.new_empty(shape) for _ in range(2)] for shape in (len(dy), ()))
-    code.balance(dy_scales, x.scales, divisors, scales)
-    operands = [dy.new_empty((side.shape[1], tokens)) for side in (dy, x.data)]
-    for side, divisor, operand in zip((dy, x.data), divisors, operands):
-        code.transpose(side, divisor, operand)
-    out = _new_gradient(dy, dy_scales, x, dtype)
-    code.multiply(*map(Scaled, operands, scales), None, out, fast_accumulation=False)
+    kernels.balance(dy_scales, x.scales, divisors, scales)
+    operands = [dy.new_empty((matrix.shape[1], tokens)) for matrix in (dy, x.data)]
+    for matrix, divisor, operand in zip((dy, x.data), divisors, operands):
+        kernels.transpose(matrix, divisor, operand)
+    out = _new_weight_gradient(dy, dy_scales, x, dtype)
+    kernels.multiply(*map(Scaled, operands, scales), None, out, fast_accumulation=False)
     return out

@@ -1,1 +1,1 @@
-"""The gated activations."""
+"""Gated linear units, y = act(gate) * up: SwiGLU, GeGLU and their relatives."""

@@ -1,10 +1,13 @@
-"""y = act(gate) * up, where act(x) = x * Φ(x) and Φ is what tells the activations apart.
+"""y = act(gate) * up, where act(x) = x * Φ(x): Φ is the sigmoid for SiLU, and the normal CDF for GELU.
 
-Forward reads two tensors and writes one. Backward reads three and writes two, and y again if a
-projection's gradient needs it.
+Forward reads two tensors and writes one. Backward reads three and writes two, and can also recompute y, so
+that the next projection does not have to save it for its weight's gradient.
 
-In FP8 a row's scale needs the whole row. `_glu_to_fp8` holds a row's results in registers, as 16-bit pairs,
-until it knows their largest magnitudes.
+Each of the two kernels is both forward and backward, and both get their values from `_load_and_gate`. They
+differ in how they store. `_glu` is elementwise. `_glu_to_fp8` also casts to FP8, where a row's scale depends
+on the whole row: it holds the row's results in registers, in 16 bits, until it knows their largest magnitude.
+
+If `up` is None, gate and up are *packed*: the two halves of each row of `gate`. So are their gradients.
 """
 
 from __future__ import annotations
@@ -19,10 +22,10 @@ from ...core.tensors import Maybe
 from ..fp8.kernel import scale_of
 from .reference import halves
 
-_BLOCK = 1024
-_PER_THREAD = 8
-#: Of `_glu_to_fp8`: the most elements of a row that a thread should hold, in forward and in backward.
-_HELD = (64, 32)
+#: The elements that a program of `_glu` takes, and how many a thread of either kernel loads at once.
+_BLOCK, _PER_THREAD = 1024, 8
+#: The most elements of a row that a thread of `_glu_to_fp8` should hold. Backward has more results for each.
+_HELD_IN_FORWARD, _HELD_IN_BACKWARD = 64, 32
 
 
 @triton.jit
@@ -37,11 +40,11 @@ def _phi(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
         phi = tl.where(x <= 0, 0.0, x)
         slope = tl.where(x <= 0, 0.0, 1.0)
     elif ACTIVATION == "gelu_tanh":
-        # (1 + tanh(u)) / 2 = sigmoid(2u), and 1.5957… = 2√(2/π). Φ is flat long before x² = 10⁴;
-        # the bound keeps an infinite square from meeting a zero.
+        # (1 + tanh(u)) / 2 = sigmoid(2u), and 1.5957… = 2√(2/π). Φ is flat long before x² = 10⁴, and
+        # clamping there avoids inf * 0 in the slope.
         square = tl.minimum(x * x, 1e4)
         e = tl.exp(-1.5957691216057308 * tl.abs(x) * (1 + 0.044715 * square))
-        larger = 1 / (1 + e)  # of Φ and 1 - Φ; the other, formed by subtraction, would lose its digits
+        larger = 1 / (1 + e)  # of Φ and 1 - Φ; the smaller is e times it, since a subtraction would cancel
         phi = tl.where(x < 0, e * larger, larger)
         slope = e * larger * larger * 1.5957691216057308 * (1 + 3 * 0.044715 * square)
     else:
@@ -55,20 +58,23 @@ def gated(
     g: tl.tensor, u: tl.tensor, d: tl.tensor, alpha: tl.tensor, lift: tl.tensor, bounds: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The two factors of y = g Φ(alpha g) * (u + lift), then dg and du for the gradient d of y. All in fp32.
+    """Forward and backward of y = g Φ(alpha g) * (u + lift), in fp32, where `d` is the gradient of y.
 
-    `bounds` are those of |u|, of g and of g's activation. None switches them off, as it does alpha and lift.
+    Returns y's two factors, so that the caller can round the first as PyTorch would, and then dg and du.
+    `alpha`, `lift` and `bounds` serve the experts' variants of the gate, and None switches each off. `bounds`
+    are three clamps: of |u|, of g from above, and of g's activation from above.
     """
     if bounds is not None:
-        limit, before, after = bounds
-        g_clamped, u_clamped = g > before, tl.abs(u) > limit
-        g, u = tl.where(g_clamped, before, g), tl.where(u_clamped, tl.where(u < 0, -limit, limit), u)
+        u_limit, g_limit, active_limit = bounds
+        g_clamped, u_clamped = g > g_limit, tl.abs(u) > u_limit
+        g = tl.where(g_clamped, g_limit, g)
+        u = tl.where(u_clamped, tl.where(u < 0, -u_limit, u_limit), u)
     scaled = g if alpha is None else alpha * g
     phi, slope = _phi(scaled, ACTIVATION)
     active, slope = g * phi, phi + scaled * slope
     if bounds is not None:
-        slope = tl.where(g_clamped | (active > after), 0.0, slope)
-        active = tl.where(active > after, after, active)
+        slope = tl.where(g_clamped | (active > active_limit), 0.0, slope)
+        active = tl.where(active > active_limit, active_limit, active)
     if lift is not None:
         u += lift
     du = d * active
@@ -78,29 +84,30 @@ def gated(
 
 
 @triton.jit
-def _glu(
-    gate: tl.tensor,
-    up: tl.tensor,
-    dy: tl.tensor,
-    y: tl.tensor,
-    dgate: tl.tensor,
-    dup: tl.tensor,
-    gate_stride: tl.tensor,
-    up_stride: tl.tensor,
-    dy_stride: tl.tensor,
-    gradient_stride: tl.tensor,
-    width: tl.tensor,
+def _load_and_gate(
+    inputs: tl.tuple, strides: tl.tuple, row: tl.tensor, cols: tl.tensor, mask: tl.tensor,
     ACTIVATION: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Writes those of y, dgate and dup that are not None."""
-    program = tl.num_programs(0) - 1 - tl.program_id(0)  # what the GEMM wrote last is still in L2
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Loads those columns of a row of gate, up and dy (None in forward), and returns what `gated` does."""
+    gate, up, dy = inputs
+    gate_stride, up_stride, dy_stride = strides
+    g = tl.load(gate + row * gate_stride + cols, mask, other=0.0).to(tl.float32)
+    u = tl.load(up + row * up_stride + cols, mask, other=0.0).to(tl.float32)
+    d = 0.0 if dy is None else tl.load(dy + row * dy_stride + cols, mask, other=0.0).to(tl.float32)
+    return gated(g, u, d, None, None, None, ACTIVATION)
+
+
+@triton.jit
+def _glu(
+    gate: tl.tensor, up: tl.tensor, dy: tl.tensor, y: tl.tensor, dgate: tl.tensor, dup: tl.tensor,
+    strides: tl.tuple, gradient_stride: tl.tensor, width: tl.tensor,
+    ACTIVATION: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A program takes one block of one row, and writes those of y, dgate and dup that are not None."""
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # in reverse: the GEMM's last rows are still in L2
     row, cols = row_and_columns(program, width, BLOCK, tl.int64)
     mask = cols < width
-    g = tl.load(gate + row * gate_stride + cols, mask).to(tl.float32)
-    u = tl.load(up + row * up_stride + cols, mask).to(tl.float32)
-    d = 0.0 if dy is None else tl.load(dy + row * dy_stride + cols, mask).to(tl.float32)
-    active, u, dg, du = gated(g, u, d, None, None, None, ACTIVATION)
+    active, u, dg, du = _load_and_gate((gate, up, dy), strides, row, cols, mask, ACTIVATION)
     if y is not None:
         tl.store(y + row * width + cols, rounded(active, gate) * u, mask)
     if dgate is not None:
@@ -111,7 +118,7 @@ def _glu(
 
 @triton.jit
 def _narrowed(x: tl.tensor, like: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
-    """`x` in the dtype that `like` points to. Converted in pairs, bf16 takes half the registers."""
+    """`x` in the dtype that `like` points to. Converting in pairs packs two bf16 values into a register."""
     if NVIDIA and like.dtype.element_ty == tl.bfloat16:
         y = tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
     else:
@@ -120,41 +127,37 @@ def _narrowed(x: tl.tensor, like: tl.tensor, NVIDIA: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _store_held(
-    held: tl.tuple, scale: tl.tensor, wide: tl.tensor, wide_start: tl.tensor, data: tl.tensor,
-    start: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+def _store_held_row(
+    blocks: tl.tuple, scale: tl.tensor, out: tl.tensor, start: tl.tensor, out_fp8: tl.tensor,
+    fp8_start: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    for i in tl.static_range(len(held)):
-        cols, values = i * BLOCK + tl.arange(0, BLOCK), held[i]
-        if wide is not None:
-            tl.store(wide + wide_start + cols, values, cols < WIDTH)
-        if data is not None:
-            tl.store(
-                data + start + cols, (values.to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv), cols < WIDTH
-            )
+    """Stores a row that is held as `blocks`: as it is in `out`, and over `scale` in `out_fp8`, if given."""
+    for i in tl.static_range(len(blocks)):
+        cols, values = i * BLOCK + tl.arange(0, BLOCK), blocks[i]
+        if out is not None:
+            tl.store(out + start + cols, values, cols < WIDTH)
+        if out_fp8 is not None:
+            mask, pointers = cols < WIDTH, out_fp8 + fp8_start + cols
+            tl.store(pointers, (values.to(tl.float32) * (1.0 / scale)).to(tl.float8e4nv), mask)
 
 
 @triton.jit
 def _glu_to_fp8(
-    gate: tl.tensor, up: tl.tensor, dy: tl.tensor, dgate: tl.tensor, dup: tl.tensor, y: tl.tensor,
+    gate: tl.tensor, up: tl.tensor, dy: tl.tensor, y: tl.tensor, dgate: tl.tensor, dup: tl.tensor,
     d_fp8: tl.tensor, d_scales: tl.tensor, y_fp8: tl.tensor, y_scales: tl.tensor,
-    gate_stride: tl.tensor, up_stride: tl.tensor, dy_stride: tl.tensor, gradient_stride: tl.tensor,
+    strides: tl.tuple, gradient_stride: tl.tensor,
     ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, NVIDIA: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A program takes a row, and writes the outputs that are not None. `d_fp8` has dgate beside dup."""
-    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # what the GEMM wrote last is still in L2
+    """A program takes a whole row, and writes the outputs that are not None.
+
+    A row of `d_fp8` is dgate followed by dup, under one scale, as the GEMMs of their projections take them.
+    """
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # in reverse, as in `_glu`
     ys, dgs, dus = (), (), ()  # type: tl.tuple, tl.tuple, tl.tuple
     y_largest, d_largest = tl.zeros((BLOCK // 8,), tl.float32), tl.zeros((BLOCK // 8,), tl.float32)
     for i in tl.static_range((WIDTH + BLOCK - 1) // BLOCK):
         cols = i * BLOCK + tl.arange(0, BLOCK)
-        g = tl.load(gate + row * gate_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
-        u = tl.load(up + row * up_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
-        d = (
-            0.0
-            if dy is None
-            else tl.load(dy + row * dy_stride + cols, cols < WIDTH, other=0.0).to(tl.float32)
-        )
-        active, u, dg, du = gated(g, u, d, None, None, None, ACTIVATION)
+        active, u, dg, du = _load_and_gate((gate, up, dy), strides, row, cols, cols < WIDTH, ACTIVATION)
         product = _narrowed(active, gate, NVIDIA).to(tl.float32) * u
         ys += (_narrowed(product, gate, NVIDIA),)
         dgs += (_narrowed(dg, gate, NVIDIA),)
@@ -168,67 +171,55 @@ def _glu_to_fp8(
         tl.store(y_scales + row, y_scale)
     if d_scales is not None:
         tl.store(d_scales + row, d_scale)
-    _store_held(ys, y_scale, y, row * WIDTH, y_fp8, row * WIDTH, WIDTH, BLOCK)
-    _store_held(dgs, d_scale, dgate, row * gradient_stride, d_fp8, 2 * row * WIDTH, WIDTH, BLOCK)
-    _store_held(dus, d_scale, dup, row * gradient_stride, d_fp8, (2 * row + 1) * WIDTH, WIDTH, BLOCK)
+    _store_held_row(ys, y_scale, y, row * WIDTH, y_fp8, row * WIDTH, WIDTH, BLOCK)
+    _store_held_row(dgs, d_scale, dgate, row * gradient_stride, d_fp8, 2 * row * WIDTH, WIDTH, BLOCK)
+    _store_held_row(dus, d_scale, dup, row * gradient_stride, d_fp8, (2 * row + 1) * WIDTH, WIDTH, BLOCK)
 
 
 def _launch(
-    inputs: tuple[Tensor, ...], outputs: tuple[Tensor | None, ...], activation: str, packed: bool
-) -> None:
-    elements = inputs[0].numel()
-    if not packed and all(t.is_contiguous() for t in inputs):  # one long row wastes no lane at a row's end
-        width, rows = elements, [(t, 0) for t in inputs]
-        block = _BLOCK
+    gate: Tensor, up: Maybe, dy: Maybe, activation: str, y: Maybe, dgate: Maybe, dup: Maybe,
+    fp8: tuple[Maybe, ...] = (),
+) -> None:  # fmt: skip
+    """Launches `_glu`, or `_glu_to_fp8` if `fp8` has that kernel's four FP8 outputs."""
+    packed = up is None
+    if up is None:
+        gate, up = halves(gate, None)
+        if dgate is not None:
+            dgate, dup = halves(dgate, None)
+    elements = gate.numel()
+    contiguous = gate.is_contiguous() and up.is_contiguous() and (dy is None or dy.is_contiguous())
+    if contiguous and not packed and not fp8:
+        width, strides, block = elements, (0, 0, 0), _BLOCK  # as one long row, which wastes no lanes
     else:
-        width, rows = inputs[0].shape[-1], [as_rows(t) for t in inputs]
-        block = min(_BLOCK, power_of_two(width))
-    tensors, strides = zip(*[*rows, (None, 0)][:3])
-    launch_often(
-        _glu, (elements // width * cdiv(width, block),),
-        (*tensors, *outputs), *strides, 2 * width if packed else width, width, activation, block,
-        num_warps=warps(block, _PER_THREAD),
-    )  # fmt: skip
+        width = gate.shape[-1]
+        (gate, gate_stride), (up, up_stride) = as_rows(gate), as_rows(up)
+        dy, dy_stride = (None, 0) if dy is None else as_rows(dy)
+        strides, block = (gate_stride, up_stride, dy_stride), min(_BLOCK, power_of_two(width))
+    tensors, rows = (gate, up, dy, y, dgate, dup), elements // width
+    gradient_stride = 2 * width if packed else width
+    if fp8:
+        num_warps = warps(power_of_two(width), _HELD_IN_FORWARD if dy is None else _HELD_IN_BACKWARD)
+        launch_often(
+            _glu_to_fp8, (rows,), (*tensors, *fp8), strides, gradient_stride, activation, width,
+            32 * num_warps * _PER_THREAD, hardware(gate.device).nvidia, num_warps=num_warps,
+        )  # fmt: skip
+    else:
+        launch_often(
+            _glu, (rows * cdiv(width, block),), tensors, strides, gradient_stride, width, activation, block,
+            num_warps=warps(block, _PER_THREAD),
+        )  # fmt: skip
 
 
-def forward(gate: Tensor, up: Tensor | None, activation: str, y: Tensor) -> None:
-    _launch(halves(gate, up), (y, None, None), activation, up is None)
+def forward(
+    gate: Tensor, up: Maybe, activation: str, y: Maybe, y_fp8: Maybe = None, y_scales: Maybe = None
+) -> None:
+    """Fills the output of `op.forward`. `ops/fp8/producers.py` also asks for y in FP8."""
+    _launch(gate, up, None, activation, y, None, None, () if y_fp8 is None else (None, None, y_fp8, y_scales))
 
 
 def backward(
-    gate: Tensor,
-    up: Tensor | None,
-    dy: Tensor,
-    activation: str,
-    needs: list[bool],
-    dgate: Tensor | None,
-    dup: Tensor | None,
-    y: Tensor | None,
-) -> None:
-    gradients = halves(dgate, dup) if up is None else (dgate, dup)
-    _launch((*halves(gate, up), dy), (y, *gradients), activation, up is None)
-
-
-def _launch_to_fp8(
-    inputs: tuple[Tensor, ...], outputs: tuple[Maybe, ...], activation: str, packed: bool
-) -> None:
-    width = inputs[0].shape[-1]
-    count = warps(power_of_two(width), _HELD[len(inputs) == 3])
-    tensors, strides = zip(*[*map(as_rows, inputs), (None, 0)][:3])
-    launch_often(
-        _glu_to_fp8, (inputs[0].numel() // width,),
-        (*tensors, *outputs), *strides, 2 * width if packed else width, activation, width,
-        32 * count * _PER_THREAD, hardware(inputs[0].device).nvidia, num_warps=count,
-    )  # fmt: skip
-
-
-def forward_to_fp8(gate: Tensor, up: Maybe, activation: str, y: Maybe, data: Tensor, scales: Tensor) -> None:
-    _launch_to_fp8(halves(gate, up), (None, None, y, None, None, data, scales), activation, up is None)
-
-
-def backward_to_fp8(
-    gate: Tensor, up: Maybe, dy: Tensor, activation: str, dgate: Maybe, dup: Maybe, *others: Maybe
-) -> None:
-    """`others` are y, and the data and the scales of the gradients and of y."""
-    gradients = halves(dgate, dup) if up is None and dgate is not None else (dgate, dup)
-    _launch_to_fp8((*halves(gate, up), dy), (*gradients, *others), activation, up is None)
+    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool],
+    dgate: Maybe, dup: Maybe, y: Maybe, *fp8: Maybe,
+) -> None:  # fmt: skip
+    """Fills the outputs of `op.backward`. `fp8` is empty, or data and scales of the gradients, then of y."""
+    _launch(gate, up, dy, activation, y, dgate, dup, fp8)

@@ -1,4 +1,7 @@
-"""The gated activations: SwiGLU and GeGLU."""
+"""The gated activations: the public functions, and the registered ops that planned layers also call.
+
+`activation` is "silu", "gelu", "gelu_tanh", "relu_squared" or "identity".
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ from ...core.tensors import Maybe
 
 @kernel_op("glu", "forward")
 def forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    """act(gate) * up. If `up` is None, the two are the halves of the last dimension of `gate`."""
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2)) if up is None else dense_like(gate)
 
 
@@ -23,24 +27,26 @@ def forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 def backward(
     gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool]
 ) -> tuple[Maybe, Maybe, Maybe]:
-    """The two gradients, and the product again."""
+    """dgate, dup and a recomputed y: each of them if its flag in `needs` is set, and otherwise None."""
     return gradient_like(gate, needs[0]), gradient_like(up, needs[1]), gradient_like(dy, needs[2])
 
 
 class _GLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Any:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, activation: str) -> Tensor:
         ctx.save_for_backward(gate, up)
         ctx.activation = activation
         return forward(gate, up, activation)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         first_derivative_only("swiglu" if ctx.activation == "silu" else "geglu")
+        # The last flag is that of `activation`, so it is False: y is not recomputed, and None stands there.
         return backward(*ctx.saved_tensors, dy, ctx.activation, ctx.needs_input_grad)
 
 
 def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    """act(gate) * up, with its checks and autograd."""
     if is_dtensor(gate):
         return by_rows(lambda gate, up: glu(gate, up, activation), {"gate": gate, "up": up}, {}, False)
     checks.floating("gate", gate)
@@ -53,7 +59,7 @@ def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
 
 
 def promoting_glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
-    """`glu` for a model's own tensors: under autocast, some adapters and mixers answer in fp32."""
+    """`glu` with type promotion, for a model's own tensors: under autocast some modules return fp32."""
     if gate.dtype != up.dtype:
         dtype = torch.promote_types(gate.dtype, up.dtype)
         gate, up = gate.to(dtype), up.to(dtype)

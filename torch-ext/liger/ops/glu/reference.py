@@ -1,4 +1,4 @@
-"""y = act(gate) * up, for a SiLU, a GELU or a squared ReLU. Without `up`, `gate` holds both."""
+"""y = act(gate) * up in plain PyTorch. If `up` is None, `gate` holds both, side by side."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.tensors import widen
+from ...core.tensors import Maybe, widen
 
 _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
@@ -28,10 +28,12 @@ def activate_backward(dy: Tensor, x: Tensor, activation: str) -> Tensor:
 
 
 def halves(gate: Any, up: Tensor | None) -> tuple[Any, ...]:
+    """gate and up as two tensors: views of the two halves of `gate`, if `up` is None."""
     return gate.tensor_split(2, -1) if up is None else (gate, up)
 
 
 def glu(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    """y, out of differentiable ops. Recognition compares a model's own MLP with this."""
     gate, factor = halves(gate, up)
     return activate(gate, activation) * factor
 
@@ -41,17 +43,13 @@ def forward(gate: Tensor, up: Tensor | None, activation: str, y: Tensor) -> None
 
 
 def backward(
-    gate: Tensor,
-    up: Any,
-    dy: Tensor,
-    activation: str,
-    needs: list[bool],
-    dgate: Tensor | None,
-    dup: Tensor | None,
-    y: Tensor | None,
-) -> None:
+    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool],
+    dgate: Maybe, dup: Maybe, y: Maybe,
+) -> None:  # fmt: skip
     if up is None:
-        (gate, up), (dgate, dup) = halves(gate, up), halves(dgate, dup)
+        gate, up = halves(gate, None)
+        if dgate is not None:
+            dgate, dup = halves(dgate, None)
     dy = dy.reshape(gate.shape)
     if y is not None:
         forward(gate, up, activation, y.view(gate.shape))
