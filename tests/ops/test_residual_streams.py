@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from liger import functional, nn
+from liger.core.dispatch import backend
 from liger.nn import functional as F
 from support import formulas
 from support.compare import assert_identical, assert_right, run
@@ -100,6 +101,17 @@ def test_any_number_of_sources_and_a_list_of_them(count, device):
     assert_identical(
         run(lambda sources, **rest: functional.attention_residual(list(sources), **rest), inputs), found
     )
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32])
+def test_without_a_gradient_the_attention_residual_stores_only_its_result(dtype, device, monkeypatch):
+    inputs = to(depth_inputs((3,), 24), device, dtype)
+    expected = run(functional.attention_residual, inputs)["output 0"]
+    code, outputs = backend("attention_residual", inputs["sources"]), []
+    stock = code.forward
+    monkeypatch.setattr(code, "forward", lambda *given: (outputs.extend(given[-3:]), stock(*given)))
+    assert_identical(functional.attention_residual(**inputs), expected)
+    assert [t is not None for t in outputs] == [True, False, False]
 
 
 def test_one_source_far_above_the_rest(device):

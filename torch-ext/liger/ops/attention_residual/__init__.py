@@ -1,1 +1,1 @@
-"""Attention over depth, in place of the residual sum."""
+"""Attention residuals: attention over the earlier layers' outputs, in place of their plain sum."""

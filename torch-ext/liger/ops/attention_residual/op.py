@@ -1,4 +1,4 @@
-"""Attention residuals: a layer's input is a softmax-weighted sum of the earlier layers' outputs."""
+"""The public function of attention residuals, and its autograd. `reference.py` has the mathematics."""
 
 from __future__ import annotations
 
@@ -9,54 +9,51 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct, first_derivative_only, gradient_like
-from ...core.dispatch import backend
-from ...core.registry import kernel_op, op
+from ...core.autograd import distinct, first_derivative_only, gradient_like, needs_grad
+from ...core.registry import kernel_op
 from ...core.tensors import Maybe, wide_dtype
 
 
 @kernel_op("attention_residual", "forward")
-def _forward(sources: Tensor, query: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Maybe, Tensor]:
-    statistics = sources.new_empty((3, *sources.shape[:2]), dtype=wide_dtype(sources.dtype))
+def _forward(
+    sources: Tensor, query: Tensor, weight: Tensor, eps: float, for_backward: bool
+) -> tuple[Tensor, Maybe, Maybe]:
+    """y, and if `for_backward` what that needs besides: y's rounding error, and the statistics."""
     y = sources.new_empty(sources.shape[1:])
+    if not for_backward:
+        return y, None, None
+    statistics = sources.new_empty((3, *sources.shape[:2]), dtype=wide_dtype(sources.dtype))
     return y, torch.empty_like(y) if y.itemsize == 2 else None, statistics
 
 
-def _gradients(sources: Tensor, direction: Tensor, *rest: Any) -> tuple[Maybe, Maybe]:
-    needs = rest[-1]
-    return gradient_like(sources, needs[0]), gradient_like(direction, needs[1])
-
-
-@op("attention_residual_backward", _gradients)
+@kernel_op("attention_residual", "backward")
 def _backward(
-    sources: Tensor,
-    direction: Tensor,
-    y: Tensor,
-    lost: Maybe,
-    statistics: Tensor,
-    dy: Tensor,
+    sources: Tensor, direction: Tensor, y: Tensor, y_error: Maybe, statistics: Tensor, dy: Tensor,
     needs: list[bool],
-) -> tuple[Maybe, Maybe]:
-    gradients = _gradients(sources, direction, needs)
-    backend("attention_residual", sources).backward(sources, direction, y, lost, statistics, dy, *gradients)
-    return gradients
+) -> tuple[Maybe, Maybe]:  # fmt: skip
+    """The gradients of `sources` and of `direction`, which is query * weight."""
+    return gradient_like(sources, needs[0]), gradient_like(direction, needs[1])
 
 
 class _AttentionResidual(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, sources: Tensor, query: Tensor, weight: Tensor, eps: float) -> Any:
-        y, lost, statistics = _forward(sources, query, weight, eps)
-        ctx.save_for_backward(sources, query, weight, y, lost, statistics)
+    def forward(ctx: Any, sources: Tensor, query: Tensor, weight: Tensor, eps: float) -> Tensor:
+        y, y_error, statistics = _forward(sources, query, weight, eps, True)
+        ctx.save_for_backward(sources, query, weight, y, y_error, statistics)
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
         first_derivative_only("attention_residual")
-        (sources, query, weight, y, lost, statistics), needs = ctx.saved_tensors, ctx.needs_input_grad
+        sources, query, weight, y, y_error, statistics = ctx.saved_tensors
+        needs_sources, needs_query, needs_weight = ctx.needs_input_grad[:3]
+        # The scores depend only on the product of the two vectors, so the kernel accumulates one gradient.
         direction = query.to(statistics.dtype) * weight.to(statistics.dtype)
-        dsources, d = _backward(sources, direction, y, lost, statistics, dy, [needs[0], needs[1] or needs[2]])
-        dquery = (d * weight).to(query.dtype) if needs[1] else None
-        return dsources, dquery, (d * query).to(weight.dtype) if needs[2] else None, None
+        needs = [needs_sources, needs_query or needs_weight]
+        dsources, ddirection = _backward(sources, direction, y, y_error, statistics, dy, needs)
+        dquery = (ddirection * weight).to(query.dtype) if needs_query else None
+        dweight = (ddirection * query).to(weight.dtype) if needs_weight else None
+        return dsources, dquery, dweight, None
 
 
 def attention_residual(
@@ -64,8 +61,8 @@ def attention_residual(
 ) -> Tensor:
     """`Σ softmax(rms_norm(sources, weight) @ query) * sources` over the first dimension of `sources`.
 
-    A list of sources is stacked, which copies them. Backward needs the result, so that must not be changed in
-    place.
+    A list of sources is stacked, which copies them. The result is saved for backward, so it must not be
+    modified in place.
     """
     if isinstance(sources, (list, tuple)) and all(isinstance(source, Tensor) for source in sources):
         return attention_residual(torch.stack(sources), query, weight, eps)
@@ -77,5 +74,9 @@ def attention_residual(
         checks.floating(name, vector, ("sources", sources))
         checks.shape(name, vector, sources.shape[-1:], "the last dimension of sources")
     rows = sources[:, None] if sources.dim() == 2 else sources.flatten(1, -2)
-    y = _AttentionResidual.apply(*distinct(rows, query, weight), checks.number("eps", eps, 0))
+    eps = checks.number("eps", eps, 0)
+    if needs_grad(rows) or needs_grad(query) or needs_grad(weight):
+        y = _AttentionResidual.apply(*distinct(rows, query, weight), eps)
+    else:
+        y = _forward(rows, query, weight, eps, False)[0]
     return y.view(sources.shape[1:])
