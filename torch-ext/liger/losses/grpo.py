@@ -1,4 +1,8 @@
-"""GRPO and its descendants: a surrogate for each token, a KL term, and a way to average them."""
+"""GRPO and its variants, as TRL's `GRPOTrainer` defines them.
+
+Each token's loss is `beta * KL - surrogate`. A `loss_type` chooses the surrogate objective (`_surrogate`) and
+how the tokens' losses are averaged (`_average`).
+"""
 
 from __future__ import annotations
 
@@ -9,12 +13,15 @@ import torch
 from torch import Tensor
 
 from ..core import checks
-from .completions import global_token_mean, highest, sequence_means, token_mean
+from .completions import global_token_mean, in_top_share, sequence_means, token_mean
 
+#: The loss types with PPO's clipped surrogate. They differ only in how they average.
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
 
 class Grpo(NamedTuple):
+    """The hyperparameters, under the names of the arguments of `nn.LigerFusedLinearGRPOLoss`."""
+
     loss_type: str
     beta: float
     epsilon_low: float
@@ -52,71 +59,77 @@ class Grpo(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Each is (sequences, tokens) or (sequences, 1), and finite where masked. `logp` has a gradient."""
+    """The loss's inputs. All but `tokens` are (sequences, tokens) or (sequences, 1), and finite if masked."""
 
-    logp: Tensor
-    old_logp: Tensor
-    ref_logp: Tensor
-    entropy: Tensor | None
+    logp: Tensor  # of each sampled token under the policy; the loss's gradient flows only through this
+    old_logp: Tensor  # under the policy when it sampled
+    ref_logp: Tensor  # under the frozen reference
+    entropy: Tensor | None  # of the policy, if `top_entropy_quantile` is below 1
     advantages: Tensor
     mask: Tensor
-    engine_ratio: Tensor | None  # the old policy's probability over the inference engine's
-    tokens: Tensor | None  # of all ranks and micro-batches
+    engine_ratio: Tensor | None  # the old policy's probability divided by the inference engine's (vLLM's)
+    tokens: Tensor | None  # the number of unmasked tokens in all ranks and micro-batches, if known
 
 
-def _either(condition: Tensor, yes: float, no: float, like: Tensor) -> Tensor:
+def _where(condition: Tensor, yes: float, no: float, like: Tensor) -> Tensor:
+    """`torch.where` between two numbers, in the dtype of `like`."""
     return torch.full_like(like, no).masked_fill(condition, yes)
 
 
-def _vespo_weights(b: Batch, o: Grpo) -> Tensor:
-    """φ(W) = Wᵏ exp(λ (1 - W)), of the whole sequence's importance weight W."""
-    mask = b.mask if b.engine_ratio is None else b.mask * (b.engine_ratio > 0)
+def _vespo_weights(batch: Batch, settings: Grpo) -> Tensor:
+    """VESPO's φ(W) = Wᵏ exp(λ (1 - W)), where W is the whole sequence's importance weight. No gradient."""
+    mask = batch.mask if batch.engine_ratio is None else batch.mask * (batch.engine_ratio > 0)
     low, high = math.log(1e-8), 20
-    log_w = ((b.logp.detach() - b.old_logp).clamp(-high, high) * mask).sum(1, keepdim=True)
-    if b.engine_ratio is not None:
-        logs = b.engine_ratio.log().clamp(low, high)
+    log_w = ((batch.logp.detach() - batch.old_logp).clamp(-high, high) * mask).sum(1, keepdim=True)
+    if batch.engine_ratio is not None:
+        logs = batch.engine_ratio.log().clamp(low, high)
         log_w = log_w + (logs if logs.shape[1] == 1 else (logs * mask).sum(1, keepdim=True))
     log_w = log_w.clamp(low, high)
-    k = _either(b.advantages >= 0, o.vespo_k_pos, o.vespo_k_neg, b.advantages)
-    decay = _either(b.advantages >= 0, o.vespo_lambda_pos, o.vespo_lambda_neg, b.advantages).clamp(min=1e-4)
+    positive, like = batch.advantages >= 0, batch.advantages
+    k = _where(positive, settings.vespo_k_pos, settings.vespo_k_neg, like)
+    decay = _where(positive, settings.vespo_lambda_pos, settings.vespo_lambda_neg, like).clamp(min=1e-4)
     return (k * log_w - decay * torch.expm1(log_w)).exp() * (mask != 0)
 
 
-def _surrogate(b: Batch, o: Grpo) -> tuple[Tensor, Tensor]:
-    """What is maximised for each token, and whether its ratio was clipped."""
-    log_ratio, a = b.logp - b.old_logp, b.advantages
-    if o.importance_sampling_level == "sequence":
-        log_ratio = sequence_means(log_ratio, b.mask)
+def _surrogate(batch: Batch, settings: Grpo) -> tuple[Tensor, Tensor]:
+    """The objective to maximise for each token, and whether its importance ratio was clipped."""
+    log_ratio, advantages = batch.logp - batch.old_logp, batch.advantages
+    if settings.importance_sampling_level == "sequence":
+        log_ratio = sequence_means(log_ratio, batch.mask)
     # An infinite ratio would turn the zero gradient of a clipped token into NaN.
-    ratio, never = log_ratio.clamp(max=80).exp(), torch.zeros_like(a, dtype=torch.bool)
-    if o.loss_type == "cispo":
-        return ratio.detach().clamp(max=o.epsilon_high) * a * b.logp, (ratio > o.epsilon_high) & (a > 0)
-    if o.loss_type == "sapo":
-        tau = _either(a > 0, o.sapo_temperature_pos, o.sapo_temperature_neg, a)
-        return 4 / tau * torch.sigmoid(tau * (ratio - 1)) * a, never
-    if o.loss_type == "vespo":
-        return _vespo_weights(b, o) * a * b.logp, never
-    low, high = 1 - o.epsilon_low, 1 + o.epsilon_high
-    capped = ratio if o.delta is None else ratio.clamp(max=o.delta)
-    clipped = torch.where(a > 0, ratio > high, (ratio < low) & (a < 0))
-    return torch.minimum(capped * a, ratio.clamp(low, high) * a), clipped
+    ratio, never_clipped = log_ratio.clamp(max=80).exp(), torch.zeros_like(advantages, dtype=torch.bool)
+    if settings.loss_type == "cispo":
+        weight = ratio.detach().clamp(max=settings.epsilon_high)
+        return weight * advantages * batch.logp, (ratio > settings.epsilon_high) & (advantages > 0)
+    if settings.loss_type == "sapo":
+        tau = _where(advantages > 0, settings.sapo_temperature_pos, settings.sapo_temperature_neg, advantages)
+        return 4 / tau * torch.sigmoid(tau * (ratio - 1)) * advantages, never_clipped
+    if settings.loss_type == "vespo":
+        return _vespo_weights(batch, settings) * advantages * batch.logp, never_clipped
+    low, high = 1 - settings.epsilon_low, 1 + settings.epsilon_high
+    capped = ratio if settings.delta is None else ratio.clamp(max=settings.delta)
+    clipped = torch.where(advantages > 0, ratio > high, (ratio < low) & (advantages < 0))
+    return torch.minimum(capped * advantages, ratio.clamp(low, high) * advantages), clipped
 
 
-def _average(losses: Tensor, b: Batch, o: Grpo) -> Tensor:
-    sequences = max(b.mask.shape[0], 1)
-    if o.loss_type in ("grpo", "sapo"):
-        return sequence_means(losses, b.mask).sum() / sequences
-    if o.loss_type == "luspo":
-        return (losses * b.mask).sum() / sequences
-    if o.loss_type == "dr_grpo":
-        return (losses * b.mask).sum() / (sequences * (o.max_completion_length or 1))
-    return (
-        token_mean(losses, b.mask) if o.loss_type == "bnpo" else global_token_mean(losses, b.mask, b.tokens)
-    )
+def _average(losses: Tensor, batch: Batch, settings: Grpo) -> Tensor:
+    sequences = max(batch.mask.shape[0], 1)
+    if settings.loss_type in ("grpo", "sapo"):
+        return sequence_means(losses, batch.mask).sum() / sequences
+    if settings.loss_type == "luspo":
+        return (losses * batch.mask).sum() / sequences
+    if settings.loss_type == "dr_grpo":
+        return (losses * batch.mask).sum() / (sequences * (settings.max_completion_length or 1))
+    if settings.loss_type == "bnpo":
+        return token_mean(losses, batch.mask)
+    return global_token_mean(losses, batch.mask, batch.tokens)
 
 
 def _kl_estimate(gap: Tensor) -> Tensor:
-    """exp(gap) - 1 - gap. Near the reference, where training starts, those terms cancel: take the series."""
+    """The k3 estimator of the KL divergence: exp(gap) - 1 - gap, where gap is ref_logp - logp.
+
+    Training starts at the reference, where those terms cancel, so a small gap uses the Taylor series.
+    """
     g = gap.clamp(-0.05, 0.05)
     return torch.where(
         g == gap,
@@ -126,28 +139,29 @@ def _kl_estimate(gap: Tensor) -> Tensor:
 
 
 class TokenTerms(NamedTuple):
-    """Each broadcasts to (sequences, tokens)."""
+    """Each token's results before they are masked and averaged. Each broadcasts to (sequences, tokens)."""
 
     loss: Tensor
-    kl: Tensor | None  # unless beta is 0; without a gradient
+    kl: Tensor | None  # None if beta is 0; detached
     clipped: Tensor
 
 
-def token_terms(b: Batch, o: Grpo) -> TokenTerms:
-    surrogate, clipped = _surrogate(b, o)
-    if b.entropy is not None:
-        surrogate = surrogate * highest(b.entropy, b.mask != 0, o.top_entropy_quantile)
-    if b.engine_ratio is not None and o.loss_type != "vespo":
-        surrogate = surrogate * b.engine_ratio
-    if o.beta == 0:
+def token_terms(batch: Batch, settings: Grpo) -> TokenTerms:
+    surrogate, clipped = _surrogate(batch, settings)
+    if batch.entropy is not None:
+        surrogate = surrogate * in_top_share(batch.entropy, batch.mask != 0, settings.top_entropy_quantile)
+    if batch.engine_ratio is not None and settings.loss_type != "vespo":
+        surrogate = surrogate * batch.engine_ratio
+    if settings.beta == 0:
         return TokenTerms(-surrogate, None, clipped)
-    kl = _kl_estimate(b.ref_logp - b.logp)
-    if o.use_bias_correction_kl:
-        kl = kl * (b.logp - b.old_logp).exp()
-    return TokenTerms(o.beta * kl - surrogate, kl.detach(), clipped)
+    kl = _kl_estimate(batch.ref_logp - batch.logp)
+    if settings.use_bias_correction_kl:
+        kl = kl * (batch.logp - batch.old_logp).exp()
+    return TokenTerms(settings.beta * kl - surrogate, kl.detach(), clipped)
 
 
-def grpo(b: Batch, o: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
+def grpo(batch: Batch, settings: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
-    losses, *metrics = token_terms(b, o)
-    return _average(losses, b, o), tuple(token_mean(m, b.mask) for m in metrics if m is not None)
+    losses, *metrics = token_terms(batch, settings)
+    means = tuple(token_mean(metric, batch.mask) for metric in metrics if metric is not None)
+    return _average(losses, batch, settings), means

@@ -20,12 +20,8 @@ class LigerMultiTokenAttention(nn.Module):
         dilation: int = 1, groups: int = 1, bias: bool = True, sparse: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
-        self.in_channels, self.out_channels, self.groups, self.sparse = (
-            in_channels,
-            out_channels,
-            groups,
-            sparse,
-        )
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.groups, self.sparse = groups, sparse
         self.kernel_size, self.stride = pair(kernel_size), pair(stride)
         self.padding, self.dilation = pair(padding), pair(dilation)
         self.weight = nn.Parameter(torch.empty(out_channels, in_channels // groups, *self.kernel_size))
@@ -44,7 +40,7 @@ class LigerMultiTokenAttention(nn.Module):
 
 
 class LigerFusedNeighborhoodAttention(nn.Module):
-    """`functional.neighborhood_attention` between four projections. Dropout acts on the attended values."""
+    """Self-attention by `functional.neighborhood_attention`. Dropout acts on the input of `out_proj`."""
 
     def __init__(
         self, hidden_size: int, num_heads: int, kernel_size: int = 7, dilation: int = 1, bias: bool = True,
@@ -75,7 +71,7 @@ class LigerFusedNeighborhoodAttention(nn.Module):
 
 
 class LigerFusedNeighborhoodAttentionLayer(nn.Module):
-    """That attention after a LayerNorm, added to its input."""
+    """A pre-norm residual block: `x + LigerFusedNeighborhoodAttention(LayerNorm(x))`."""
 
     def __init__(
         self, hidden_size: int, num_heads: int, kernel_size: int = 7, dilation: int = 1, bias: bool = True,
@@ -95,7 +91,7 @@ class LigerFusedNeighborhoodAttentionLayer(nn.Module):
 
 @dataclasses.dataclass
 class LigerFusedNeighborhoodAttentionConfig:
-    """The arguments of that layer."""
+    """The arguments of `LigerFusedNeighborhoodAttentionLayer`."""
 
     hidden_size: int = 768
     num_heads: int = 12

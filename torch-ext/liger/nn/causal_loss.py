@@ -11,7 +11,7 @@ from ..ops.cross_entropy import op as cross_entropy
 from ..ops.cross_entropy.terms import Result
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import as_count
-from .cross_entropy import output_of
+from .cross_entropy import ExtraOutputs, cross_entropy_output
 
 
 def LigerForCausalLMLoss(
@@ -28,7 +28,7 @@ def LigerForCausalLMLoss(
 ) -> Tensor:
     """transformers' `ForCausalLMLoss`, fused with the head if that is given in place of `logits`.
 
-    The keywords hold whatever the model was called with. Of those it reads `ce_weight`,
+    `kwargs` holds whatever the model was called with. Of those it reads `ce_weight`,
     `label_smoothing`, `lse_square_scale` and `use_token_scaling`, and for the fused head alone
     `logit_scale`, `final_logit_softcapping`, `scratch_bytes`, `accum_dtype`, `skip_ignored` and `low_rank`.
     A dictionary in `metrics_out` receives `token_accuracy` and `predicted_tokens`.
@@ -38,7 +38,7 @@ def LigerForCausalLMLoss(
     if shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     metrics = kwargs.get("metrics_out")
-    s = cross_entropy.CrossEntropySettings(
+    settings = cross_entropy.CrossEntropySettings(
         ignore_index,
         "mean" if num_items_in_batch is None else "sum",
         kwargs.get("label_smoothing", 0.0),
@@ -48,9 +48,11 @@ def LigerForCausalLMLoss(
     )
     class_weight = kwargs.get("ce_weight")
 
-    def loss_of(result: Result, target: Tensor) -> Tensor:
+    def finish(result: Result, target: Tensor) -> Tensor:
+        """Fills `metrics_out`, and returns the loss."""
         if metrics is not None:
-            output: Any = output_of(result, target, s.reduction, (False, True, True))
+            extras = ExtraOutputs(z_loss=False, token_accuracy=True, predicted_tokens=True)
+            output: Any = cross_entropy_output(result, target, settings.reduction, extras)
             metrics.update(
                 token_accuracy=output.token_accuracy, predicted_tokens=output.predicted_tokens.flatten()
             )
@@ -60,18 +62,24 @@ def LigerForCausalLMLoss(
         if logits.shape[-1] != vocab_size:
             raise ValueError(f"logits has {logits.shape[-1]} columns but vocab_size is {vocab_size}")
         target = shift_labels.reshape(logits.shape[:-1])
-        loss = loss_of(cross_entropy.evaluate(logits, target, class_weight, None, s), target)
+        loss = finish(cross_entropy.evaluate(logits, target, class_weight, None, settings), target)
         return loss if num_items_in_batch is None else loss / as_count(num_items_in_batch, loss)
 
     if hidden_states is None or lm_head_weight is None:
         raise ValueError("logits is None, expected either logits, or hidden_states and lm_head_weight")
     x = hidden_states
-    # As a token weight, the divisor is in the gradients that forward forms: none is scaled later.
-    share = None if num_items_in_batch is None else (1 / as_count(num_items_in_batch, x)).expand(x.shape[:-1])
-    s = s._replace(logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping"))
+    # The fused head computes its gradients in forward. Dividing through a token weight puts the divisor into
+    # them, whereas dividing the loss would make backward rescale them in another pass.
+    token_weight = None
+    if num_items_in_batch is not None:
+        token_weight = (1 / as_count(num_items_in_batch, x)).expand(x.shape[:-1])
+    settings = settings._replace(
+        logit_scale=kwargs.get("logit_scale", 1.0), softcap=kwargs.get("final_logit_softcapping")
+    )
     memory = (kwargs.get("scratch_bytes"), kwargs.get("accum_dtype"), kwargs.get("skip_ignored"))
     target = shift_labels.reshape(x.shape[:-1])
     result = linear_cross_entropy.evaluate(
-        x, lm_head_weight, target, lm_head_bias, class_weight, share, s, *memory, kwargs.get("low_rank")
-    )
-    return loss_of(result, target)
+        x, lm_head_weight, target, lm_head_bias, class_weight, token_weight, settings, *memory,
+        kwargs.get("low_rank"),
+    )  # fmt: skip
+    return finish(result, target)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,13 @@ from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import to_device_of
 from .options import Configured
 
-#: Which of the z-loss, the accuracy and the predicted tokens are wanted.
-Returns = tuple[bool, bool, bool]
+
+class ExtraOutputs(NamedTuple):
+    """liger-kernel's `return_*` switches: which fields of `CrossEntropyOutput` are wanted."""
+
+    z_loss: bool
+    token_accuracy: bool
+    predicted_tokens: bool
 
 
 @dataclass
@@ -29,33 +34,38 @@ class CrossEntropyOutput:
     predicted_tokens: Tensor | None = None
 
 
-def settings_of(
+def cross_entropy_settings(
     ignore_index: int, reduction: str, label_smoothing: float, lse_square_scale: float, softcap: float | None,
-    by_probability: bool, returns: Returns, logit_scale: float = 1.0,
+    by_probability: bool, extras: ExtraOutputs, logit_scale: float = 1.0,
 ) -> CrossEntropySettings:  # fmt: skip
+    """The op's settings from liger-kernel's arguments. They are not checked yet."""
+    predict = extras.token_accuracy or extras.predicted_tokens
     options = (ignore_index, reduction, label_smoothing, lse_square_scale, logit_scale, softcap)
-    return CrossEntropySettings(*options, by_probability, predict=any(returns[1:]))
+    return CrossEntropySettings(*options, by_probability, predict=predict)
 
 
-def output_of(
-    result: Result, target: Tensor, reduction: str, returns: Returns
+def cross_entropy_output(
+    result: Result, target: Tensor, reduction: str, extras: ExtraOutputs
 ) -> Tensor | CrossEntropyOutput:
+    """The op's result in liger-kernel's form: the bare loss, unless an extra output is wanted."""
     (loss, z_losses, predicted), reduced = result, reduction != "none"
-    if not any(returns):
+    if not any(extras):
         return loss
     z_loss = accuracy = None
-    if returns[0]:
+    if extras.z_loss:
         z_loss = z_losses.sum() if reduced else z_losses
-    if predicted is not None and returns[1]:
-        counted = predicted >= 0
+    if predicted is not None and extras.token_accuracy:
+        counted = predicted >= 0  # an ignored token's prediction is negative
         accuracy = (counted & (predicted == to_device_of(predicted, target))).float()
         if reduced:
             accuracy = accuracy.sum() / counted.sum().clamp(min=1)
-    return CrossEntropyOutput(loss, z_loss, accuracy, predicted if returns[2] else None)
+    return CrossEntropyOutput(loss, z_loss, accuracy, predicted if extras.predicted_tokens else None)
 
 
 @dataclass(eq=False, repr=False)
 class _CrossEntropy(Configured):
+    """The options that the two modules share. Each takes them in its own order."""
+
     ignore_index: int
     lse_square_scale: float
     label_smoothing: float
@@ -67,25 +77,21 @@ class _CrossEntropy(Configured):
     return_token_accuracy: bool
     return_predicted_tokens: bool
 
-    def _returns(self) -> Returns:
-        return self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens
+    def _extras(self) -> ExtraOutputs:
+        return ExtraOutputs(self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens)
 
     def _check(self) -> CrossEntropySettings:
-        options = (
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.lse_square_scale,
-            self.softcap,
-        )
-        return settings_of(*options, self.use_token_scaling, self._returns(), self.logit_scale).checked()
+        return cross_entropy_settings(
+            self.ignore_index, self.reduction, self.label_smoothing, self.lse_square_scale, self.softcap,
+            self.use_token_scaling, self._extras(), self.logit_scale,
+        ).checked()  # fmt: skip
 
 
 class LigerCrossEntropyLoss(_CrossEntropy):
     """`functional.cross_entropy`. `weight` is `class_weight`, and `lse_square_scale` is `z_loss`.
 
-    With any of the `return_` switches, the result is a `CrossEntropyOutput`. The loss is in fp32
-    and the logits are kept, so `loss_dtype` and `in_place` have no effect.
+    With any of the `return_` switches, the result is a `CrossEntropyOutput`. The loss is always in fp32
+    and the logits are never overwritten, so `loss_dtype` and `in_place` have no effect.
     """
 
     weight: Tensor | None
@@ -108,14 +114,14 @@ class LigerCrossEntropyLoss(_CrossEntropy):
         use_token_scaling: bool = False,
     ) -> None:
         options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale)
-        returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-        super().__init__(*options, use_token_scaling, *returns)
+        extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(*options, use_token_scaling, *extras)
         checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))
         self.register_buffer("weight", weight, persistent=False)
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         result = cross_entropy.evaluate(_input, target, self.weight, None, self._check())
-        return output_of(result, target, self.reduction, self._returns())
+        return cross_entropy_output(result, target, self.reduction, self._extras())
 
 
 class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
@@ -146,8 +152,8 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
         skip_ignored: bool | None = None,
     ) -> None:
         options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap, logit_scale)
-        returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-        super().__init__(*options, use_token_scaling, *returns)
+        extras = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(*options, use_token_scaling, *extras)
         self.register_buffer("ce_weight", ce_weight, persistent=False)
         self.accum_dtype = accum_dtype
         self.scratch_bytes = scratch_bytes
@@ -158,15 +164,15 @@ class LigerFusedLinearCrossEntropyLoss(_CrossEntropy):
     ) -> Tensor | CrossEntropyOutput:
         rest = (self._check(), self.scratch_bytes, self.accum_dtype, self.skip_ignored)
         result = linear_cross_entropy.evaluate(_input, lin_weight, target, bias, self.ce_weight, None, *rest)
-        return output_of(result, target, self.reduction, self._returns())
+        return cross_entropy_output(result, target, self.reduction, self._extras())
 
 
 @dataclass(eq=False, repr=False)
 class LigerVocabParallelCrossEntropy(Configured):
-    """Each token's cross entropy, from logits of which each rank of `tp_group` holds an equal part.
+    """Each token's cross entropy, from logits whose vocabulary is sharded evenly over `tp_group`.
 
     The formula "megatron" spreads `label_smoothing` over the other classes, "pytorch" over all.
-    Without a group, the logits are the whole vocabulary's.
+    Without a group, the logits cover the whole vocabulary.
     """
 
     ignore_index: int = -100
@@ -191,7 +197,7 @@ class LigerVocabParallelCrossEntropy(Configured):
             )
         if self.label_smoothing_formula == "megatron" and vocabulary > 1:
             smoothing *= vocabulary / (vocabulary - 1)
-        s = CrossEntropySettings(self.ignore_index, self.reduction, smoothing)
+        settings = CrossEntropySettings(self.ignore_index, self.reduction, smoothing)
         if ranks > 1:
-            s = s._replace(group=tp_group.group_name, split_vocabulary=vocabulary)
-        return cross_entropy.evaluate(vocab_parallel_logits, target, None, None, s).loss
+            settings = settings._replace(group=tp_group.group_name, split_vocabulary=vocabulary)
+        return cross_entropy.evaluate(vocab_parallel_logits, target, None, None, settings).loss

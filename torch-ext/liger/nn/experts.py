@@ -12,7 +12,8 @@ from ..ops.experts.op import experts
 from .glu import check_silu
 
 
-def _first(config: Any, *names: str) -> int:
+def _first_attribute(config: Any, *names: str) -> int:
+    """The first of the attributes that is set: model families name the same size differently."""
     found = next((getattr(config, name) for name in names if getattr(config, name, None) is not None), None)
     if found is None:
         raise ValueError(f"config has none of {', '.join(names)}")
@@ -25,12 +26,14 @@ class LigerExperts(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         check_silu(config)
-        self.num_experts = count = _first(config, "num_experts", "num_local_experts", "n_routed_experts")
-        self.intermediate_dim = inner = _first(config, "moe_intermediate_size", "intermediate_size")
+        self.num_experts = count = _first_attribute(
+            config, "num_experts", "num_local_experts", "n_routed_experts"
+        )
+        self.intermediate_dim = inner = _first_attribute(config, "moe_intermediate_size", "intermediate_size")
         self.hidden_dim = hidden = config.hidden_size
-        deviation = getattr(config, "initializer_range", 0.02)
-        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner, hidden).normal_(0, deviation))
-        self.down_proj = nn.Parameter(torch.empty(count, hidden, inner).normal_(0, deviation))
+        std = getattr(config, "initializer_range", 0.02)
+        self.gate_up_proj = nn.Parameter(torch.empty(count, 2 * inner, hidden).normal_(0, std))
+        self.down_proj = nn.Parameter(torch.empty(count, hidden, inner).normal_(0, std))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         x, index, weights = (t.flatten(0, -2) for t in (hidden_states, top_k_index, top_k_weights))
@@ -38,7 +41,7 @@ class LigerExperts(nn.Module):
 
 
 class LigerBlockSparseTop2MLP(nn.Module):
-    """One expert by itself, under Mixtral's names: `w2(silu(w1(x)) * w3(x))`."""
+    """A single expert's MLP, under Mixtral's parameter names: `w2(silu(w1(x)) * w3(x))`."""
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
-"""liger-kernel's functions, under their names and signatures.
+"""Our ops under the names and signatures of liger-kernel's functional API.
 
-`in_place`, `loss_dtype`, `chunk_mem_const`, `chunk_size`, `tiles_per_reduce` and `allow_fp32` have no
-effect. Nor have `size_average` and `reduce`, as in liger-kernel.
+`in_place`, `loss_dtype`, `chunk_mem_const`, `chunk_size`, `tiles_per_reduce` and `allow_fp32` are accepted
+for compatibility, and have no effect. `size_average` and `reduce` have none in liger-kernel either.
 """
 
 from __future__ import annotations
@@ -18,11 +18,11 @@ from ..ops.cross_entropy import op as cross_entropy
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.head.token_stats.split import split_token_stats
 from ..ops.hyper_connection import op as hyper
-from .cross_entropy import CrossEntropyOutput, output_of, settings_of
+from .cross_entropy import CrossEntropyOutput, ExtraOutputs, cross_entropy_output, cross_entropy_settings
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
-from .norm import modulated_by_runs
+from .norm import modulated_norm_by_groups
 from .policy import LigerFusedLinearScoreCenteringLoss
-from .residual import joined
+from .residual import stack_scales
 from .rope import liger_rotary_pos_emb
 
 liger_rope = liger_rotary_pos_emb
@@ -36,9 +36,13 @@ def liger_cross_entropy(
     loss_dtype: torch.dtype | None = None, in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))
-    returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    s = settings_of(ignore_index, reduction, label_smoothing, lse_square_scale, softcap, False, returns)
-    return output_of(cross_entropy.evaluate(input, target, weight, None, s), target, reduction, returns)
+    extras = ExtraOutputs(return_z_loss, return_token_accuracy, return_predicted_tokens)
+    settings = cross_entropy_settings(
+        ignore_index, reduction, label_smoothing, lse_square_scale, softcap, False, extras
+    )
+    return cross_entropy_output(
+        cross_entropy.evaluate(input, target, weight, None, settings), target, reduction, extras
+    )
 
 
 def liger_fused_linear_cross_entropy(
@@ -48,12 +52,14 @@ def liger_fused_linear_cross_entropy(
     return_z_loss: bool = False, accum_dtype: torch.dtype | None = None, use_token_scaling: bool = False,
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, chunk_mem_const: int = 1,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
-    returns = (return_z_loss, return_token_accuracy, return_predicted_tokens)
-    s = settings_of(
-        ignore_index, reduction, label_smoothing, lse_square_scale, softcap, use_token_scaling, returns
+    extras = ExtraOutputs(return_z_loss, return_token_accuracy, return_predicted_tokens)
+    settings = cross_entropy_settings(
+        ignore_index, reduction, label_smoothing, lse_square_scale, softcap, use_token_scaling, extras
     )
-    result = linear_cross_entropy.evaluate(input, weight, target, bias, ce_weight, None, s, None, accum_dtype)
-    return output_of(result, target, reduction, returns)
+    result = linear_cross_entropy.evaluate(
+        input, weight, target, bias, ce_weight, None, settings, None, accum_dtype
+    )
+    return cross_entropy_output(result, target, reduction, extras)
 
 
 def liger_fused_linear_scaled_cross_entropy_tp(
@@ -61,7 +67,7 @@ def liger_fused_linear_scaled_cross_entropy_tp(
     ignore_index: int = -100, tiles_per_reduce: int = 1, return_entropy: bool = False,
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
-    """Each token's loss, and its entropy if asked. Each rank of the group holds an equal part of the head."""
+    """Each token's loss, and its entropy if asked. The vocabulary is sharded evenly over `tp_group`."""
     options = {"temperature": temperature, "accum_dtype": accum_dtype}
     logp, entropy = split_token_stats(
         input, weight, target, tp_group, return_entropy, ignore_index, **options
@@ -149,7 +155,7 @@ def liger_modulated_rms_norm(
     X: Tensor, W: Tensor | None, scale: Tensor, shift: Tensor | None = None, eps: float = 1e-6,
     offset: float = 0.0, casting_mode: str = "llama", in_place: bool = True,
 ) -> Tensor:  # fmt: skip
-    return modulated_by_runs(X, W, scale, shift, eps, offset, casting_mode)
+    return modulated_norm_by_groups(X, W, scale, shift, eps, offset, casting_mode)
 
 
 def liger_layer_norm(X: Tensor, W: Tensor, B: Tensor, eps: float) -> Tensor:
@@ -198,7 +204,10 @@ def liger_sparsemax(input: Tensor, dim: int = -1) -> Tensor:
 def liger_qwen2vl_mrope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, mrope_section: list[int], unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """The tables are (3, batch, length, features). The sections of the angles take the 3 in turn."""
+    """Qwen2-VL's multimodal RoPE. The tables are (3, batch, length, features), for time, height and width.
+
+    `mrope_section` splits each half of the features into sections, and section i uses table i % 3.
+    """
     cos, sin = (
         torch.cat([part[i % 3] for i, part in enumerate(table.split([*mrope_section] * 2, -1))], -1)
         for table in (cos, sin)
@@ -235,9 +244,10 @@ def liger_mhc_coeffs(
     allow_fp32: bool = False, tmax: int = 20, rms_eps: float = 1e-6, pre_eps: float = 0.0,
     sinkhorn_eps: float = 1e-6, post_mult: float = 2.0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """h_pre, h_post and h_res."""
-    options = hyper.options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
-    return tuple(hyper.before(x, phi, b, joined(alpha_pre, alpha_post, alpha_res), options, collapses=False))
+    """A hyper-connection's mixing weights: h_pre, h_post and h_res."""
+    options = hyper.checked_options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
+    scales = stack_scales(alpha_pre, alpha_post, alpha_res)
+    return tuple(hyper.before(x, phi, b, scales, options, collapses=False))
 
 
 def liger_mhc_pre(x: Tensor, h_pre: Tensor) -> Tensor:
@@ -261,10 +271,8 @@ def liger_mhc_forward(
     allow_fp32: bool = False, tmax: int = 20, rms_eps: float = 1e-6, pre_eps: float = 0.0,
     sinkhorn_eps: float = 1e-6, post_mult: float = 2.0, return_coeffs: bool = False,
 ) -> Tensor | tuple[Tensor, tuple[Tensor, ...]]:  # fmt: skip
-    options, scales = (
-        hyper.options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult),
-        joined(alpha_pre, alpha_post, alpha_res),
-    )
+    options = hyper.checked_options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
+    scales = stack_scales(alpha_pre, alpha_post, alpha_res)
     pre, post, residual, collapsed, x = hyper.before(x, phi, b, scales, options, collapses=True)
     expanded = hyper.expand(x, layer(collapsed), post, residual)
     return (expanded, (pre, post, residual)) if return_coeffs else expanded

@@ -87,6 +87,8 @@ class LigerSwiGLUMLPForMuseGlimmer(_GatedMLP):
 
 
 class _Tiled(nn.Module):
+    """A mixin that runs a `_GatedMLP` on one tile of the sequence at a time."""
+
     def __init__(self, config: Any, num_shards: int | None = None) -> None:
         super().__init__(config)
         if num_shards is not None:
@@ -98,9 +100,9 @@ class _Tiled(nn.Module):
 
 
 class LigerTiledSwiGLUMLP(_Tiled, LigerSwiGLUMLP):
-    """`LigerSwiGLUMLP` over `num_shards` tiles of the sequence: by default up to 8, by its length.
+    """`LigerSwiGLUMLP` over `num_shards` tiles of the sequence. The default is 1 to 8, by the length.
 
-    It keeps only its input, and recomputes each tile in backward.
+    Like activation checkpointing, it saves only its input, and recomputes each tile in backward.
     """
 
 

@@ -1,7 +1,8 @@
-"""Distillation through the head, as modules. Those with Liger's names detach the teacher.
+"""Distillation losses fused with the LM head, as modules.
 
-They also keep a 16-bit head's logits in fp32, as liger-kernel's `LigerFusedLinearJSD` does.
-`fp32_logits=False` rounds the logits, which is faster and takes less memory for each token.
+Those with liger-kernel's names detach the teacher. They also keep a 16-bit head's logits in fp32, as
+liger-kernel's `LigerFusedLinearJSD` does. `fp32_logits=False` rounds the logits to the head's dtype, which is
+faster and takes less memory for each token.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ from .options import Configured
 
 
 def _detached(value: Any) -> Any:
+    """Anything but a tensor passes through: None for a bias, or a bad argument that the op will refuse."""
     return value.detach() if isinstance(value, Tensor) else value
 
 
@@ -106,15 +108,19 @@ class LigerFusedLinearKLDivLoss(Configured):
         shift_labels: Tensor | None = None,
     ) -> Tensor:
         sides = Head(student_input, student_weight), Head(_detached(target), None)
-        s = DistillationSettings(
+        settings = DistillationSettings(
             self.ignore_index, self.reduction, self.temperature, fp32_logits=bool(self.fp32_logits)
         )
         memory = Memory.of(self.scratch_bytes, self.accum_dtype, 2)
-        return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), s, memory)[0]
+        return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), settings, memory)[
+            0
+        ]
 
 
 @dataclass(eq=False, repr=False)
 class _HardAndSoft(Configured):
+    """A weighted sum of a hard loss, cross entropy on the labels, and a soft loss against the teacher."""
+
     weight_hard_loss: float = 0.5
     weight_soft_loss: float = 0.5
     beta: float = 0.5
@@ -134,7 +140,7 @@ class _HardAndSoft(Configured):
         self._soft_loss()
 
     def _soft_loss(self) -> tuple[Measure, float]:
-        """What is measured, and a factor for it."""
+        """The divergence between the student and the teacher, and a factor that multiplies it."""
         raise NotImplementedError
 
     def forward(
@@ -154,12 +160,19 @@ class _HardAndSoft(Configured):
         student = Head(student_input, student_weight, student_bias)
         teacher = Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias))
         weights = self.weight_soft_loss * factor, hard_weight
-        s = DistillationSettings(
+        settings = DistillationSettings(
             self.ignore_index, "batchmean", self.temperature, *weights, bool(self.fp32_logits)
         )
         memory = Memory.of(self.scratch_bytes, None, 2)
         loss, soft, hard = evaluate(
-            type(self).__name__, student, teacher, true_labels, measure, s, memory, teacher_may_be_wider=True
+            type(self).__name__,
+            student,
+            teacher,
+            true_labels,
+            measure,
+            settings,
+            memory,
+            teacher_may_be_wider=True,
         )
         return (loss, factor * soft.sum(), hard.sum()) if self.return_soft_hard_loss else loss
 
@@ -168,8 +181,8 @@ class LigerFusedLinearJSDLoss(_HardAndSoft):
     """A weighted sum of cross entropy on `true_labels` and `linear_jsd`, in one pass.
 
     The temperature applies to the soft part alone. If the teacher's vocabulary is the larger, the
-    student's missing logits count as 0 there. `return_soft_hard_loss` adds the two parts, without
-    gradients. `compiled` and `chunk_size` have no effect.
+    student's missing logits count as 0 there. `return_soft_hard_loss` also returns the two parts,
+    detached. `compiled` and `chunk_size` have no effect.
     """
 
     def _soft_loss(self) -> tuple[Measure, float]:

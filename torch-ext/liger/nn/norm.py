@@ -99,7 +99,7 @@ class LigerRMSNormForMuseGlimmer(LigerRMSNorm):
 
 
 class LigerRMSNormForMuseGlimmerTextCentered(LigerRMSNorm):
-    """`LigerRMSNorm` with a weight that is centred on zero, as Gemma's is."""
+    """`LigerRMSNorm` that multiplies by `1 + weight`, as Gemma's does. The weight starts at zero."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class LigerRMSNormForMuseGlimmerTextCentered(LigerRMSNorm):
         super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, row_mode)
 
 
-def modulated_by_runs(
+def modulated_norm_by_groups(
     x: Tensor,
     weight: Tensor | None,
     scale: Tensor,
@@ -123,7 +123,10 @@ def modulated_by_runs(
     offset: float,
     casting_mode: str,
 ) -> Tensor:
-    """liger-kernel gives each row of `scale` an equal run of x's rows, whatever the shapes are."""
+    """`modulated_rms_norm` with liger-kernel's broadcasting, which ignores the leading dimensions' shapes.
+
+    The rows of `x` are split evenly, in order, into one group for each row of `scale` and `shift`.
+    """
     checks.floating("scale", scale, ("x", x))
     checks.has_features("scale", scale)
     groups, rows = scale.shape[:-1].numel(), x.shape[:-1].numel()
@@ -131,13 +134,13 @@ def modulated_by_runs(
         raise ValueError(f"scale has {groups} rows, expected a divisor of the {rows} rows of x")
     scale = scale.reshape(-1, 1, scale.shape[-1])
     shift = None if shift is None else shift.reshape(-1, 1, shift.shape[-1])
-    runs = x.reshape(groups, rows // groups, x.shape[-1])
-    y = modulated_rms_norm(runs, weight, scale, shift, eps, offset=offset, casting_mode=casting_mode)
+    grouped = x.reshape(groups, rows // groups, x.shape[-1])
+    y = modulated_rms_norm(grouped, weight, scale, shift, eps, offset=offset, casting_mode=casting_mode)
     return y.view(x.shape)
 
 
 class LigerModulatedRMSNorm(LigerRMSNorm):
-    """`functional.modulated_rms_norm`. Each row of `scale` and `shift` serves an equal run of tokens."""
+    """`functional.modulated_rms_norm`. The tokens are split evenly, in order, among the rows of `scale`."""
 
     def __init__(
         self,
@@ -152,7 +155,7 @@ class LigerModulatedRMSNorm(LigerRMSNorm):
         super().__init__(hidden_size, eps, offset, casting_mode, init_fn, in_place, None, elementwise_affine)
 
     def forward(self, hidden_states: Tensor, scale: Tensor, shift: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return modulated_by_runs(
+        return modulated_norm_by_groups(
             hidden_states, self.weight, scale, shift, self.variance_epsilon, self.offset, self.casting_mode
         )
 
@@ -160,7 +163,7 @@ class LigerModulatedRMSNorm(LigerRMSNorm):
 class LigerLayerNorm(nn.Module):
     """`functional.layer_norm` with a weight and a bias of its own.
 
-    As in liger-kernel, the bias is a parameter either way: `bias` starts it at random, not at zero.
+    As in liger-kernel, there is always a bias: `bias=True` only initialises it randomly and not to zero.
     `impl`, `mode` and `backend` have no effect.
     """
 

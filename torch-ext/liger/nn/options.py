@@ -1,4 +1,4 @@
-"""Modules that hold options and no tensors."""
+"""The base class of the modules whose constructor only stores options."""
 
 from __future__ import annotations
 
@@ -9,11 +9,18 @@ from torch import nn
 
 @dataclass(eq=False, repr=False)
 class Configured(nn.Module):
-    """A subclass's fields are its arguments, and attributes that a schedule may change between steps."""
+    """A module that is a dataclass: a subclass's fields are its constructor's arguments.
+
+    They are plain attributes that `forward` reads in each call, so a schedule may change them between steps.
+    A subclass needs `eq=False`, which keeps it hashable, and `repr=False`, which keeps the module's `repr`.
+    """
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
         self._check()
 
     def _check(self) -> object:
-        """Refuses a bad option here, and not at the first step."""
+        """Raises for a bad option at construction, and not only at the first step.
+
+        An override may return the checked settings, for its `forward` to use.
+        """

@@ -1,4 +1,4 @@
-"""The policy-gradient losses through the head. Whatever a masked position holds reaches nothing."""
+"""The policy-gradient losses, fused with the head. A masked position may hold anything, even NaN."""
 
 from __future__ import annotations
 
@@ -11,38 +11,41 @@ from torch import Tensor
 from ..core import checks
 from ..losses.completions import global_token_mean, token_mean
 from ..losses.grpo import Batch, Grpo, grpo
-from ..losses.score_centering import ISCorrection, Sample, score_centering
+from ..losses.score_centering import ISCorrection, SampledTokens, score_centering
 from ..ops.logits.labels import as_count, classes_per_token
-from .sequences import SequenceLoss, given, head_operands, token_ids
+from .sequences import SequenceLoss, as_constant, checked_operands, checked_token_ids
 
-# Only the mask ignores a token. An id of -100 that it lets through is out of range, like any other.
+#: The `ignore_index` that masked tokens are given. It is not -100, so that only the mask can ignore a token:
+#: an unmasked id of -100 is out of range, like any other negative id.
 MASKED = -(2**62)
 
 
 class Completions:
-    """A batch's mask and target, and the tensors that go with them."""
+    """A batch's `mask` and `target`. Its methods check the other inputs, and zero them where masked."""
 
     def __init__(self, x: Tensor, ids: Tensor, mask: Tensor) -> None:
-        ids = token_ids("selected_token_ids", ids, x)
-        self.mask = given("attention_mask", mask, x, ids.shape)
+        ids = checked_token_ids("selected_token_ids", ids, x)
+        self.mask = as_constant("attention_mask", mask, x, ids.shape)
         self.target = ids.masked_fill(self.mask == 0, MASKED)
 
     def per_token(self, name: str, value: Any) -> Tensor:
-        return given(name, value, self.mask, self.mask.shape).masked_fill(self.mask == 0, 0)
+        return as_constant(name, value, self.mask, self.mask.shape).masked_fill(self.mask == 0, 0)
 
     def per_token_or_sequence(self, name: str, value: Any) -> Tensor:
+        """As (sequences, tokens), or as (sequences, 1) if it has one value for each sequence."""
         sequences, ignored = self.mask.shape[0], self.mask == 0
-        value = given(name, value, self.mask, (sequences,), (sequences, 1), self.mask.shape)
+        value = as_constant(name, value, self.mask, (sequences,), (sequences, 1), self.mask.shape)
         value = value[:, None] if value.dim() == 1 else value
         return value.masked_fill(ignored.all(1, keepdim=True) if value.shape[1] == 1 else ignored, 0)
 
     def count(self, items: Tensor | int | None) -> Tensor | None:
+        """`num_items_in_batch` as a tensor on the batch's device."""
         return None if items is None else as_count(items, self.mask)
 
 
 @dataclass(eq=False, repr=False)
 class LigerFusedLinearGRPOLoss(SequenceLoss):
-    """Group relative policy optimisation, and the loss types that descend from it.
+    """Group relative policy optimisation, and its variants by `loss_type`.
 
     Returns the loss, and as metrics the mean KL, unless `beta` is 0, and the share of clipped tokens.
     Below 1, `top_entropy_quantile` keeps the policy term of only that share of the batch's tokens: those
@@ -73,9 +76,9 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
 
     def _check(self) -> Grpo:
         checks.positive("temperature", self.temperature)
-        options = Grpo(*(getattr(self, name) for name in Grpo._fields))
-        options.check()
-        return options
+        settings = Grpo(*(getattr(self, name) for name in Grpo._fields))
+        settings.check()
+        return settings
 
     def forward(
         self,
@@ -93,27 +96,34 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         vllm_is_ratio: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        operands = head_operands(_input, lin_weight, bias)
-        o, c = self._check(), Completions(_input, selected_token_ids, attention_mask)
-        advantages = c.per_token_or_sequence("advantages", advantages)
-        ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
-        old = None if old_per_token_logps is None else c.per_token("old_per_token_logps", old_per_token_logps)
-        ref = None
-        if self.use_ref_model and o.beta != 0:
+        operands = checked_operands(_input, lin_weight, bias)
+        settings = self._check()
+        completions = Completions(_input, selected_token_ids, attention_mask)
+        advantages = completions.per_token_or_sequence("advantages", advantages)
+        ratio = old = ref = None
+        if vllm_is_ratio is not None:
+            ratio = completions.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
+        if old_per_token_logps is not None:
+            old = completions.per_token("old_per_token_logps", old_per_token_logps)
+        if self.use_ref_model and settings.beta != 0:
             ref = (
-                self._reference(ref_input, ref_weight, ref_bias, c.target, "ref_per_token_logps")
+                self._reference_logp(
+                    ref_input, ref_weight, ref_bias, completions.target, "ref_per_token_logps"
+                )
                 if ref_per_token_logps is None
-                else c.per_token("ref_per_token_logps", ref_per_token_logps)
+                else completions.per_token("ref_per_token_logps", ref_per_token_logps)
             )
-        stats = self._head(operands, c.target, o.top_entropy_quantile < 1)[0]
+        stats = self._token_stats(operands, completions.target, entropy=settings.top_entropy_quantile < 1)[0]
+        # On-policy, the importance ratio is 1. Without a reference, the KL term is 0.
         old, ref = (stats.logp.detach() if logp is None else logp for logp in (old, ref))
-        tokens = c.count(num_items_in_batch)
-        return grpo(Batch(stats.logp, old, ref, stats.entropy, advantages, c.mask, ratio, tokens), o)
+        tokens = completions.count(num_items_in_batch)
+        batch = Batch(stats.logp, old, ref, stats.entropy, advantages, completions.mask, ratio, tokens)
+        return grpo(batch, settings)
 
 
 @dataclass(eq=False, repr=False)
 class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
-    """REINFORCE with an importance `correction`, less the score that the sampler's tokens have on average.
+    """REINFORCE with an importance `correction`, minus the expected score under the sampler.
 
     `sampler_topk_ids` and `sampler_topk_logps` are (sequences, tokens, k); a negative id is padding.
     Returns the loss, and the means `entropy`, `kl_head` and `frac_masked`. `chunk_size` has no effect.
@@ -144,20 +154,21 @@ class LigerFusedLinearScoreCenteringLoss(SequenceLoss):
         bias: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        operands = head_operands(_input, lin_weight, bias)
-        c = Completions(_input, selected_token_ids, attention_mask)
-        advantages = c.per_token_or_sequence("advantages", advantages)
-        logq = c.per_token("sampler_token_logps", sampler_token_logps)
+        operands = checked_operands(_input, lin_weight, bias)
+        completions = Completions(_input, selected_token_ids, attention_mask)
+        advantages = completions.per_token_or_sequence("advantages", advantages)
+        logq = completions.per_token("sampler_token_logps", sampler_token_logps)
         ids = classes_per_token("sampler_topk_ids", sampler_topk_ids, _input)
-        counted = (c.mask != 0).to(c.mask.dtype)[..., None]
+        counted = (completions.mask != 0).to(completions.mask.dtype)[..., None]
         present = (ids >= 0) & (counted != 0)
-        top_logq = torch.where(present, given("sampler_topk_logps", sampler_topk_logps, c.mask, ids.shape), 0)
+        top_logq = as_constant("sampler_topk_logps", sampler_topk_logps, completions.mask, ids.shape)
+        top_logq = torch.where(present, top_logq, 0)
 
-        stats, top_logp = self._head(operands, c.target, True, ids)
+        stats, top_logp = self._token_stats(operands, completions.target, entropy=True, score_ids=ids)
         columns: list[Any] = [stats.logp, stats.entropy, advantages, logq]
         logp, entropy, advantages, logq = (t[..., None] for t in columns)
-        sample = Sample(logp, entropy, advantages, logq, top_logp, top_logq, present)
+        sample = SampledTokens(logp, entropy, advantages, logq, top_logp, top_logq, present)
         losses, kl, weights = score_centering(sample, self.score_center, self.correction, self.eps)
         metrics = {"entropy": entropy, "kl_head": kl, "frac_masked": weights == 0}
-        loss = global_token_mean(losses, counted, c.count(num_items_in_batch))
+        loss = global_token_mean(losses, counted, completions.count(num_items_in_batch))
         return loss, {name: token_mean(values, counted) for name, values in metrics.items()}

@@ -1,7 +1,7 @@
-"""The preference losses through the head. A paired batch holds the chosen sequences, then the rejected.
+"""The preference losses, fused with the head. A paired batch holds the chosen sequences, then the rejected.
 
-The first two arguments of each are `ignore_index` and `beta`.
-Each returns the loss and a tuple of metrics without gradients. `compiled` and `chunk_size` have no effect.
+The first two arguments of each constructor are `ignore_index` and `beta`; `compiled` and `chunk_size` have no
+effect. Each `forward` returns the loss and a tuple of detached metrics.
 """
 
 from __future__ import annotations
@@ -16,32 +16,34 @@ from ..core import checks
 from ..losses import preference
 from ..losses.completions import sequence_means
 from ..ops.head.arguments import Operands
-from .sequences import SequenceLoss, given, head_operands, token_ids
+from .sequences import SequenceLoss, as_constant, checked_operands, checked_token_ids
 
 _Result = tuple[Tensor, tuple[Tensor, ...]]
 
 
 def _mean(values: Tensor) -> Tensor:
+    """The mean, which for an empty batch is 0 and not NaN."""
     return values.sum() / max(values.numel(), 1)
 
 
 def _halves(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The chosen and the rejected half of a paired batch."""
     pairs = values.shape[0] // 2
     return values[:pairs], values[pairs:]
 
 
-class _Scored(NamedTuple):
+class _SequenceScores(NamedTuple):
     """One value for each sequence."""
 
-    lengths: Tensor  # the tokens that count
+    lengths: Tensor  # the number of tokens that are not ignored
     totals: Tensor  # the sum of their log-probabilities
-    logps: Tensor  # that sum, or their mean
-    mean_logits: Tensor  # over all positions, before a softcap
+    logps: Tensor  # that sum, or with `average_log_prob` their mean
+    mean_logits: Tensor  # over all positions and classes, before a softcap
 
 
 @dataclass(eq=False, repr=False)
 class _Preference(SequenceLoss):
-    """A subclass has `average_log_prob`, as a field or as a constant."""
+    """A subclass must define `average_log_prob`, as a dataclass field or as a class constant."""
 
     ignore_index: int = -100
     beta: float = 0.1
@@ -55,18 +57,18 @@ class _Preference(SequenceLoss):
             sequence_means(logp, target != self.ignore_index)[:, 0] if self.average_log_prob else logp.sum(1)
         )
 
-    def _score(self, operands: Operands, target: Tensor) -> _Scored:
+    def _score(self, operands: Operands, target: Tensor) -> _SequenceScores:
         x, weight, bias = operands
-        logp, lengths = self._head(operands, target)[0].logp, (target != self.ignore_index).sum(1)
-        with torch.no_grad():  # a mean of logits is the logit of the means
+        logp, lengths = self._token_stats(operands, target)[0].logp, (target != self.ignore_index).sum(1)
+        with torch.no_grad():  # the head is linear, so the mean logit is the product of the means
             wide = logp.dtype
             means = (x.sum(1, dtype=wide) * weight.mean(0, dtype=wide)).sum(1) / max(x.shape[1], 1)
             means = self.logit_scale * (means if bias is None else means + bias.mean(dtype=wide))
-        return _Scored(lengths, logp.sum(1), self._per_sequence(logp, target), means)
+        return _SequenceScores(lengths, logp.sum(1), self._per_sequence(logp, target), means)
 
 
-def _pairs(name: str, target: Tensor, x: Tensor) -> Tensor:
-    target = token_ids(name, target, x)
+def _paired_target(name: str, target: Tensor, x: Tensor) -> Tensor:
+    target = checked_token_ids(name, target, x)
     if target.shape[0] % 2:
         raise ValueError(
             f"{name} has {target.shape[0]} sequences, expected an even number: chosen, then rejected"
@@ -74,11 +76,14 @@ def _pairs(name: str, target: Tensor, x: Tensor) -> Tensor:
     return target
 
 
-def _nll(s: _Scored, rows: slice) -> Tensor:
-    return -s.totals[rows].sum() / s.lengths[rows].sum().clamp(min=1)
+def _mean_nll(scores: _SequenceScores, rows: slice) -> Tensor:
+    """The negative log-likelihood of those sequences, averaged over their tokens."""
+    return -scores.totals[rows].sum() / scores.lengths[rows].sum().clamp(min=1)
 
 
 class _Paired(_Preference):
+    """A loss over pairs, plus `alpha` times the chosen sequences' NLL if `compute_nll_loss`."""
+
     alpha: float
     compute_nll_loss: bool
 
@@ -86,21 +91,36 @@ class _Paired(_Preference):
         return super()._check(), checks.number("alpha", self.alpha)
 
     def _result(
-        self, s: _Scored, losses: Tensor, rewards: Tensor, *extras: Tensor, nll: Tensor | None = None
+        self,
+        scores: _SequenceScores,
+        losses: Tensor,
+        rewards: Tensor,
+        *extras: Tensor,
+        nll: Tensor | None = None,
     ) -> _Result:
-        """The metrics: log-probabilities and mean logits of both halves, the NLL, the rewards, the extras."""
+        """The loss from each pair's `losses`, and the metrics.
+
+        Those are: the chosen and the rejected log-probabilities, their two mean logits, the NLL, the chosen
+        and the rejected rewards, and the `extras`.
+        """
         loss = _mean(losses)
         if not self.compute_nll_loss:
             nll = torch.zeros_like(loss)
         elif nll is None:
-            nll = _nll(s, slice(losses.shape[0]))
-        metrics = (*_halves(s.logps), *map(_mean, _halves(s.mean_logits)), nll, *_halves(rewards), *extras)
+            nll = _mean_nll(scores, slice(losses.shape[0]))
+        metrics = (
+            *_halves(scores.logps),
+            *map(_mean, _halves(scores.mean_logits)),
+            nll,
+            *_halves(rewards),
+            *extras,
+        )
         return loss + self.alpha * nll, tuple(metric.detach() for metric in metrics)
 
 
 @dataclass(eq=False, repr=False)
 class LigerFusedLinearDPOLoss(_Paired):
-    """Direct preference optimisation, and the loss types that descend from it.
+    """Direct preference optimisation, and its variants by `loss_type`.
 
     The reference is a frozen head, or `ref_chosen_logps` and `ref_rejected_logps`: the first two metrics
     of this module on the reference model. Only exo_pair and robust read `label_smoothing`.
@@ -116,11 +136,11 @@ class LigerFusedLinearDPOLoss(_Paired):
     label_smoothing: float = 0.0
     discopop_tau: float = 0.05
 
-    def _check(self) -> preference.Dpo:
+    def _check(self) -> preference.DpoSettings:
         super()._check()
-        options = preference.Dpo(self.loss_type, self.beta, self.label_smoothing, self.discopop_tau)
-        options.check()
-        return options
+        settings = preference.DpoSettings(self.loss_type, self.beta, self.label_smoothing, self.discopop_tau)
+        settings.check()
+        return settings
 
     def forward(
         self,
@@ -135,27 +155,29 @@ class LigerFusedLinearDPOLoss(_Paired):
         ref_chosen_logps: Tensor | None = None,
         ref_rejected_logps: Tensor | None = None,
     ) -> _Result:
-        operands = head_operands(_input, lin_weight, bias)
-        target, options = _pairs("target", target, _input), self._check()
+        operands = checked_operands(_input, lin_weight, bias)
+        target, settings = _paired_target("target", target, _input), self._check()
         reference: Tensor | float = 0.0
         if ref_chosen_logps is not None or ref_rejected_logps is not None:
             known = {"ref_chosen_logps": ref_chosen_logps, "ref_rejected_logps": ref_rejected_logps}
             reference = torch.cat(
-                [given(name, t, _input, (target.shape[0] // 2,)) for name, t in known.items()]
+                [as_constant(name, t, _input, (target.shape[0] // 2,)) for name, t in known.items()]
             )
         elif self.use_ref_model:
             instead = "ref_chosen_logps and ref_rejected_logps"
             reference = self._per_sequence(
-                self._reference(ref_input, ref_weight, ref_bias, target, instead), target
+                self._reference_logp(ref_input, ref_weight, ref_bias, target, instead), target
             )
-        s = self._score(operands, target)
-        rewards = compared = self.beta * (s.logps - reference)
-        if self.loss_type == "ipo" and not self.average_log_prob:  # its margin is one for each token
-            compared = rewards / s.lengths.clamp(min=1)
-        return self._result(s, preference.dpo(*_halves(compared), options), rewards)
+        scores = self._score(operands, target)
+        rewards = compared = self.beta * (scores.logps - reference)
+        if self.loss_type == "ipo" and not self.average_log_prob:  # IPO's margin is a mean over tokens
+            compared = rewards / scores.lengths.clamp(min=1)
+        return self._result(scores, preference.dpo(*_halves(compared), settings), rewards)
 
 
 class _ReferenceFree(_Paired):
+    """The logistic loss of the rewards' margin minus `gamma`, where a reward is beta * log-probability."""
+
     label_smoothing: float
     gamma = 0.0
 
@@ -167,10 +189,12 @@ class _ReferenceFree(_Paired):
     def forward(
         self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
     ) -> _Result:
-        s = self._score(head_operands(_input, lin_weight, bias), _pairs("target", target, _input))
-        rewards = self.beta * s.logps
+        scores = self._score(
+            checked_operands(_input, lin_weight, bias), _paired_target("target", target, _input)
+        )
+        rewards = self.beta * scores.logps
         margins = torch.sub(*_halves(rewards)) - self.gamma
-        return self._result(s, preference.logistic(margins, self.label_smoothing), rewards)
+        return self._result(scores, preference.logistic(margins, self.label_smoothing), rewards)
 
 
 @dataclass(eq=False, repr=False)
@@ -219,20 +243,22 @@ class LigerFusedLinearORPOLoss(_Paired):
         bias: Tensor | None = None,
         nll_target: Tensor | None = None,
     ) -> _Result:
-        x, weight, bias = head_operands(_input, lin_weight, bias)
-        target, count, nll = _pairs("target", target, x), x.shape[0], None
+        x, weight, bias = checked_operands(_input, lin_weight, bias)
+        target, count, nll = _paired_target("target", target, x), x.shape[0], None
         if nll_target is not None and self.compute_nll_loss:
-            # The chosen sequences once more: a second call would hold a second gradient of the weight.
-            target = torch.cat((target, _halves(_pairs("nll_target", nll_target, x))[0]))
-            s = self._score((torch.cat((x, _halves(x)[0])), weight, bias), target)
-            s, nll = _Scored(*(t[:count] for t in s)), _nll(s, slice(count, None))
+            # Append the chosen sequences again, with `nll_target` as their labels. A second call of the head
+            # would hold a second gradient of the weight.
+            target = torch.cat((target, _halves(_paired_target("nll_target", nll_target, x))[0]))
+            scores = self._score((torch.cat((x, _halves(x)[0])), weight, bias), target)
+            nll = _mean_nll(scores, slice(count, None))
+            scores = _SequenceScores(*(t[:count] for t in scores))
         else:
-            s = self._score((x, weight, bias), target)
-        whole = torch.minimum(*_halves(s.lengths)) > 0  # an empty sequence has no odds
-        ratios = torch.where(whole, torch.sub(*_halves(preference.log_odds(s.logps))), 0)
-        losses = preference.logistic(ratios) * whole
+            scores = self._score((x, weight, bias), target)
+        has_tokens = torch.minimum(*_halves(scores.lengths)) > 0  # an empty sequence has no odds
+        ratios = torch.where(has_tokens, torch.sub(*_halves(preference.log_odds(scores.logps))), 0)
+        losses = preference.logistic(ratios) * has_tokens
         return self._result(
-            s, self.beta * losses, self.beta * s.logps, -_mean(losses), _mean(ratios), nll=nll
+            scores, self.beta * losses, self.beta * scores.logps, -_mean(losses), _mean(ratios), nll=nll
         )
 
 
@@ -240,7 +266,7 @@ class LigerFusedLinearORPOLoss(_Paired):
 class LigerFusedLinearKTOLoss(_Preference):
     """Kahneman-Tversky optimisation, on sequences that `preference_labels` marks as desirable or not.
 
-    `kl` is the reference point. The reference is a frozen head, or one of `ref_logps` for each sequence.
+    `kl` is the reference point. The reference model is a frozen head, or `ref_logps`, one for each sequence.
     The metrics are sums over the desirable and over the other sequences: log-probabilities, logits, rewards.
     """
 
@@ -263,22 +289,22 @@ class LigerFusedLinearKTOLoss(_Preference):
         *,
         ref_logps: Tensor | None = None,
     ) -> _Result:
-        operands = head_operands(_input, lin_weight, bias)
-        target = token_ids("target", target, _input)
-        desirable = given("preference_labels", preference_labels, _input, target.shape[:1]) > 0
-        point = given("kl", kl, _input, (), (1,)) if isinstance(kl, Tensor) else kl or 0.0
+        operands = checked_operands(_input, lin_weight, bias)
+        target = checked_token_ids("target", target, _input)
+        desirable = as_constant("preference_labels", preference_labels, _input, target.shape[:1]) > 0
+        reference_point = as_constant("kl", kl, _input, (), (1,)) if isinstance(kl, Tensor) else kl or 0.0
         reference: Tensor | float = 0.0
         if ref_logps is not None:
-            reference = given("ref_logps", ref_logps, _input, target.shape[:1])
+            reference = as_constant("ref_logps", ref_logps, _input, target.shape[:1])
         elif self.use_ref_model:
-            logp = self._reference(ref_input, ref_weight, ref_bias, target, "ref_logps")
+            logp = self._reference_logp(ref_input, ref_weight, ref_bias, target, "ref_logps")
             reference = self._per_sequence(logp, target)
-        s = self._score(operands, target)
-        rewards = self.beta * (s.logps - reference)
-        logits = s.mean_logits * (_input.shape[1] * lin_weight.shape[0])
+        scores = self._score(operands, target)
+        rewards = self.beta * (scores.logps - reference)
+        logits = scores.mean_logits * (_input.shape[1] * lin_weight.shape[0])
         sums = (
             torch.where(side, values.detach(), 0).sum()
-            for values in (s.logps, logits, rewards)
+            for values in (scores.logps, logits, rewards)
             for side in (desirable, ~desirable)
         )
-        return _mean(preference.kto(rewards, desirable, self.beta * point)), tuple(sums)
+        return _mean(preference.kto(rewards, desirable, self.beta * reference_point)), tuple(sums)

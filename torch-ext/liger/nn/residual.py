@@ -18,12 +18,12 @@ class LigerMHC(nn.Module):
         phi_dtype: torch.dtype = torch.float16, allow_fp32: bool = False,
     ) -> None:  # fmt: skip
         super().__init__()
-        hyper.options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
+        hyper.checked_options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)  # only to fail early
         self.layer, self.hc, self.c, self.allow_fp32 = layer, hc, c, allow_fp32
         self.tmax, self.rms_eps, self.pre_eps = tmax, rms_eps, pre_eps
         self.sinkhorn_eps, self.post_mult = sinkhorn_eps, post_mult
         logits = hc * hc + 2 * hc
-        # Beside the layer, so that a layer on a GPU needs no second move.
+        # On the layer's device, so that wrapping a layer that is already on a GPU needs no further `.to()`.
         device = next((parameter.device for parameter in layer.parameters()), None)
         self.phi = nn.Parameter(0.02 * torch.randn(hc * c, logits, dtype=phi_dtype, device=device))
         self.b = nn.Parameter(torch.zeros(logits, dtype=torch.float32, device=device))
@@ -32,7 +32,7 @@ class LigerMHC(nn.Module):
         )
 
     def _call_layer(self, x: Tensor) -> Tensor:
-        """In the layer's own dtype, unless autocast sees to that."""
+        """Calls the layer with `x` in its parameters' dtype, unless autocast is on or they are quantised."""
         first = next(self.layer.parameters(), x)
         casts = first.is_floating_point() and first.itemsize > 1 and autocast_dtype(x) is None
         return self.layer(x.to(first.dtype) if casts else x)
@@ -40,12 +40,14 @@ class LigerMHC(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[-2:] != (self.hc, self.c):
             raise ValueError(f"x has shape {tuple(x.shape)}, expected (..., {self.hc}, {self.c})")
+        scales = stack_scales(self.alpha_pre, self.alpha_post, self.alpha_res)
         return hyper.hyper_connection(
-            x, self._call_layer, self.phi, self.b, joined(self.alpha_pre, self.alpha_post, self.alpha_res),
+            x, self._call_layer, self.phi, self.b, scales,
             iterations=self.tmax, eps=self.rms_eps, pre_eps=self.pre_eps, sinkhorn_eps=self.sinkhorn_eps,
             post_scale=self.post_mult,
         )  # fmt: skip
 
 
-def joined(*scales: Tensor) -> Tensor:
+def stack_scales(*scales: Tensor) -> Tensor:
+    """liger-kernel's three scalar parameters as the one vector that the op takes."""
     return torch.cat([scale.reshape(1) for scale in scales])

@@ -1,4 +1,4 @@
-"""Rotary embeddings under liger-kernel's names. They have no state, so there they are functions too."""
+"""Rotary embeddings under liger-kernel's names. They have no state, so they are functions, not modules."""
 
 from __future__ import annotations
 
@@ -33,24 +33,31 @@ def liger_rotary_pos_emb(
     return rope(q, k, cos[..., :pairs], sin[..., :pairs], unsqueeze_dim=unsqueeze_dim, half_width=True)
 
 
-def _turned(q: Tensor, k: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-    """`pairs` is (..., positions, features / 2, 2), and may have more positions than there are tokens."""
+def _rotate_complex_pairs(q: Tensor, k: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+    """Llama 4's RoPE, in fp32. `pairs` is (..., positions, features / 2, 2), and holds each cos and sin.
+
+    It may have more positions than there are tokens.
+    """
     cos, sin = pairs[..., : q.shape[1], :, :].float().unbind(-1)
-    turned = rope(q, k, cos, sin, unsqueeze_dim=-2, interleaved=True, half_width=True)
-    return turned[0].to(q.dtype), turned[1].to(k.dtype)
+    rotated = rope(q, k, cos, sin, unsqueeze_dim=-2, interleaved=True, half_width=True)
+    return rotated[0].to(q.dtype), rotated[1].to(k.dtype)
 
 
 def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> tuple[Tensor, Tensor]:
-    """For (batch, length, heads, features), whose neighbours pair up. The table is complex, or its reals."""
+    """Llama 4's RoPE of (batch, length, heads, features), where neighbouring features form a pair.
+
+    `freqs_cis` is complex, or its real and imaginary parts: interleaved, or in a last dimension of 2.
+    """
     pairs = torch.view_as_real(freqs_cis) if freqs_cis.is_complex() else freqs_cis
     is_flat = not freqs_cis.is_complex() and pairs.shape[-1] == xq.shape[-1]
-    return _turned(xq, xk, pairs.unflatten(-1, (-1, 2)) if is_flat else pairs)
+    return _rotate_complex_pairs(xq, xk, pairs.unflatten(-1, (-1, 2)) if is_flat else pairs)
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> tuple[Tensor, Tensor]:
-    """The same for the tower's table, which may have a dimension for the heads.
+    """The same for Llama 4's vision tower, whose complex table may have a dimension for the heads.
 
-    A real table is one that `model.to(dtype)` has stripped of its sines, and is taken so.
+    `model.to(dtype)` discards such a table's imaginary part. So a real table is taken as cosines, with sines
+    of 0, as the stock model takes it.
     """
     table = freqs_ci.squeeze(-2) if freqs_ci.dim() > 2 else freqs_ci
-    return _turned(query, key, torch.view_as_real(table.to(torch.complex64)))
+    return _rotate_complex_pairs(query, key, torch.view_as_real(table.to(torch.complex64)))

@@ -1,4 +1,4 @@
-"""What the post-training modules share: the head over (sequences, tokens), and the checks beside it."""
+"""What the preference and RL modules share: their argument checks, and their call of the fused head."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from ..ops.logits.labels import flat_labels, to_device_of
 from .options import Configured
 
 
-def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
-    """Data that takes no gradient, in one of `shapes`, as a loss's dtype and on the device of `x`."""
+def as_constant(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
+    """Checks that `value` has one of `shapes`. Returns it detached, in fp32 or wider, on `x`'s device."""
     checks.real(name, value)
     if not any(value.shape == shape for shape in shapes):
         expected = " or ".join(str(tuple(shape)) for shape in shapes)
@@ -25,7 +25,8 @@ def given(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     return to_device_of(x, value.detach()).to(wide_dtype(x.dtype))
 
 
-def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> arguments.Operands:
+def checked_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> arguments.Operands:
+    """The head's operands for `x` of (sequences, tokens, hidden). `side` prefixes their names in errors."""
     checks.floating(f"{side}x", x)
     weight, bias = arguments.cast_to(x, weight, bias)
     operands = arguments.linear_operands(x, weight, bias, side)
@@ -34,26 +35,31 @@ def head_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = ""
     return operands
 
 
-def token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
+def checked_token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
+    """Checks that `ids` has one class index for each token of `x`. Returns them as (sequences, tokens)."""
     return flat_labels(name, ids, "x", x).reshape(x.shape[:-1])
 
 
 @dataclass(eq=False, repr=False)
 class SequenceLoss(Configured):
-    """A subclass has an `ignore_index` and a `temperature`, as fields or as constants."""
+    """A loss over the log-probabilities of sequences' tokens, fused with the head.
+
+    A subclass must define `ignore_index` and `temperature`, as dataclass fields or as class constants.
+    """
 
     _: KW_ONLY
     logit_scale: float = 1.0
     softcap: float | None = None
     scratch_bytes: int | None = None
 
-    def _head(
+    def _token_stats(
         self: Any,
         operands: arguments.Operands,
         target: Tensor,
         entropy: bool = False,
         score_ids: Tensor | None = None,
     ) -> tuple[TokenStats, Tensor]:
+        """Each target's log-probability, with the entropy if asked, and those of the classes `score_ids`."""
         x, weight, bias = operands
         return evaluate(
             x, weight, target, ("entropy",) if entropy else (), score_ids=score_ids, bias=bias,
@@ -62,13 +68,14 @@ class SequenceLoss(Configured):
         )  # fmt: skip
 
     @torch.no_grad()
-    def _reference(self, x: Any, weight: Any, bias: Any, target: Tensor, instead: str) -> Tensor:
-        """The frozen reference's log-probability of each token. It may be on another device.
+    def _reference_logp(self, x: Any, weight: Any, bias: Any, target: Tensor, instead: str) -> Tensor:
+        """Each token's log-probability under the frozen reference, whose head may be on another device.
 
-        Call it before the policy's head, which may hold a budget's worth of logits until backward.
+        Call this before the policy's `_token_stats`, which may hold `scratch_bytes` of logits until backward.
+        `instead` names the arguments that could replace the reference's head, for the error message.
         """
         if x is None or weight is None:
             raise ValueError(f"use_ref_model is True, expected ref_input and ref_weight, or {instead}")
-        operands = head_operands(x, weight, bias, "ref_")
+        operands = checked_operands(x, weight, bias, "ref_")
         checks.shape("ref_x", x, (*target.shape, x.shape[-1]), "the leading dimensions of x")
-        return to_device_of(target, self._head(operands, target)[0].logp)
+        return to_device_of(target, self._token_stats(operands, target)[0].logp)

@@ -1,1 +1,1 @@
-"""A convolution over causal attention weights."""
+"""Multi-token attention: a convolution over causal attention weights."""

@@ -11,7 +11,7 @@ from ..softmax.op import softmax, sparsemax
 
 
 def pair(value: int | tuple[int, ...]) -> tuple[int, int]:
-    """For queries and for keys."""
+    """An argument of `conv2d` as its values along the queries and along the keys."""
     if isinstance(value, str):
         raise TypeError(
             f"got {value!r}, expected an int or a pair: for 'same', pad by half the kernel's reach"
@@ -29,10 +29,10 @@ def multi_token_attention(
     groups: int = 1,
     sparse: bool = False,
 ) -> Tensor:
-    """`conv2d` over the causal softmax of `scores`, (batch, heads, queries, keys), and masked again after it.
+    """`conv2d` over the causal softmax of `scores`, (batch, heads, queries, keys), and a causal mask again.
 
-    The result has the shape that `conv2d` gives, but a query's row draws only on its own and earlier rows.
-    `sparse` takes the sparsemax.
+    The result has the shape that `conv2d` gives, but the convolution is causal along the queries: a row
+    depends only on its own and earlier rows. `sparse` uses sparsemax in place of softmax.
     """
     checks.floating("scores", scores)
     if scores.dim() != 4 or scores.shape[2] != scores.shape[3]:
@@ -42,12 +42,14 @@ def multi_token_attention(
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}, expected the four dimensions of a conv2d's"
         )
-    length, (rows, columns) = scores.shape[2], pair(padding)
+    length, (row_padding, column_padding) = scores.shape[2], pair(padding)
     causal = torch.ones((length, length), dtype=torch.bool, device=scores.device).tril()
-    shares = (sparsemax if sparse else softmax)(torch.where(causal, scores, -torch.inf))
-    # The convolution pads both ends alike, which needs no copy. The surplus rows at the end are cut.
+    probabilities = (sparsemax if sparse else softmax)(torch.where(causal, scores, -torch.inf))
+    # A causal convolution pads only the start, by the kernel's reach. `conv2d` pads both ends, which needs
+    # no copy, so the surplus rows at the end are cut off afterwards.
     reach = pair(dilation)[0] * (weight.shape[2] - 1)
-    if rows > reach:
-        shares = F.pad(shares, (0, 0, 0, 2 * (rows - reach)))
-    mixed = F.conv2d(shares, weight, bias, stride, (reach, columns), dilation, groups)
-    return mixed[:, :, : max(0, (length + 2 * rows - reach - 1) // pair(stride)[0] + 1)].tril()
+    if row_padding > reach:
+        probabilities = F.pad(probabilities, (0, 0, 0, 2 * (row_padding - reach)))
+    convolved = F.conv2d(probabilities, weight, bias, stride, (reach, column_padding), dilation, groups)
+    output_rows = max(0, (length + 2 * row_padding - reach - 1) // pair(stride)[0] + 1)
+    return convolved[:, :, :output_rows].tril()

@@ -1,1 +1,1 @@
-"""Attention to a window around each token."""
+"""Neighbourhood attention: each token attends to a window around itself."""

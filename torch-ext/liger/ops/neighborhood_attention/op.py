@@ -1,7 +1,7 @@
-"""Neighbourhood attention along a sequence (arXiv 2504.16922), on PyTorch's own attention.
+"""Neighbourhood attention along a sequence (arXiv 2504.16922), on `scaled_dot_product_attention`.
 
 The queries are cut into blocks, and each block attends to the keys within reach of it. So time and memory
-grow with the length, and not with its square.
+are linear in the length, and not quadratic.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...core import checks
 
+#: A block of queries is a multiple of this.
 _BLOCK = 64
 
 
@@ -44,20 +45,22 @@ def neighborhood_attention(
     checks.shape("key", key, query.shape, "the shape of query")
     checks.shape("value", value, (*query.shape[:-1], *value.shape[-1:]), "one for each query")
     length, reach = query.shape[-2], kernel_size // 2 * dilation
-    margin = -(-reach // 8) * 8  # the fast kernels take a mask whose rows are aligned
+    # The keys on each side of a block. SDPA's fused kernels need a mask whose rows are a multiple of 8.
+    margin = -(-reach // 8) * 8
     block = _BLOCK * max(1, -(-margin // _BLOCK))
     blocks = (length + block - 1) // block if length else 1
-    extra = blocks * block - length
+    padding = blocks * block - length
 
     def windows(x: Tensor, margin: int) -> Tensor:
-        padded = F.pad(x[None].flatten(0, -3), (0, 0, margin, extra + margin))
+        """Overlapping views of `x`, as (batch, blocks, block + 2 * margin, head size)."""
+        padded = F.pad(x[None].flatten(0, -3), (0, 0, margin, padding + margin))
         return padded.unfold(1, block + 2 * margin, block).mT
 
     starts = torch.arange(blocks, device=query.device)[:, None, None] * block
-    keys = torch.arange(-margin, block + margin, device=query.device)
+    keys = torch.arange(-margin, block + margin, device=query.device)  # relative to a block's start
     distance = keys - torch.arange(block, device=query.device)[:, None]
     exists = (starts + keys >= 0) & (starts + keys < length)
-    # A query in the padding sees itself, so that its softmax is defined.
+    # A query in the padding attends to itself, so that its softmax has at least one key.
     mask = (distance.abs() <= reach) & (distance % dilation == 0) & (exists | (distance == 0))
     attended = F.scaled_dot_product_attention(
         windows(query, 0), windows(key, margin), windows(value, margin), mask[None], scale=scale
