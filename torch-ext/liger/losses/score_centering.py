@@ -54,7 +54,7 @@ class SampledTokens(NamedTuple):
     """The loss's inputs. The first four are (sequences, tokens, 1), and the rest (sequences, tokens, k)."""
 
     logp: Tensor  # of the sampled token, under the policy
-    entropy: Tensor  # of the policy
+    entropy: Tensor  # of the policy, detached
     advantages: Tensor
     logq: Tensor  # of the sampled token, under the sampler
     top_logp: Tensor  # of the sampler's top k classes, under the policy
@@ -78,7 +78,8 @@ def score_centering(
     score = weight * sample.logp
     if centered:
         # The weighted q is `tail` times p, plus an `excess` at the reported classes. The score has mean 0
-        # under p itself, so only the excess contributes to the expected score.
+        # under p itself, so only the excess has a gradient. The entropy is a constant, which completes the
+        # expectation of log p in the loss's value.
         tail = _weighted(multiple, ones, sample.advantages, correction)
         excess = _weighted(q, p, sample.advantages, correction) - tail * p
         score = score - ((excess * sample.top_logp).sum(-1, keepdim=True) - tail * sample.entropy)

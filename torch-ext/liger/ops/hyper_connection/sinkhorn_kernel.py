@@ -118,9 +118,8 @@ def _token_weights(
     softmax = tl.where(is_pair, tl.div_rn(e, tl.broadcast_to(tl.sum(e, 2)[:, :, None], e.shape)), 0.0)
     if saved_sums is not None:
         saved_sums += token * (2 * iterations * PADDED) + i
-    matrix = _sinkhorn_step(
-        tl.where(is_pair, softmax + sinkhorn_eps, 0.0), i < N, sinkhorn_eps, saved_sums, 0, 1
-    )
+    matrix = tl.where(is_pair, softmax + sinkhorn_eps, 0.0)
+    matrix = _sinkhorn_step(matrix, i < N, sinkhorn_eps, saved_sums, 0, 1)
     for step in range(1, iterations):
         matrix = _sinkhorn_step(matrix, i < N, sinkhorn_eps, saved_sums, 2 * step - 1, 2)
         matrix = _sinkhorn_step(matrix, i < N, sinkhorn_eps, saved_sums, 2 * step, 1)
