@@ -16,8 +16,8 @@ from datasets import Dataset
 from torch import nn
 
 import liger
+from liger.integrations.hub.layer_names import mapping_to
 from liger.integrations.loader_private import function_layers
-from liger.integrations.naming import everywhere
 from support.models import (
     TRAINING,
     assert_planned,
@@ -270,7 +270,7 @@ def test_a_plain_module_keeps_the_kernels_that_we_lack():
             return 2 * input
 
     model = nn.Sequential(nn.LayerNorm(4), transformers.activations.SiLUActivation())
-    with kernels.use_kernel_mapping(everywhere({"SiLU": Doubled}), inherit_mapping=False):
+    with kernels.use_kernel_mapping(mapping_to({"SiLU": Doubled}), inherit_mapping=False):
         kernels.kernelize(model, mode=kernels.Mode.TRAINING)
     assert liger.kernelize(model)[1](torch.tensor(3)) == 6
 

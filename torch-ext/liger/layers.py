@@ -1,7 +1,10 @@
 """Stateless layers for `kernels.kernelize`, which binds their `forward` to a model's own modules.
 
-One layer name can hide different mathematics, so a layer first confirms what the `forward` that it
-replaces computes. If that is not ours, it warns once and keeps calling that `forward`.
+So `self` is the model's module, and the loader rejects a layer class that has state or further methods. Each
+layer's docstring gives the layer name that it serves.
+
+Models use one layer name for different mathematics. So a layer first checks what the `forward` that it
+replaces computes. If that is not our op, the layer warns once and falls back to that `forward`.
 """
 
 from __future__ import annotations
@@ -48,13 +51,14 @@ __all__ = [
 ]
 
 
-# `kernels` turns a tagged function into a module whose forward looks `self` up among the active
-# replacements. Under compile it finds this layer again, unless `self` is some other object.
+# `kernels` wraps a tagged function in a module of class `Func`, whose `forward` looks `self` up among the
+# active replacements. Under `torch.compile` that would lead back to our layer, so `_stock` passes this
+# module, which has no replacement, as `self`.
 _UNREPLACED = nn.Module()
 
 
 def _stock(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Call the `forward` that a layer replaced."""
+    """Call the `forward` of the module's class, which the layer has replaced."""
     return type(module).forward(_UNREPLACED if type(module).__name__ == "Func" else module, *args, **kwargs)
 
 
@@ -62,7 +66,7 @@ _Forward = TypeVar("_Forward", bound=Callable[..., Any])
 
 
 def _same_as(swap: Callable[..., Any]) -> Callable[[_Forward], _Forward]:
-    """Marks a `forward` that only calls this swap of `apply`'s, so that a plan may compute it instead."""
+    """Mark a layer's `forward` as equivalent to this swap of `apply`'s, so that a plan may fuse it."""
 
     def mark(forward: _Forward) -> _Forward:
         vars(forward)["swap"] = swap
@@ -72,6 +76,8 @@ def _same_as(swap: Callable[..., Any]) -> Callable[[_Forward], _Forward]:
 
 
 class _Layer(nn.Module):
+    """The flags by which the loader learns that a layer supports `torch.compile` and training."""
+
     can_torch_compile = True
     has_backward = True
 
@@ -105,7 +111,7 @@ class _Formula(_Layer):
 
 
 class LigerGroupNorm(_Formula):
-    """For `GroupNorm`. It leaves a channels-last input to PyTorch."""
+    """For `GroupNorm`. It falls back to PyTorch for a channels-last input."""
 
 
 class LigerPolyNorm(_Formula):
@@ -121,7 +127,7 @@ class LigerReLUSquared(_Formula):
 
 
 class LigerLinear(_Layer):
-    """Keeps the module's own `forward`. A projection holds only its input, so tiles would save nothing."""
+    """Keeps the module's own `forward`: a `Linear` saves only its input, so tiling would free nothing."""
 
     def forward(self, input: Tensor) -> Tensor:
         return _stock(self, input)
@@ -138,7 +144,7 @@ class LigerSwiGLUMLP(_GatedMLP):
 
 
 class LigerGEGLUMLP(_GatedMLP):
-    """For `GeGLUMLP`, exact or with tanh, as the module's own activation is."""
+    """For `GeGLUMLP`, with the exact GELU or its tanh approximation, whichever the module uses."""
 
 
 class _TiledMLP(_Layer):
@@ -148,14 +154,14 @@ class _TiledMLP(_Layer):
 
 
 class LigerTiledSwiGLUMLP(_TiledMLP):
-    """`LigerSwiGLUMLP` over tiles of the sequence. It keeps only its input, and recomputes in backward."""
+    """`LigerSwiGLUMLP` over tiles of the sequence. It saves only its input, and recomputes in backward."""
 
 
 class LigerTiledGEGLUMLP(_TiledMLP):
     """`LigerGEGLUMLP`, tiled in the same way."""
 
 
-def _other_experts(_: nn.Module) -> str:
+def _why_not_experts(_: nn.Module) -> str:
     return "it does not go through transformers' ExpertsInterface"
 
 
@@ -169,7 +175,7 @@ class LigerExperts(_Layer):
     @_same_as(experts.forward)
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not known_experts.is_candidate(self):
-            untraced(noted, self, _other_experts, _experts_op)
+            untraced(noted, self, _why_not_experts, _experts_op)
             return _stock(self, hidden_states, top_k_index, top_k_weights)
         return experts.forward(self, hidden_states, top_k_index, top_k_weights)
 
@@ -193,7 +199,7 @@ class LigerPlannedLayer(_Layer):
 def liger_rotary_pos_emb(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    """Llama's `apply_rotary_pos_emb`. A function cannot see what it replaces; the layer can."""
+    """Llama's `apply_rotary_pos_emb`. For other layouts use the layer, which checks what it replaces."""
     if cos.shape[-1] != q.shape[-1]:
         raise ValueError(
             f"cos has {cos.shape[-1]} columns but q has {q.shape[-1]}, which is either a partial rotation "
@@ -202,7 +208,7 @@ def liger_rotary_pos_emb(
     return rope(q, k, cos, sin, unsqueeze_dim=unsqueeze_dim)
 
 
-# `kernels.FuncRepository` reads this flag from a function.
+# A function has no class attributes, so `kernels.FuncRepository` reads this flag from the function itself.
 for _function in (liger_rotary_pos_emb, LigerForCausalLMLoss):
     vars(_function)["can_torch_compile"] = True
 
@@ -221,7 +227,7 @@ class liger_rotary_pos_emb_layer(_Layer):
 
 
 class LigerForCausalLMLossLayer(_Layer):
-    """For `ForCausalLMLoss`, in a model that hands its loss the head and not only the logits."""
+    """For `ForCausalLMLoss`, in a model that passes its loss the hidden states and the head's weight."""
 
     def forward(
         self,

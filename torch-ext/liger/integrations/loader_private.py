@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from torch import nn
 
-#: Where a module keeps the repository of the layer that the loader has bound to it.
+#: The attribute in which the loader notes the repository of the layer that it has bound to a module.
 REPOSITORY = "_kernel_repo"
 
 
 def function_layers(module: nn.Module) -> list[nn.Module]:
-    """The layers into which the loader has turned the tagged functions that this module calls."""
+    """The modules that the loader has made of the tagged functions which this module calls.
+
+    The rotary function of an attention module is one. They are not among the module's children.
+    """
     return list(vars(module).get("_kernel_funcs", {}).values())
