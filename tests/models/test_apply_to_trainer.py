@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import pickle
 
 import pytest
 import torch
@@ -210,6 +211,32 @@ def test_revert_leaves_nothing(tmp_path, reference_device):
     assert utils._ChunkedLogProbFunction is not head
     liger.revert(ours)
     assert (state(), utils._ChunkedLogProbFunction) == (before, head)
+
+
+def small_llama():
+    return small("llama")
+
+
+@pytest.mark.filterwarnings("ignore:liger's swaps are not pickled")
+@pytest.mark.parametrize(
+    "clone", [lambda x: pickle.loads(pickle.dumps(x)), copy.deepcopy], ids=["pickle", "copy"]
+)
+def test_a_copy_of_a_trainer_trains_by_itself(clone, tmp_path, reference_device, applied, monkeypatch):
+    """Ray's hyperparameter search sends a trainer with a `model_init` to its workers."""
+    stock, ours = (plain(tmp_path, reference_device, model_init=small_llama) for _ in range(2))
+    for each in (stock, ours):
+        each.label_smoother = transformers.trainer_pt_utils.LabelSmoother(epsilon=0.2)
+    applied(ours)
+    # accelerate shares this list among all trainers. An earlier run leaves weak references in it.
+    monkeypatch.setattr(ours.accelerator.gradient_state, "dataloader_references", [None])
+    twin, untouched = clone(ours), ours.model
+    assert_same_run(twin, stock)
+    assert (reason_left(twin, FUSED), ours.model, ours.state.global_step) == (None, untouched, 0)
+    liger.revert(twin)
+    assert list(map(type, twin.callback_handler.callbacks)) == list(
+        map(type, stock.callback_handler.callbacks)
+    )
+    assert (twin.label_smoother, vars(twin).keys()) == (stock.label_smoother, vars(stock).keys())
 
 
 @pytest.mark.parametrize("value", [None, "gpt2", transformers.Trainer, DATA], ids=lambda v: type(v).__name__)

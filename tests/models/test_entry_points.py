@@ -26,7 +26,9 @@ def test_each_of_its_functions_is_here_with_its_keywords():
         defaults = {p.name: p.default for p in parameters if p.kind != p.VAR_KEYWORD}
         assert getattr(liger, function.__name__)(**defaults) is None
     for model_type, function in monkey_patch.MODEL_TYPE_TO_APPLY_LIGER_FN.items():
-        assert function.__name__.removeprefix("apply_liger_kernel_to_") in entry_points._family(model_type)
+        assert function.__name__.removeprefix("apply_liger_kernel_to_") in entry_points._family_names(
+            model_type
+        )
 
 
 def test_on_a_model(triton_device, launches):

@@ -43,7 +43,7 @@ def test_recorded_steps_become_a_scale_and_a_softcap(steps, both):
     torch.testing.assert_close(
         both[1] * scale if cap is None else cap * torch.tanh(both[1] * scale / cap), real
     )
-    assert_identical(lazy.compute(), real)
+    assert_identical(lazy.materialize(), real)
 
 
 TOUCHES = {
@@ -106,7 +106,7 @@ def models(reference_device, monkeypatch):
 
     def make(form=TensorLogits, family="gemma2", **changes):
         if form is LazyLogits:
-            monkeypatch.setattr("liger.integrations.head.model.as_tensor", lambda lazy: lazy)
+            monkeypatch.setattr("liger.integrations.head.causal_pass.as_tensor", lambda lazy: lazy)
         stock, model = pair(family, num_hidden_layers=1, **changes)
         liger.apply(model, rms_norm=False, layer_norm=False, rope=False, swiglu=False, geglu=False)
         return stock, model
@@ -365,7 +365,7 @@ def test_a_read_after_the_model_has_moved(move, form, models):
 
 
 def test_logits_read_after_fsdp_has_freed_the_weight_are_refused(both):
-    both[0].call.seal()
+    both[0].call.end_forward()
     both[0].call.engine = "FSDP"
     both[0].call.operands.tensors[1].untyped_storage().resize_(0)
     for read in (torch.sum, torch.compile(lambda logits: logits.sum(), backend="aot_eager")):

@@ -31,7 +31,7 @@ def reason_noted(model):
 def _stock_afterwards():
     stock = utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction
     yield
-    liger.integrations.trl._Served.everyone = False
+    liger.integrations.trl._Routing.all_trainers = False
     utils._ChunkedLogProbFunction, distillation_trainer.ChunkedDivergenceFunction = stock
 
 
@@ -138,7 +138,7 @@ def test_a_call_that_goes_back_to_trl_is_noted(reference_device, monkeypatch):
     liger.apply(model)
     liger.apply_to_trl()
     utils.add_fused_lm_head(model, outputs=("entropy",))
-    monkeypatch.delitem(liger.integrations.trl._STATS, "entropy")
+    monkeypatch.delitem(liger.integrations.trl_heads._STATS, "entropy")
     ids = batch("cpu")["input_ids"]
     with pytest.warns(UserWarning, match="because of the output 'entropy'"):
         model(ids, labels=ids, fused_lm_head=True)

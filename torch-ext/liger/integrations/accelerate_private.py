@@ -14,7 +14,8 @@ from torch import nn
 
 from ..core.modules import is_defined_in
 
-#: The Python module that upcasts every output under mixed precision, and moves it under `device_map`.
+#: The Python module that upcasts each of a model's outputs under mixed precision, and moves it under
+#: `device_map`. Lazy logits stay lazy when the conversion comes from there.
 CONVERTS_OUTPUTS = "accelerate.utils.operations"
 
 
@@ -24,7 +25,10 @@ def placement_hook(module: nn.Module) -> Any:
 
 
 def is_only_placed(module: nn.Module) -> bool:
-    """Whether the module's `forward` is that hook's, and the hook does no more than move the inputs."""
+    """Whether the module's `forward` is the `device_map` wrapper, and that only moves the inputs.
+
+    A hook that offloads the weights or disables gradients does more than that.
+    """
     hook, forward = placement_hook(module), getattr(vars(module).get("forward"), "func", None)
     return (
         is_defined_in(forward, "accelerate.hooks", "new_forward")
@@ -35,9 +39,11 @@ def is_only_placed(module: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def outside_autocast(model: nn.Module, accelerator: Any) -> Iterator[None]:
-    """A `forward` that the model is given meanwhile ends up inside accelerate's mixed precision.
+    """Take accelerate's mixed-precision wrapper off the model's `forward`, and put it back afterwards.
 
-    Its `unwrap_model` would strip the class's decorators too, and `prepare_model` wraps a model only once.
+    So a `forward` that is swapped in meanwhile ends up inside the wrapper. accelerate's own functions cannot
+    do this: `unwrap_model` would strip the class's decorators too, and `prepare_model` wraps a model only
+    once.
     """
     from accelerate.utils import convert_outputs_to_fp32, get_mixed_precision_context_manager
 

@@ -1,4 +1,7 @@
-"""liger-kernel's ways in, by its names. They all come down to `apply`."""
+"""liger-kernel's entry points, `apply_liger_kernel_to_<family>` and `AutoLigerKernelForCausalLM`.
+
+All of them call `apply`. A *family* is a transformers model type with underscores, such as "qwen3_moe".
+"""
 
 from __future__ import annotations
 
@@ -19,47 +22,55 @@ from .report import DECIDED, Report
 PREFIX = "apply_liger_kernel_to_"
 SWITCHES = tuple(inspect.signature(apply).parameters)[1:]
 
-#: A family -> the switches for its models that are yet to be built.
+#: For each model family, the switches to apply to its models that are built from now on.
 _awaited: dict[str, dict[str, Any]] = {}
-_decided_here: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
+#: For each module, the record of decisions that an entry point's `apply` left on it.
+_decided_by_entry_point: weakref.WeakKeyDictionary[nn.Module, Any] = weakref.WeakKeyDictionary()
 
 
-def _family(model_type: str) -> list[str]:
-    """The names that cover a model type, the most exact first: gemma3_text is also of gemma3."""
+def _family_names(model_type: str) -> list[str]:
+    """The families that cover a model type, the most exact first: gemma3_text also belongs to gemma3."""
     name = model_type.replace("-", "_")
     return [name, re.sub("_text(_model)?$", "", name)]
 
 
 def family_among(families: Container[str], model_type: str) -> str | None:
-    return next((name for name in _family(model_type) if name in families), None)
+    """The most exact of `families` that covers this model type, or None."""
+    return next((name for name in _family_names(model_type) if name in families), None)
 
 
 def _decisions(model: nn.Module) -> dict[nn.Module, Any]:
-    """Each `apply` makes these anew."""
+    """Each module's record of decisions. Every `apply` makes new ones, so identity tells calls apart."""
     return {m: vars(m)[DECIDED] for m in model.modules() if DECIDED in vars(m) and is_applied(m)}
 
 
-def remember(model: nn.Module) -> None:
-    """That one of liger-kernel's ways in has just called `apply`."""
-    _decided_here.update(_decisions(model))
+def mark_applied_by_entry_point(model: nn.Module) -> None:
+    """Note that the model's latest `apply` came from one of liger-kernel's entry points."""
+    _decided_by_entry_point.update(_decisions(model))
 
 
 def is_applied_by_user(model: nn.Module) -> bool:
+    """Whether the model's latest `apply` was the user's own call, whose switches should not be lost."""
     decisions = _decisions(model)
-    return bool(decisions) and not any(_decided_here.get(m) is made for m, made in decisions.items())
+    return bool(decisions) and not any(
+        _decided_by_entry_point.get(m) is made for m, made in decisions.items()
+    )
 
 
 def _apply(model: nn.Module, switches: dict[str, Any]) -> Report:
-    """As in liger-kernel, the model's calls may also carry options for the loss."""
+    """`apply`, after which the model's calls may also carry options for the loss, as in liger-kernel."""
     report = apply(model, **switches)
-    remember(model)
+    mark_applied_by_entry_point(model)
     head.serve_loss_keywords(model)
     return report
 
 
 @functools.cache
-def _watch_new_models() -> None:
-    """Every transformers model calls `post_init` when its modules exist, before it gets its weights."""
+def _patch_post_init() -> None:
+    """Monkeypatch `PreTrainedModel.post_init`, once for the process, to apply the awaited switches.
+
+    Every transformers model calls it when its modules exist, and before its weights are loaded.
+    """
     from transformers import PreTrainedModel
 
     stock = PreTrainedModel.post_init
@@ -75,14 +86,15 @@ def _watch_new_models() -> None:
 
 
 def switches_of(given: dict[str, Any]) -> dict[str, Any]:
-    """None stands for a switch's default. As in liger-kernel, `swiglu=False` leaves the experts too."""
+    """Translate liger-kernel's keywords: None means the default, and `swiglu` also governs the experts."""
     switches = {name: value for name, value in given.items() if value is not None or name not in SWITCHES}
     return {"experts": switches.get("swiglu", True), **switches}
 
 
 def _signature(family: str) -> inspect.Signature:
-    """Only liger-kernel's switches. The others of `apply` are taken as keywords all the same.
+    """The signature that a family's function shows: only liger-kernel's switches, and only one GLU.
 
+    The function accepts the other switches of `apply` all the same. But frameworks inspect the signature:
     Axolotl gives its one setting to the first GLU that it sees, and LLaMA-Factory passes False for each
     parameter that its user did not list.
     """
@@ -96,57 +108,58 @@ def _signature(family: str) -> inspect.Signature:
 def _check_family(family: str) -> None:
     from transformers import CONFIG_MAPPING
 
-    if not any(family in _family(model_type) for model_type in CONFIG_MAPPING):
+    if not any(family in _family_names(model_type) for model_type in CONFIG_MAPPING):
         raise ValueError(
             f"transformers has no model type {family!r}. Pass the model, or call liger.apply on it."
         )
 
 
-def _await(family: str, switches: dict[str, Any]) -> None:
-    apply(nn.Module(), **switches)  # a bad switch is refused here, not inside `from_pretrained`
+def _apply_to_future_models(family: str, switches: dict[str, Any]) -> None:
+    apply(nn.Module(), **switches)  # refuse a bad switch now, and not later inside `from_pretrained`
     _awaited[family] = switches
-    _watch_new_models()
+    _patch_post_init()
 
 
 def entry_point(name: str) -> Callable[..., Report | None]:
-    """`apply_liger_kernel_to_<family>`, for any family: the package's `__getattr__`."""
+    """The package's `__getattr__`, which makes `apply_liger_kernel_to_<family>` for any family."""
     if not name.startswith(PREFIX):
         raise AttributeError(f"liger has no attribute {name!r}")
     return function_for(name[len(PREFIX) :])
 
 
 def function_for(family: str, remote_code: bool = False) -> Callable[..., Report | None]:
-    """With `remote_code`, transformers need not know the family."""
+    """Make `apply_liger_kernel_to_<family>`. With `remote_code`, transformers need not know the family."""
 
-    def to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
-        """`apply(model, **switches)`; without a model, for each of this family that is built from now on.
+    def apply_to_family(*, model: nn.Module | None = None, **switches: Any) -> Report | None:
+        """`apply(model, **switches)`. Without a model, do so for each later model of this family.
 
-        A switch that is None has its default.
-        As in liger-kernel, `swiglu=False` leaves the experts too, and a call of the model may carry
-        `label_smoothing`, `lse_square_scale`, `use_token_scaling`, `ce_weight`, or `shift_labels` alone.
+        A switch that is None has its default. As in liger-kernel, `swiglu=False` leaves the experts too, and
+        a call of the model may carry `label_smoothing`, `lse_square_scale`, `use_token_scaling`, `ce_weight`,
+        or `shift_labels` without `labels`.
         """
         switches = switches_of(switches)
         if model is not None:
             return _apply(model, switches)
         if not remote_code:
             _check_family(family)
-        _await(family, switches)
+        _apply_to_future_models(family, switches)
         return None
 
-    to_family.__name__ = to_family.__qualname__ = PREFIX + family
-    vars(to_family)["__signature__"] = _signature(family)
-    return to_family
+    apply_to_family.__name__ = apply_to_family.__qualname__ = PREFIX + family
+    vars(apply_to_family)["__signature__"] = _signature(family)
+    return apply_to_family
 
 
 def is_transformers_available() -> bool:
     return importlib.util.find_spec("transformers") is not None
 
 
-def _built(method: str, *args: Any, **kwargs: Any) -> Any:
+def _build_and_apply(method: str, *args: Any, **kwargs: Any) -> Any:
+    """Call `AutoModelForCausalLM`'s `method` with the keywords that are not switches, and then `apply`."""
     from transformers import AutoModelForCausalLM
 
     switches = switches_of({name: kwargs.pop(name) for name in SWITCHES if name in kwargs})
-    apply(nn.Module(), **switches)  # before the download
+    apply(nn.Module(), **switches)  # refuse a bad switch before the download
     model = getattr(AutoModelForCausalLM, method)(*args, **kwargs)
     _apply(model, switches)
     return model
@@ -157,8 +170,8 @@ class AutoLigerKernelForCausalLM:
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
-        return _built("from_pretrained", pretrained_model_name_or_path, *model_args, **kwargs)
+        return _build_and_apply("from_pretrained", pretrained_model_name_or_path, *model_args, **kwargs)
 
     @classmethod
     def from_config(cls, config: Any, **kwargs: Any) -> Any:
-        return _built("from_config", config, **kwargs)
+        return _build_and_apply("from_config", config, **kwargs)

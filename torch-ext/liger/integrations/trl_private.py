@@ -14,18 +14,18 @@ import torch
 from ..core.modules import is_defined_in
 
 
-class Seam(NamedTuple):
-    """The name by which TRL reaches one of its heads."""
+class PatchPoint(NamedTuple):
+    """The global name through which TRL calls one of its fused heads."""
 
     module: str
     name: str  # of the `autograd.Function`
-    caller: str  # the function that asks the model for its head, just before
+    caller: str  # the function that calls it, just after `model.get_output_embeddings()`
 
 
-LOG_PROBS = Seam("trl.trainer.utils", "_ChunkedLogProbFunction", "_fused_forward")
-DIVERGENCE = Seam("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction", "_compute_loss")
+LOG_PROBS = PatchPoint("trl.trainer.utils", "_ChunkedLogProbFunction", "_fused_forward")
+DIVERGENCE = PatchPoint("trl.trainer.distillation_trainer", "ChunkedDivergenceFunction", "_compute_loss")
 
-#: The keyword with which a trainer asks its `forward` for that head.
+#: The keyword with which a trainer tells the `forward` that TRL installs to run the fused head.
 CALLS_OWN_HEAD = "fused_lm_head"
 
 
@@ -34,24 +34,27 @@ def is_fused_forward(function: Any) -> bool:
     return is_defined_in(function, LOG_PROBS.module, LOG_PROBS.caller)
 
 
-def seam_of(frame: FrameType) -> Seam | None:
-    """The head that this frame is about to call."""
-    for seam in (LOG_PROBS, DIVERGENCE):
+def seam_of(frame: FrameType) -> PatchPoint | None:
+    """The fused head that the function running in `frame` calls, or None if it is not one of TRL's two."""
+    for patch_point in (LOG_PROBS, DIVERGENCE):
         # After a graph break, Dynamo continues a function under a longer name.
-        if frame.f_globals.get("__name__") == seam.module and seam.caller in frame.f_code.co_name:
-            return seam
+        if (
+            frame.f_globals.get("__name__") == patch_point.module
+            and patch_point.caller in frame.f_code.co_name
+        ):
+            return patch_point
     return None
 
 
 def is_distilling(frame: FrameType) -> bool:
-    """Whether this frame calls a decoder for the hidden states that predict a completion."""
+    """Whether `frame` is where the distillation trainer calls a decoder for a completion's hidden states."""
     return (
         frame.f_code.co_name == "_get_last_hidden_state" and frame.f_globals["__name__"] == DIVERGENCE.module
     )
 
 
-def _computing_loss() -> FrameType | None:
-    """The innermost `compute_loss` of TRL's that runs in this thread."""
+def _compute_loss_frame() -> FrameType | None:
+    """The innermost frame of a TRL trainer's `compute_loss` in this thread, if there is one."""
     frame = sys._getframe() if "trl" in sys.modules else None
     while frame is not None:
         if frame.f_code.co_name == "compute_loss" and frame.f_globals.get("__name__", "").startswith("trl."):
@@ -61,17 +64,18 @@ def _computing_loss() -> FrameType | None:
 
 
 def running_trainer() -> str | None:
-    """The class of the TRL trainer that is computing its loss in this thread, if one is."""
-    frame = _computing_loss()
+    """The class name of the TRL trainer that is computing its loss in this thread, if there is one."""
+    frame = _compute_loss_frame()
     return None if frame is None else type(frame.f_locals["self"]).__name__
 
 
 def weighs_tokens_alike(device: torch.device) -> bool:
-    """Whether the running trainer's loss is a multiple of the sum of the log-probabilities that it asks for.
+    """Whether the running trainer's loss gives the same weight to each log-probability that it asks for.
 
-    On a device without Triton, TRL asks for those of the masked tokens too, and gives them a weight of 0.
+    That holds for SFT's plain NLL. But on a device without Triton, TRL asks for those of the masked tokens
+    too, and gives them a weight of 0.
     """
-    frame = _computing_loss()
+    frame = _compute_loss_frame()
     if frame is None or frame.f_globals["__name__"] != "trl.trainer.sft_trainer":
         return False
     drops_masked = getattr(sys.modules[LOG_PROBS.module], "_use_triton", None)

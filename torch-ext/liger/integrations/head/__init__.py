@@ -1,19 +1,35 @@
-"""Fuses a transformers model's head with its loss, without rewriting the model's `forward`.
+"""Fuses a model's LM head with its loss, without rewriting the model's `forward`.
 
-Three swaps work together. The model's `forward` arms the head for a call with labels (`model.py`).
-The armed head returns lazy logits (`armed.py`). The model's `loss_function` turns those into the
-fused loss (`loss.py`). Each swap runs the model's own code once its state is gone.
+The head's call is *deferred*: it returns lazy logits, which only remember the head's operands. A cross
+entropy that receives them runs `linear_cross_entropy` on those operands, so the logits never exist. Anything
+else that reads them *materializes* them, and gets what the stock model would have given.
 
-With `any_loss` every head (`finding.py`) returns a lazy tensor (`any_loss.py`, `tensor_logits.py`). That
-remembers the views and casts that follow (`operations.py`, `deferred.py`), until a cross entropy takes it
-(`idioms.py`) or anything else reads it.
+For transformers' causal loss, three instance-level monkeypatches work together. Each falls back to the
+model's own code once `revert` has removed its state.
+
+    install.py          puts the patches on a model, with the state of state.py
+    model_forward.py    the model's `forward`: decides in each call whether the head is deferred
+    causal_pass.py      a call with labels, which defers the first call of the head
+    interception.py     the head's `forward`: returns `LazyLogits` (lazy_logits.py) during such a call
+    loss.py             the model's `loss_function`: turns lazy logits into the fused loss
+
+With `any_loss`, every head returns a lazy tensor, which any of PyTorch's cross entropies can fuse.
+
+    detection.py        finds the heads
+    any_loss.py         a forward pass that defers every call of every head
+    tensor_logits.py    the tensor subclass: decides for each function whether to defer, fuse or materialize
+    deferred_ops.py     the views, casts and scales that can be deferred, as nodes of deferred_graph.py
+    fused_losses.py     `cross_entropy`, `nll_loss` and `gather`, on the head's operands
+
+Both paths record a deferred call as a `HeadCall` (call.py, saved_operands.py). call_types.py picks a subclass
+for a head with hooks (hooked_calls.py), or with an adapter or a 4-bit weight (adapted_call.py).
 """
 
 from typing import Any
 
-from . import compiled_loss, smoothing
+from . import compiled_loss, label_smoother
 from .any_loss import compute_kept_logits
-from .model import is_candidate, serve_any_loss, serve_loss_keywords, swap
+from .install import is_candidate, serve_any_loss, serve_loss_keywords, swap
 
 __all__ = [
     "compute_kept_logits",
@@ -26,6 +42,6 @@ __all__ = [
 
 
 def serve_trainers_loss(trainer: Any, on: bool) -> None:
-    """Prepare a trainer's own loss for lazy logits, or undo that."""
-    compiled_loss.watch(trainer, on)
-    smoothing.fuse_smoothing(trainer, on)
+    """Prepare the loss that a trainer computes outside the model for lazy logits, or undo that."""
+    compiled_loss.register(trainer, on)
+    label_smoother.set_fused(trainer, on)

@@ -1,12 +1,16 @@
-"""A forward pass in which every head returns lazy tensors, for whichever cross entropy meets them."""
+"""A forward pass with `any_loss`: every head returns `TensorLogits`, which any cross entropy can fuse.
+
+The loss may be inside the model or come after it. This module also decides when fusing would cost more than
+it saves: when a gradient passes through the logits anyway, and when the head runs on many small pieces.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import weakref
 from collections import Counter
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,184 +18,254 @@ from torch import Tensor, nn
 
 from ...core import activity, torch_private
 from ...core.modules import is_defined_in, is_plain
-from . import compiled_loss, under_trl
-from .adapted import AdaptedHeadCall
-from .call import GatheredHeadCall, HeadCall
+from . import compiled_loss, interception, trl_reporting
+from .adapted_call import AdaptedHeadCall
+from .call import CallTracker, HeadCall
+from .call_types import call_type_of
+from .causal_pass import note_unfused
+from .hooked_calls import ShardedHeadCall
+from .interception import DeferrableHead, Receiver
 from .lazy_logits import LazyLogits
-from .state import FUSED, state_of, warn_once
+from .lookup import active_head, ancestor_paths
+from .state import FUSED, STATE, state_of, warn_once
 from .tensor_logits import TensorLogits, as_tensor, replace_lazy
-from .wrappers import active_head, holders_of, way_to_call
 
 _NO_LOSS = "its logits have not reached a cross entropy"
 _TRAINS_ON_LOGITS = "its loss also takes a gradient through the logits, so they are needed anyway"
-_BUILDS_THEM = "liger: a gradient passes the logits of a fused step. From now on {} builds them at once: {}"
+_STOPS_FUSING = "liger: a gradient passes the logits of a fused step. From now on {} builds them at once: {}"
 _IN_PIECES = (
     "its head or its loss runs on many small pieces, and each would hold a tensor of the weight's size"
 )
 
-#: Until backward, a fused loss holds a gradient of the weight, and under autocast a copy of it too. With
-#: fewer tokens than the hidden size, that is more than its logits. This many such calls of a head are put
-#: off at a time, and this many such losses of a call are fused.
-_MOST_PIECES = 4
-#: For each head, those calls.
-_small_calls: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[HeadCall]] = weakref.WeakKeyDictionary()
+#: Until backward, a fused loss holds the weight's gradient, and under autocast a copy of the weight too. A
+#: *small* call or loss has fewer tokens than the hidden size, so that is more memory than its logits. At most
+#: this many small calls of a head are deferred at a time, and this many small losses of a call are fused.
+_MAX_SMALL_PIECES = 4
+#: For each head, the trackers of its small calls that still await their backward pass.
+_small_calls: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[CallTracker]] = weakref.WeakKeyDictionary()
 
-#: For each model, the storages of its lazy tensors that someone still holds.
-_kept: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+#: For each model, the storages of its `TensorLogits` that someone still holds.
+_live_storages: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def compute_kept_logits(model: nn.Module) -> None:
-    """Call before the optimizer's step, after which their values would be lost."""
-    for owner, storages in list(_kept.items()):
+    """Materialize the lazy logits that someone still holds. Call it before the optimizer changes the head."""
+    for owner, storages in list(_live_storages.items()):
         if not storages or owner not in model.modules():
             continue
         for storage in list(storages):
             storages.discard(storage)
-            with activity.unnoted(), contextlib.suppress(RuntimeError):  # those of an earlier step are lost
+            # Logits from an earlier step are lost already, and raise. Only their reader should see that.
+            with activity.unnoted(), contextlib.suppress(RuntimeError):
                 storage.node.values()
 
 
-def why_not_now(model: nn.Module) -> str | None:
-    """Why no head can return lazy tensors in this call."""
+def why_logits_are_needed(model: nn.Module) -> str | None:
+    """Why this call's logits are sure to be materialized, so that deferring the head would be in vain."""
+    if not torch.compiler.is_compiling() and compiled_loss.receives_logits_of(model):
+        return compiled_loss.REASON
+    state = state_of(model)
+    if state is None or not torch.is_grad_enabled():
+        return None
+    # The answer must not change during backward: a checkpoint has to recompute what its forward pass did.
+    if not torch.compiler.is_compiling() and not torch_private.in_backward():
+        state.needs_logits = state.needs_logits_after_backward
+    return state.needs_logits
+
+
+def _why_subclass_cannot_run() -> str | None:
+    """Why `TensorLogits` would not work in PyTorch's present state."""
     if torch.compiler.is_compiling() or torch_private.dynamo_callback() or torch_private.is_jit_tracing():
         return "in compiled or traced code only transformers' causal loss is fused"
     if torch_private.in_forward_mode() or not torch_private.saving_can_be_hooked():
         return "it runs under torch.func"
-    # PyTorch would hand a tensor subclass the patch as the function to call, so that it ran twice.
+    # PyTorch would hand `__torch_function__` the patch as the function to call, so the patch would run twice.
     for name in ("cross_entropy", "nll_loss", "log_softmax"):
         if not is_defined_in(getattr(F, name), F.__name__, name):
             return f"torch.nn.functional.{name} has been replaced"
     return None
 
 
-def why_in_vain(model: nn.Module) -> str | None:
-    """Why its logits will be needed anyway. A checkpoint's replay does what its forward pass did."""
-    if not torch.compiler.is_compiling() and compiled_loss.awaits(model):
-        return compiled_loss.REASON
-    state = state_of(model)
-    if state is None or not torch.is_grad_enabled():
-        return None
-    if not torch.compiler.is_compiling() and not torch_private.in_backward():
-        state.needs_logits = state.needs_logits_next
-    return state.needs_logits
+class Heads(NamedTuple):
+    """The heads of a model, as they are now."""
+
+    deferrable: list[DeferrableHead]
+    why_one_is_left: str | None  # the reason for the first head that is not deferrable, if there is one
 
 
-def ways_of(model: nn.Module, paths: tuple[str, ...]) -> dict[nn.Module, type[HeadCall] | str]:
-    """For each head, how its call is put off, or why it is not."""
-    ways: dict[nn.Module, type[HeadCall] | str] = {}
+def classify_heads(model: nn.Module, paths: tuple[str, ...]) -> Heads:
+    call_types: dict[nn.Module, type[HeadCall] | str] = {}
     for path in paths:
         try:
             head = active_head(model.get_submodule(path))
         except AttributeError:  # removed since `apply`
             continue
-        way = way_to_call(model, head, holders_of(path))
-        if way is GatheredHeadCall and torch_private.is_under_fsdp(head):
-            way = HeadCall  # inside its hooks, on a copy of the weight
-        elif way not in (HeadCall, AdaptedHeadCall) and not isinstance(way, str):
-            way = "its head has hooks, under which only transformers' causal loss is fused"
-        ways[head] = way
-    return ways
+        call_type = call_type_of(model, head, ancestor_paths(path))
+        if call_type is ShardedHeadCall and torch_private.is_under_fsdp(head):
+            call_type = HeadCall  # only `forward` is deferred, inside FSDP's hooks, on a copy of the weight
+        elif call_type not in (HeadCall, AdaptedHeadCall) and not isinstance(call_type, str):
+            call_type = "its head has hooks, under which only transformers' causal loss is fused"
+        call_types[head] = call_type
+    return Heads(
+        [DeferrableHead(head, found) for head, found in call_types.items() if not isinstance(found, str)],
+        next((found for found in call_types.values() if isinstance(found, str)), None),
+    )
+
+
+def heads_to_defer(model: nn.Module, has_causal_loss: bool) -> Heads | str:
+    """The heads for `run_pass`, or why this call gets no such pass. The causal pass may still serve it."""
+    if reason := _why_subclass_cannot_run():
+        return reason
+    heads = classify_heads(model, getattr(model, STATE).head_paths)
+    if not heads.deferrable or (has_causal_loss and heads.why_one_is_left):
+        return heads.why_one_is_left or "its head has been removed"
+    first, *others = heads.deferrable
+    if has_causal_loss and not others and torch_private.is_under_fsdp(first.module):
+        return "transformers' causal loss needs no copy of the gathered weight"
+    return heads
 
 
 def _is_small(hidden: Tensor) -> bool:
     return hidden.shape[:-1].numel() < hidden.shape[-1]
 
 
-class Pass:
-    """Gets each call of a head that is put off, and notes what becomes of it."""
+class _EveryCall(Receiver):
+    """Defers every call of a head in one forward pass, and reports to `activity` what became of them."""
 
-    def __init__(self, model: nn.Module, left: str | None, options: dict[str, Any]) -> None:
-        self.models = [model]  # and those inside it that were called
-        self.left, self.options = left, options
+    def __init__(self, model: nn.Module, why_left: str | None, options: dict[str, Any]) -> None:
+        self.models = [model]  # followed by the patched models inside it that were called
+        self.why_left = why_left  # why some call or loss was left unfused
+        self.options = options
         self.grad_enabled, self.saving_hooks = torch.is_grad_enabled(), torch_private.saving_hooks()
         self.calls: list[HeadCall] = []
+        # By the index of a call, because the calls may be freed before this object is.
         self.fused: set[int] = set()
-        self.computed: set[int] = set()
+        self.materialized: set[int] = set()
         self.small_losses: Counter[int] = Counter()
-        # A checkpoint's replay has to count as its forward pass did.
+        # A checkpoint's recomputation has to count as its forward pass did, so each counts from zero.
         self.small_calls = _small_calls if self.saving_hooks is None else weakref.WeakKeyDictionary()
         self.ended = False
 
     def accepts(self, hidden: Any, head: nn.Module) -> bool:
-        """A head inside a checkpoint of its own is called again in backward, outside this pass."""
         if torch.compiler.is_compiling() or not is_plain(hidden) or not hidden.dim() or not hidden.numel():
             return False
-        same = (torch.is_grad_enabled(), torch_private.saving_hooks()) == (
-            self.grad_enabled,
-            self.saving_hooks,
-        )
-        if not same:
-            self.left = "its head is called under a checkpoint or a grad mode of its own"
-        elif self.grad_enabled and _is_small(hidden) and len(self.small_calls.get(head, ())) >= _MOST_PIECES:
-            self.left = _IN_PIECES
+        # A head inside a checkpoint of its own is called again in backward, where this pass has ended.
+        if torch.is_grad_enabled() != self.grad_enabled or torch_private.saving_hooks() != self.saving_hooks:
+            self.why_left = "its head is called under a checkpoint or a grad mode of its own"
             return False
-        return same and hidden.is_floating_point()
+        if self.grad_enabled and _is_small(hidden):
+            if len(self.small_calls.get(head, ())) >= _MAX_SMALL_PIECES:
+                self.why_left = _IN_PIECES
+                return False
+        return hidden.is_floating_point()
 
-    def put_off(self, call: HeadCall, head: nn.Module) -> Tensor:
-        # The model may go on to change its hidden states in place, and FSDP frees the weight.
+    def defer(self, call: HeadCall, head: nn.Module) -> Tensor:
+        # The model may go on to change its hidden states in place, and FSDP frees the gathered weight.
         call.operands = call.operands.copied(parameters=torch_private.is_under_fsdp(head))
-        call.awaits_loss, call.loss_options, call.saving_hooks = True, self.options, self.saving_hooks
-        call.kept = _kept.setdefault(self.models[0], weakref.WeakSet())
-        number = len(self.calls)
-        call.on_fused = functools.partial(self._note, self.fused, number)
-        call.on_computed = functools.partial(self._note, self.computed, number)
-        call.on_gradient = functools.partial(self._on_gradient, number)
-        hidden: Any = call.operands.tensors[0]
-        call.admits_loss = functools.partial(self._admits_loss, number, hidden.shape[-1])
+        hidden = call.operands.hidden
+        call.tracker = tracker = _AnyLossTracker(self, len(self.calls), head, hidden.shape[-1])
         if call.requires_grad and _is_small(hidden):
-            call.awaiting_backward = self.small_calls.setdefault(head, weakref.WeakSet())
-            call.awaiting_backward.add(call)
+            self.small_calls.setdefault(head, weakref.WeakSet()).add(tracker)
         self.calls.append(call)
         return as_tensor(LazyLogits(call))
 
-    def _admits_loss(self, number: int, width: int, tokens: int) -> bool:
-        if tokens >= width:
-            return True
-        self.small_losses[number] += 1
-        if self.small_losses[number] > _MOST_PIECES:
-            self.left = _IN_PIECES
-        return self.small_losses[number] <= _MOST_PIECES
-
-    def reason(self) -> str | None:
-        if self.computed - self.fused:
+    def why_unfused(self) -> str | None:
+        if self.materialized - self.fused:
             return "its forward or its loss needs the logits"
-        return self.left or (None if self.fused else _NO_LOSS)
+        return self.why_left or (None if self.fused else _NO_LOSS)
 
-    def _note(self, numbers: set[int], number: int) -> None:
-        numbers.add(number)
-        if self.ended:
-            self._record()
-            if self.grad_enabled and not self.fused:
-                under_trl.warn_if_trainer(self.models[0])
-
-    def _record(self) -> None:
+    def _report(self) -> None:
         with torch.set_grad_enabled(self.grad_enabled):
             for model in self.models:
-                activity.record(model, FUSED, self.reason())
+                activity.record(model, FUSED, self.why_unfused())
 
-    def _on_gradient(self, number: int) -> None:
-        """The head has taken six GEMMs for the stock three. Later steps take three again."""
-        reason = _IN_PIECES if self.small_losses[number] > _MOST_PIECES else _TRAINS_ON_LOGITS
-        for model in self.models if number in self.fused else ():
-            if (state := state_of(model)) is not None:
-                state.needs_logits_next = reason
-                warn_once(model, _BUILDS_THEM.format(type(model).__name__, reason))
+    def update_report(self) -> None:
+        """Call when a loss or a reader has used the logits, which may be after the model has returned."""
+        if self.ended:
+            self._report()
+            if self.grad_enabled and not self.fused:
+                trl_reporting.warn_if_loss_uses_logits(self.models[0])
 
     def end(self, output: Any) -> Any:
-        """What leaves the model. Without gradients, logits that no loss has used are real."""
+        """Return the model's output. Without gradients, logits that no loss has used are materialized."""
 
-        def leaving(logits: TensorLogits) -> Tensor:
+        def lazy_or_real(logits: TensorLogits) -> Tensor:
             fused = any(call.fused for call in logits.shared.node.calls)
             return logits if logits.is_unread() and (fused or self.grad_enabled) else logits[...]
 
-        output = replace_lazy(output, leaving, TensorLogits)
+        output = replace_lazy(output, lazy_or_real, TensorLogits)
         for call in self.calls:
-            call.awaits_loss = not call.fused
-            call.seal()
+            call.tracker.awaits_loss = not call.fused
+            call.end_forward()
         self.ended = True
-        self._record()
+        self._report()
         return output
 
-    def forget_calls(self) -> None:
-        """They refer to this pass, and must be freed with their logits, or with an exception."""
-        self.calls = []
+
+class _AnyLossTracker(CallTracker):
+    """Tells a pass what becomes of its call number `index`."""
+
+    awaits_loss = True
+
+    def __init__(self, owner: _EveryCall, index: int, head: nn.Module, hidden_size: int) -> None:
+        self.owner, self.index, self.head, self.hidden_size = owner, index, head, hidden_size
+        self.saving_hooks = owner.saving_hooks
+
+    def loss_options(self) -> dict[str, Any]:
+        return self.owner.options
+
+    def _has_too_many_losses(self) -> bool:
+        return self.owner.small_losses[self.index] > _MAX_SMALL_PIECES
+
+    def admit_loss(self, tokens: int) -> bool:
+        if tokens >= self.hidden_size:
+            return True
+        self.owner.small_losses[self.index] += 1
+        if self._has_too_many_losses():
+            self.owner.why_left = _IN_PIECES
+            return False
+        return True
+
+    def on_fused(self) -> None:
+        self.owner.fused.add(self.index)
+        self.owner.update_report()
+
+    def on_materialized(self) -> None:
+        self.owner.materialized.add(self.index)
+        self.owner.update_report()
+
+    def on_gradient(self) -> None:
+        """With a fused loss too, the head took six GEMMs for the stock three. Later steps do not fuse."""
+        if self.index not in self.owner.fused:
+            return
+        reason = _IN_PIECES if self._has_too_many_losses() else _TRAINS_ON_LOGITS
+        for model in self.owner.models:
+            if (state := state_of(model)) is not None:
+                state.needs_logits_after_backward = reason
+                warn_once(model, _STOPS_FUSING.format(type(model).__name__, reason))
+
+    def on_lazy_storage(self, storage: Any) -> None:
+        _live_storages.setdefault(self.owner.models[0], weakref.WeakSet()).add(storage)
+
+    def on_graph_freed(self) -> None:
+        if self.head in self.owner.small_calls:
+            self.owner.small_calls[self.head].discard(self)
+
+
+def run_pass(model: nn.Module, heads: Heads, has_causal_loss: bool, run_stock: Callable[[], Any]) -> Any:
+    """Run the model's own `forward`, with the calls of its deferrable heads deferred."""
+    for head, _ in heads.deferrable:
+        interception.prepare(head)
+        if interception.is_intercepted(head):  # by a model around this one, or by another thread
+            if isinstance(outer := interception.receiver_of(head), _EveryCall):
+                outer.models.append(model)
+            return run_stock()
+    receiver = _EveryCall(model, heads.why_one_is_left, getattr(model, STATE).head_options)
+    try:
+        output = receiver.end(interception.run_intercepted(heads.deferrable, receiver, run_stock))
+    finally:
+        # Break the cycle through the trackers, so that each call is freed with its logits or an exception.
+        receiver.calls = []
+    if has_causal_loss and (reason := receiver.why_unfused()):
+        note_unfused(model, reason, model.training or torch.is_grad_enabled())
+    return output

@@ -1,4 +1,8 @@
-"""Stands in for a model's `loss_function`, while that is transformers' causal loss and nothing else."""
+"""The monkeypatch of a model's `loss_function`, for models whose loss is transformers' `ForCausalLMLoss`.
+
+Lazy logits get the fused head, and real ones our cross entropy. Each call checks that the stock loss has not
+been patched since `apply`, and falls back to it if it has.
+"""
 
 from __future__ import annotations
 
@@ -14,14 +18,16 @@ from ...nn.causal_loss import LigerForCausalLMLoss
 from ...recognition import causal_loss
 from .. import swaps
 from ..transformers_private import LOSS_ATTRIBUTE, causal_loss_chain, default_loss_function
-from .idioms import after, recipe_for_loss
-from .lazy_logits import LazyLogits, real
-from .operands import Head
+from .fused_losses import form_for_loss, link_to_logits
+from .lazy_logits import LazyLogits, materialized
+from .saved_operands import HeadTensors
 from .state import CROSS_ENTROPY, FUSED, ModelState, state_of
 from .tensor_logits import TensorLogits
 
-#: The keywords of a model's call that liger-kernel hands to its loss: those that we serve, and the rest.
-_SERVED = (
+NOT_CALLED = "its forward computes the loss itself, not through loss_function"
+
+#: The keywords of a model's call that liger-kernel passes on to its loss: those that we do too, and the rest.
+_SUPPORTED_KEYWORDS = (
     "shift_labels",
     "ce_weight",
     "label_smoothing",
@@ -29,17 +35,17 @@ _SERVED = (
     "use_token_scaling",
     "accum_dtype",
 )
-_REFUSED = ("bias", "final_logit_softcapping", "return_z_loss")
+_REFUSED_KEYWORDS = ("bias", "final_logit_softcapping", "return_z_loss")
 
 
 def loss_keywords(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Those of a call's keywords that are options of the loss in liger-kernel."""
-    for name in _REFUSED:
+    """Pick out of a call's keywords those that liger-kernel treats as options of the loss."""
+    for name in _REFUSED_KEYWORDS:
         if kwargs.get(name) is not None and kwargs[name] is not False:
             raise ValueError(
                 f"liger does not serve {name} in a model's call: use nn.LigerFusedLinearCrossEntropyLoss"
             )
-    return {name: kwargs[name] for name in _SERVED if kwargs.get(name) is not None}
+    return {name: kwargs[name] for name in _SUPPORTED_KEYWORDS if kwargs.get(name) is not None}
 
 
 def is_called_by(model: nn.Module) -> bool:
@@ -48,29 +54,31 @@ def is_called_by(model: nn.Module) -> bool:
     return any("loss_function" in getattr(getattr(f, "__code__", None), "co_names", ()) for f in forwards)
 
 
-def _own_loss(model: nn.Module) -> Callable[..., Any]:
-    """What `model.loss_function` would be without us."""
+def _stock_loss(model: nn.Module) -> Callable[..., Any]:
+    """What `model.loss_function` would be without our patch."""
     state = state_of(model)
     return (
         default_loss_function(model) if state is None or state.assigned_loss is None else state.assigned_loss
     )
 
 
-def _hash_of(function: Any) -> int | str:
-    """A hash of the code behind the stock causal loss, or why `function` is not that."""
+def _code_hash(function: Any) -> int | str:
+    """A hash of the code and defaults that the stock causal loss runs, or why `function` is not that loss."""
     chain = causal_loss_chain(function)
     return chain if isinstance(chain, str) else hash(tuple((f.__code__, repr(f.__defaults__)) for f in chain))
 
 
 def why_changed(model: nn.Module) -> str | None:
-    """Why the model's own loss is no longer the one that was recognised."""
-    state, found = state_of(model), _hash_of(_own_loss(model))
+    """Why the model's stock loss is no longer the one that `swap` recognised; None if it still is."""
+    state, found = state_of(model), _code_hash(_stock_loss(model))
     if isinstance(found, str):
         return found
-    return None if state is not None and found == state.checked_loss else "the code of its loss has changed"
+    return None if state is not None and found == state.loss_code_hash else "the code of its loss has changed"
 
 
 class _AsModule(nn.Module):
+    """Wraps a loss function for `recognition`, which probes modules."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -82,41 +90,41 @@ class _AsModule(nn.Module):
 def swap(model: Any, state: ModelState) -> str | None:
     """Give the model our `loss_function`, or return why not."""
     if not is_called_by(model):
-        return "its forward computes the loss itself, not through loss_function"
-    found = _hash_of(model.loss_function)
+        return NOT_CALLED
+    found = _code_hash(model.loss_function)
     if isinstance(found, str):
         return found
     if isinstance(causal_loss.recognise(_AsModule(model.loss_function)), str):
         return "its loss_function computes something other than the shifted cross entropy"
-    state.assigned_loss, state.checked_loss = vars(model).get(LOSS_ATTRIBUTE), found
+    state.assigned_loss, state.loss_code_hash = vars(model).get(LOSS_ATTRIBUTE), found
     swaps.put(model, LOSS_ATTRIBUTE, loss_function)
     return None
 
 
-def _fused(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
-    """The loss without the logits, or None if it needs them."""
-    recipe = recipe_for_loss(logits, -1) if isinstance(logits, TensorLogits) else None
-    if recipe is not None and recipe.log_prob_factor in (None, 1):
-        call, finish = recipe.call, recipe.finish()
+def _fused_loss(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+    """The causal loss straight from the head's operands, or None if `logits` do not allow that."""
+    form = form_for_loss(logits, -1) if isinstance(logits, TensorLogits) else None
+    if form is not None and form.log_prob_factor in (None, 1):
+        call, transform = form.call, form.scale_and_softcap()
     elif isinstance(logits, LazyLogits):
-        call, finish = logits.call, logits.scale_and_softcap()
+        call, transform = logits.call, logits.scale_and_softcap()
     else:
         return None
-    if finish is None:
+    if transform is None:
         return None
-    options = {**options, "logit_scale": finish.scale, "final_logit_softcapping": finish.softcap}
+    options = {**options, "logit_scale": transform.scale, "final_logit_softcapping": transform.softcap}
 
-    def on_operands(head: Head) -> Tensor:
-        head = head if recipe is None else recipe.operands(head)
+    def on_operands(head: HeadTensors) -> Tensor:
+        head = head if form is None else form.operands(head)
         operands = dict(zip(("hidden_states", "lm_head_weight", "lm_head_bias", "low_rank"), head))
         keywords: dict[str, Any] = {**operands, **options}
         return LigerForCausalLMLoss(None, *arguments, **keywords)
 
     loss = call.loss(on_operands)
-    return loss if recipe is None else after(loss, logits)
+    return loss if form is None else link_to_logits(loss, logits)
 
 
-def _arguments(
+def _positional_arguments(
     logits: Any,
     labels: Tensor,
     vocab_size: int,
@@ -125,21 +133,23 @@ def _arguments(
     shift_labels: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The positional arguments of `ForCausalLMLoss`, however they were given."""
+    """The arguments of transformers' `ForCausalLMLoss` in their order, however they were passed."""
     return logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels
 
 
 def loss_function(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    """Stands in for transformers' `ForCausalLMLoss`."""
+    """Replaces transformers' `ForCausalLMLoss`, and takes its arguments."""
 
-    def own() -> Tensor:
-        return _own_loss(model)(*map(real, args), **{name: real(value) for name, value in kwargs.items()})
+    def run_stock() -> Tensor:
+        return _stock_loss(model)(
+            *map(materialized, args), **{name: materialized(value) for name, value in kwargs.items()}
+        )
 
     state = state_of(model)
     if state is None:
-        return own()
+        return run_stock()
     options = {**state.call_keywords, **loss_keywords(kwargs)} if state.takes_loss_keywords else {}
-    if "shift_labels" in options and len(args) < 6:
+    if "shift_labels" in options and len(args) < 6:  # it was not passed by position
         kwargs["shift_labels"] = options["shift_labels"]
     options.pop("shift_labels", None)
     if state.metrics is not None:
@@ -147,15 +157,15 @@ def loss_function(model: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     if (reason := untraced(why_changed, model)) is not None:
         activity.note(model, CROSS_ENTROPY, reason)
         kwargs.update(options)
-        return own()
+        return run_stock()
 
-    logits, *arguments = _arguments(*args, **kwargs)
-    loss = _fused(logits, tuple(arguments), {**state.head_options, **options})
+    logits, *arguments = _positional_arguments(*args, **kwargs)
+    loss = _fused_loss(logits, tuple(arguments), {**state.head_options, **options})
     if loss is not None:
         activity.note(model, FUSED)
         activity.note(model, CROSS_ENTROPY, "the fused head computed the loss")
         return loss
     if not (state.cross_entropy or options):
-        return own()
+        return run_stock()
     activity.note(model, CROSS_ENTROPY)
-    return LigerForCausalLMLoss(real(logits), *arguments, **options)
+    return LigerForCausalLMLoss(materialized(logits), *arguments, **options)

@@ -1,7 +1,12 @@
-"""Stands in for the package `liger_kernel`, for frameworks and scripts that import it by name.
+"""A drop-in replacement for the package `liger_kernel`, for frameworks and scripts that import it by name.
 
-`install.py` puts the name on the import path, `modules.py` makes a module for each row of `table.py`, and the
-other files adapt liger-kernel's calls to our ops and to `apply`.
+    install.py        puts a stub `liger_kernel` on the import path
+    importer.py       creates its submodules as they are imported
+    table.py          lists those submodules, and what each name in them is
+    absent.py         the error for a name that we do not have
+    models.py         liger-kernel's functions that patch a model, on top of `apply`
+
+The other files adapt liger-kernel's signatures to our ops.
 """
 
 from .install import replace_liger_kernel

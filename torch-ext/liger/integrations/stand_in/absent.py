@@ -1,4 +1,4 @@
-"""What to tell someone who asks `liger_kernel` for a name that we lack."""
+"""The error messages for names of `liger_kernel` that the stand-in lacks. Each names an alternative."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ PACKAGE = "liger_kernel"
 
 
 class Kind(NamedTuple):
-    what: str  # as the table "Not here" of docs/liger-kernel.md calls it
-    pattern: str  # of the dotted path
-    instead: str
+    """A group of missing names that have the same alternative."""
+
+    what: str  # the words that the manual's table of missing names uses too
+    pattern: str  # a regex that is searched for in the dotted path
+    instead: str  # what to use in its place
 
 
-#: The first that matches counts.
+#: A path belongs to the first kind that matches it. The last matches every path.
 KINDS = (
     Kind("kernels for integers", r"int8int2", "torchao or bitsandbytes"),
     Kind(

@@ -1,4 +1,4 @@
-"""`liger_kernel.transformers.model.loss_utils`: the fused loss, for a `forward` that a framework wrote."""
+"""`liger_kernel.transformers.model.loss_utils`: the fused loss, for a framework's own `forward`."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from ...nn.functional import liger_fused_linear_cross_entropy
 from ...ops.logits.labels import as_count
 from .absent import PACKAGE
 
-#: The loss, the z-loss, the accuracy and the predicted tokens.
+#: The loss, the z-loss, the accuracy and the predicted tokens. It is a plain tuple in liger-kernel too.
 Unpacked = tuple[Tensor, Optional[Tensor], Optional[Tensor], Optional[Tensor]]
 
 _OPTIONS = frozenset(inspect.signature(liger_fused_linear_cross_entropy).parameters)
 
 
 def fused_loss() -> Any:
-    """The function that stands under liger-kernel's name now. A framework may have wrapped it."""
+    """Whatever `liger_fused_linear_cross_entropy` is in the stand-in now. A framework may have patched it."""
     return importlib.import_module(f"{PACKAGE}.transformers.functional").liger_fused_linear_cross_entropy
 
 
 def unpack_cross_entropy_result(result: Any) -> Unpacked:
+    """Turn a loss, a tuple or a `CrossEntropyOutput` into four values, with None for those it lacks."""
     if isinstance(result, CrossEntropyOutput):
         return result.loss, result.z_loss, result.token_accuracy, result.predicted_tokens
     return (*(result if isinstance(result, tuple) else (result,)), None, None, None)[:4]  # type: ignore[return-value]
@@ -37,7 +38,7 @@ def fixed_fused_linear_cross_entropy(
     final_logit_softcapping: float | None = None, accum_dtype: Any = None,
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
-    """The mean loss, or the sum over `num_items_in_batch`."""
+    """The mean loss, or if `num_items_in_batch` is given the summed loss divided by it."""
     result = fused_loss()(
         hidden_states, lm_head_weight, target, ignore_index=ignore_index, softcap=final_logit_softcapping,
         reduction="mean" if num_items_in_batch is None else "sum", accum_dtype=accum_dtype,
@@ -58,9 +59,9 @@ def LigerForCausalLMLoss(
     shift_labels: Tensor | None = None, final_logit_softcapping: float | None = None,
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
-    """With liger-kernel's arguments; `liger.LigerForCausalLMLoss` has those of transformers.
+    """The shifted loss with liger-kernel's signature. `liger.LigerForCausalLMLoss` has transformers'.
 
-    The keywords hold whatever the model was called with. It reads those that are options of the loss.
+    `kwargs` holds whatever the model was called with. Only the options of the loss are read from it.
     """
     if shift_labels is None:
         shift_labels = pad(labels[..., 1:], (0, 1), value=ignore_index)

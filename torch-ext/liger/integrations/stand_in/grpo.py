@@ -1,4 +1,7 @@
-"""GRPO on logits that exist: (sequences, tokens + 1, vocabulary), whose last position predicts nothing."""
+"""liger-kernel's GRPO functions that take materialized logits, and not a head's operands.
+
+The logits are (sequences, tokens + 1, vocabulary). Their last position predicts nothing.
+"""
 
 from __future__ import annotations
 
@@ -14,16 +17,22 @@ from ...losses.grpo import Batch, Grpo, grpo, token_terms
 from ...nn.policy import MASKED, Completions
 
 
-def _completions(logits: Tensor, ids: Tensor, mask: Tensor | None) -> Completions:
+def _checked_completions(logits: Tensor, ids: Tensor, mask: Tensor | None) -> Completions:
     checks.floating("logits", logits)
     if logits.dim() != 3:
         raise ValueError(f"logits has shape {tuple(logits.shape)}, expected (sequences, tokens + 1, classes)")
     return Completions(logits[:, :-1], ids, torch.ones_like(ids) if mask is None else mask)
 
 
-def _log_probs(logits: Tensor, c: Completions, temperature: float) -> Tensor:
-    """The last position is ignored, not sliced off: a slice's backward would copy the gradient."""
-    target, scale = pad(c.target, (0, 1), value=MASKED), 1 / checks.positive("temperature", temperature)
+def _log_probs(logits: Tensor, completions: Completions, temperature: float) -> Tensor:
+    """Each target's log-probability.
+
+    The last position is ignored and not sliced off, because a slice's backward would copy the gradient.
+    """
+    target, scale = (
+        pad(completions.target, (0, 1), value=MASKED),
+        1 / checks.positive("temperature", temperature),
+    )
     return -cross_entropy(logits, target, ignore_index=MASKED, reduction="none", logit_scale=scale)[:, :-1]
 
 
@@ -31,10 +40,12 @@ def _log_probs(logits: Tensor, c: Completions, temperature: float) -> Tensor:
 def fused_selective_log_softmax(
     logits: Tensor, input_ids: Tensor, temperature: float = 0.9, mask: Tensor | None = None
 ) -> Tensor:
-    """The log-probabilities of the last ids, and 0 where they are masked."""
+    """The log-probabilities of the completion, which is the end of `input_ids`; 0 where it is masked."""
     start = input_ids.shape[1] - (logits.shape[1] - 1)
-    c = _completions(logits, input_ids[:, start:], None if mask is None else mask[:, 1 - logits.shape[1] :])
-    return _log_probs(logits, c, temperature)
+    completions = _checked_completions(
+        logits, input_ids[:, start:], None if mask is None else mask[:, 1 - logits.shape[1] :]
+    )
+    return _log_probs(logits, completions, temperature)
 
 
 def triton_grpo_loss(
@@ -51,25 +62,29 @@ def triton_grpo_loss(
 
     With `reduce`, the loss and the metrics of `LigerFusedLinearGRPOLoss`. `inplace` has no effect.
     """
-    c = _completions(logits, completion_ids, completion_mask)
-    length = c.mask.shape[1] if max_completion_length is None else max_completion_length
-    o = Grpo(
+    completions = _checked_completions(logits, completion_ids, completion_mask)
+    length = completions.mask.shape[1] if max_completion_length is None else max_completion_length
+    options = Grpo(
         loss_type, beta, eps_low, eps_high, delta, length, importance_sampling_level, use_bias_correction_kl,
         1.0, sapo_temperature_pos, sapo_temperature_neg,
         vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg,
     )  # fmt: skip
-    o.check()
-    advantages = c.per_token_or_sequence("advantages", advantages)
-    ratio = None if vllm_is_ratio is None else c.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
-    old = None if old_logp is None else c.per_token("old_logp", old_logp)
-    ref = None if beta == 0 else c.per_token("ref_logp", ref_logp)
-    logp = _log_probs(logits, c, temperature)
+    options.check()
+    advantages = completions.per_token_or_sequence("advantages", advantages)
+    ratio = (
+        None if vllm_is_ratio is None else completions.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
+    )
+    old = None if old_logp is None else completions.per_token("old_logp", old_logp)
+    ref = None if beta == 0 else completions.per_token("ref_logp", ref_logp)
+    logp = _log_probs(logits, completions, temperature)
     old, ref = (logp.detach() if given is None else given for given in (old, ref))
-    batch = Batch(logp, old, ref, None, advantages, c.mask, ratio, c.count(num_items_in_batch))
+    batch = Batch(
+        logp, old, ref, None, advantages, completions.mask, ratio, completions.count(num_items_in_batch)
+    )
     if reduce:
-        loss, metrics = grpo(batch, o)
+        loss, metrics = grpo(batch, options)
         return loss, list(metrics)
-    return tuple(None if term is None else term * c.mask for term in token_terms(batch, o))
+    return tuple(None if term is None else term * completions.mask for term in token_terms(batch, options))
 
 
 def grpo_loss(

@@ -1,8 +1,8 @@
-"""Puts a folder with a `liger_kernel` and its metadata at the front of the import path.
+"""Writes a stub package `liger_kernel` and its metadata to a folder, and puts that first on the import path.
 
-An import hook would serve this process alone. Frameworks start their workers as new interpreters, which
-inherit `PYTHONPATH`, and they look up the package's version before they import it. The folder is in the
-user's cache and stays there, since a worker may outlive its parent, or run on another node.
+An import hook would reach only this process. Frameworks start their workers as new interpreters, which
+inherit `PYTHONPATH`, and they read the package's version from its metadata before they import it. The folder
+is in the user's cache and is never removed, because a worker may outlive its parent or run on another node.
 """
 
 from __future__ import annotations
@@ -20,12 +20,12 @@ from pathlib import Path
 from ..transformers_private import forget_that_liger_kernel_was_missing
 from .absent import PACKAGE
 
-#: The release whose interface we serve.
+#: The release of liger-kernel whose interface the stand-in has.
 VERSION = "0.8.7+standin"
 
-_OURS = __name__.rsplit(".", 3)[0]  # the loader imports each build under a name of its own
+_OUR_PACKAGE = __name__.rsplit(".", 3)[0]  # the loader imports each build under a name of its own
 _METADATA = f"Metadata-Version: 2.1\nName: {PACKAGE}\nVersion: {VERSION}\nSummary: liger in its place\n"
-_SOURCE = '''\
+_STUB_SOURCE = '''\
 """liger in place of liger-kernel. Written by liger.replace_liger_kernel()."""
 __version__, __stand_in__ = {version!r}, {ours!r}
 
@@ -48,16 +48,20 @@ _serve()
 '''
 
 
-def _files() -> dict[str, str]:
-    file, modules = os.path.abspath(str(sys.modules[_OURS].__file__)), f"{__package__}.modules"
+def _stub_files() -> dict[str, str]:
+    """The text of each file in the folder, by its relative path."""
+    file, modules = os.path.abspath(str(sys.modules[_OUR_PACKAGE].__file__)), f"{__package__}.importer"
     return {
-        f"{PACKAGE}/__init__.py": _SOURCE.format(version=VERSION, ours=_OURS, file=file, modules=modules),
+        f"{PACKAGE}/__init__.py": _STUB_SOURCE.format(
+            version=VERSION, ours=_OUR_PACKAGE, file=file, modules=modules
+        ),
         f"{PACKAGE}-{VERSION}.dist-info/METADATA": _METADATA,
         f"{PACKAGE}-{VERSION}.dist-info/top_level.txt": f"{PACKAGE}\n",
     }
 
 
 def _write(folder: Path, files: dict[str, str]) -> None:
+    """Write the files that are missing, each atomically."""
     for name, text in files.items():
         file = folder / name
         if not file.is_file():
@@ -67,9 +71,9 @@ def _write(folder: Path, files: dict[str, str]) -> None:
             draft.replace(file)
 
 
-def _folder() -> str:
-    """Named after what it holds, so each installed copy of liger has one."""
-    files = _files()
+def _stub_folder() -> str:
+    """Create the folder if necessary. Its name is a hash of its files, so each copy of liger has its own."""
+    files = _stub_files()
     name = f"stand-in-{hashlib.sha256(repr(files).encode()).hexdigest()[:16]}"
     try:
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "liger", name).absolute()
@@ -81,14 +85,15 @@ def _folder() -> str:
 
 
 def replace_in_new_processes() -> str:
-    """Returns the folder that is now first in `PYTHONPATH`."""
-    folder = _folder()
+    """Put the stub's folder first in `PYTHONPATH`, and return it."""
+    folder = _stub_folder()
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != folder]
     os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others] if any(others) else [folder])
     return folder
 
 
-def _warn_if_trl_has_looked() -> None:
+def _warn_if_trl_found_none() -> None:
+    """TRL checks for liger-kernel once, when it is imported."""
     checks = sys.modules.get("trl.import_utils")
     if checks is not None and not getattr(checks, "is_liger_kernel_available", lambda: True)():
         warnings.warn(
@@ -106,7 +111,7 @@ def replace_liger_kernel() -> None:
     """
     loaded = sys.modules.get(PACKAGE)
     if loaded is not None:
-        if vars(loaded).get("__stand_in__") == _OURS:
+        if vars(loaded).get("__stand_in__") == _OUR_PACKAGE:
             return
         raise RuntimeError(
             f"{PACKAGE} has already been imported, from {vars(loaded).get('__file__')}. Call "
@@ -114,9 +119,9 @@ def replace_liger_kernel() -> None:
             "with `python -m liger script.py`."
         )
     sys.modules.pop(PACKAGE, None)  # an entry of None would block the import
-    # Scripts take the first entry for their own folder, so it stays first unless it would hide ours.
+    # Scripts assume that `sys.path[0]` is their own folder, so it stays first unless it shadows the stub.
     position = 0 if PathFinder.find_spec(PACKAGE, sys.path[:1]) else 1
     sys.path.insert(position, replace_in_new_processes())
     importlib.import_module(PACKAGE)
     forget_that_liger_kernel_was_missing()
-    _warn_if_trl_has_looked()
+    _warn_if_trl_found_none()

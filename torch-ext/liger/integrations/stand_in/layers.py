@@ -1,4 +1,4 @@
-"""liger-kernel's modules and rotary functions for single families, where ours take other arguments."""
+"""liger-kernel's modules and rotary functions for single families, where ours have other signatures."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class LigerRMSNormForGemma3(nn.LigerRMSNorm):
 
 
 class LigerGEGLUMLPForGemma4(nn.LigerGEGLUMLP):
-    """Twice as wide in the last layers, which share their keys and values, if the config asks for that."""
+    """With `use_double_wide_mlp`, the last layers, which share a KV cache, get an MLP twice as wide."""
 
     def __init__(self, config: Any, layer_idx: int | None = None) -> None:
         sized = copy.copy(config)
@@ -38,11 +38,11 @@ class LigerHunyuanV1SwiGLUMLP(nn.LigerSwiGLUMLP):
 
 
 def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """The tables hold one angle for each pair of features."""
+    """`cos` and `sin` are half as wide as a head: they hold one angle for each pair of features."""
     return nn.liger_rotary_pos_emb(q, k, cos, sin, rotary_dim=q.shape[-1])
 
 
 def liger_rotary_pos_emb_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """For (tokens, heads, features), rotated in fp32."""
-    turned = rope(q, k, cos.float(), sin.float(), unsqueeze_dim=-2)
-    return turned[0].to(q.dtype), turned[1].to(k.dtype)
+    """`q` and `k` are (tokens, heads, features). They are rotated in fp32."""
+    rotated = rope(q, k, cos.float(), sin.float(), unsqueeze_dim=-2)
+    return rotated[0].to(q.dtype), rotated[1].to(k.dtype)

@@ -1,4 +1,4 @@
-"""Makes the modules of `liger_kernel` from the table, as they are imported."""
+"""The import hook that creates each submodule of `liger_kernel` from `table.py`, when it is imported."""
 
 from __future__ import annotations
 
@@ -15,53 +15,58 @@ from typing import Any
 from . import absent, table
 
 
-def _path_of(module_name: str) -> str:
+def _path_in_table(module_name: str) -> str:
+    """The module's name without the leading "liger_kernel."."""
     return module_name.partition(".")[2]
 
 
-def _look_up(module: ModuleType, name: str) -> Any:
-    """A module's `__getattr__`. It raises no `ImportError`, which `hasattr` and pickle would not survive."""
+def _module_getattr(module: ModuleType, name: str) -> Any:
+    """A stand-in module's `__getattr__`. It raises `AttributeError`, which `hasattr` and pickle expect."""
     full = f"{module.__name__}.{name}"
-    if _path_of(full) in table.PATHS:
+    if _path_in_table(full) in table.PATHS:
         return importlib.import_module(full)
-    found = table.made_on_demand(_path_of(module.__name__), name)
+    found = table.made_on_demand(_path_in_table(module.__name__), name)
     if found is None:
         raise AttributeError(absent.message(full))
     return found
 
 
-def _is_only_asked() -> bool:
-    """Whether our finder was reached from `importlib.util.find_spec`, whose callers expect None."""
+def _is_called_by_find_spec() -> bool:
+    """Whether `importlib.util.find_spec` is asking. Its callers expect None for a missing module."""
     callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), 4)
     return any(frame.f_code is importlib.util.find_spec.__code__ for frame, _ in callers)
 
 
 class _Importer:
-    """Each module is a package. So `from module import name` ends here too, if there is no such name."""
+    """The finder and loader. It marks every module as a package.
+
+    So `from module import missing_name` tries to import a submodule, and gets our message from `find_spec`.
+    """
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if not name.startswith(f"{absent.PACKAGE}."):
             return None
-        if _path_of(name) not in table.PATHS:
-            if _is_only_asked():
+        if _path_in_table(name) not in table.PATHS:
+            if _is_called_by_find_spec():
                 return None
-            raise ModuleNotFoundError(absent.message(name))  # given a `name`, `from` would drop the message
+            # No `name=`: with it, `from package import name` would swallow this error and its message.
+            raise ModuleNotFoundError(absent.message(name))
         return ModuleSpec(name, self, origin=__file__, is_package=True)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        names = table.PATHS[_path_of(module.__name__)]
+        names = table.PATHS[_path_in_table(module.__name__)]
         public = [name for name in names if not name.startswith("_")]
-        vars(module).update(names, __all__=public, __getattr__=functools.partial(_look_up, module))
+        vars(module).update(names, __all__=public, __getattr__=functools.partial(_module_getattr, module))
 
 
 _IMPORTER = _Importer()
 
 
 def serve(package: ModuleType) -> None:
-    """Called by the `liger_kernel/__init__.py` that `install.py` writes."""
+    """Install the hook and fill in `package`. The stub `liger_kernel/__init__.py` calls this."""
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)
     _IMPORTER.exec_module(package)

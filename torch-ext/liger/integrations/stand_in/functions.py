@@ -1,6 +1,7 @@
-"""The `apply` of each `Function` in `liger_kernel.ops` whose arguments or results no function of ours has.
+"""The `apply` of each `autograd.Function` in `liger_kernel.ops` whose signature none of our functions has.
 
-Arguments that pick one of liger-kernel's kernels, or let it write in place, have no effect.
+Arguments that choose among liger-kernel's kernels, or allow it to write in place, are accepted and ignored.
+That is why some functions here pass on only their first few arguments.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ def cross_entropy(
 
 
 def linear_cross_entropy(_input: Tensor, *args: Any, **kwargs: Any) -> Unpacked:
-    """The last three of its 18 arguments choose a kernel and a chunk size."""
+    """The last three of liger-kernel's 18 arguments choose a kernel and a chunk size, and are ignored."""
     for name in ("ce_impl", "ce_mode"):
         kwargs.pop(name, None)
     return unpack_cross_entropy_result(F.liger_fused_linear_cross_entropy(_input, *args[:14], **kwargs))
@@ -38,7 +39,7 @@ def fused_linear_cross_entropy_forward(
     _input: Tensor, weight: Tensor, target: Tensor, ce_weight: Tensor | None = None,
     bias: Tensor | None = None, *args: Any, **kwargs: Any,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    """The four results, and then the summed loss's gradients for the input, the weight and the bias."""
+    """The four values of `Unpacked`, then the summed loss's gradients for the input, weight and bias."""
     x, w, b = (t if t is None else t.detach().requires_grad_(t.requires_grad) for t in (_input, weight, bias))
     with torch.enable_grad():
         loss, *extras = linear_cross_entropy(x, w, target, b, ce_weight, *args, **kwargs)  # type: ignore[arg-type]
@@ -50,6 +51,7 @@ def fused_linear_cross_entropy_forward(
 def fused_linear_cross_entropy_backward(
     grad_output: Tensor, grad_input: Tensor | None, grad_weight: Tensor | None, grad_bias: Tensor | None
 ) -> tuple[Tensor | None, ...]:
+    """Scale the gradients that the forward function returned by the scalar `grad_output`."""
     if grad_output.numel() != 1:
         raise ValueError(f"grad_output has shape {tuple(grad_output.shape)}, expected a reduced loss's")
     scale = grad_output.reshape(())
@@ -61,7 +63,7 @@ def scaled_cross_entropy(
     m_tiles_per_cluster: int = 1, return_entropy: bool = False, selected_token_ids: Tensor | None = None,
     accum_dtype: torch.dtype | None = None,
 ) -> Tensor | tuple[Tensor, ...]:  # fmt: skip
-    """Each token's loss; then, if asked, its entropy, and its log-probabilities at the selected ids."""
+    """Each token's loss, followed if asked by its entropy and its log-probabilities at the selected ids."""
     ids = None if selected_token_ids is None else selected_token_ids.expand(*target.shape, -1)
     stats, selected = token_stats.evaluate(
         _input, weight, target, ("entropy",) if return_entropy else (), differentiable=True, score_ids=ids,
@@ -162,13 +164,13 @@ def llama4_rope(q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: Any = None)
 def strided_rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rotary_dim: int | None = None, seq_dim: int = 0
 ) -> tuple[Tensor, Tensor]:
-    """For (length, batch, heads, features), or with `seq_dim` 1 the batch first."""
+    """`q` and `k` are (length, batch, heads, features), or with `seq_dim=1` (batch, length, ...)."""
     if seq_dim not in (0, 1):
         raise ValueError(f"seq_dim is {seq_dim}, expected 0 or 1")
     width = min(2 * cos.shape[-1], q.shape[-1]) if rotary_dim is None else rotary_dim
     cos, sin = (table.float().unsqueeze(1 - seq_dim) for table in (cos, sin))
-    turned = nn.liger_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2, rotary_dim=width)
-    return turned[0].to(q.dtype), turned[1].to(k.dtype)
+    rotated = nn.liger_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=2, rotary_dim=width)
+    return rotated[0].to(q.dtype), rotated[1].to(k.dtype)
 
 
 def mhc_coeffs(

@@ -1,4 +1,7 @@
-"""`liger_kernel.chunked_loss.functional`: each loss module's options and inputs, as one list of arguments."""
+"""`liger_kernel.chunked_loss.functional`: the preference, RL and distillation losses as functions.
+
+Each takes the options and the inputs of one of our loss modules in a single list of arguments.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,16 @@ from typing import Any
 
 from ... import nn
 
+#: The functions that this module defines. liger-kernel calls each `liger_fused_linear_<name>`.
 ALL = ("cosine", "cpo", "dpo", "grpo", "jsd", "kto", "orpo", "simpo")
 
 
 def _as_function(module: Any, arguments: str, **defaults: Any) -> Callable[..., Any]:
-    """`arguments` are in liger-kernel's order. `defaults` are those that differ from the module's."""
+    """A function that builds the loss module `module` from its options, and calls it on the other arguments.
+
+    `arguments` names the positional ones, in liger-kernel's order. `defaults` are those of its defaults that
+    differ from the module's.
+    """
     names, fields = arguments.split(), {field.name for field in dataclasses.fields(module)}
 
     def apply(*args: Any, **kwargs: Any) -> Any:

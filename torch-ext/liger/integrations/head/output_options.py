@@ -1,4 +1,4 @@
-"""What a call of the model may ask of its output in liger-kernel: no logits, and metrics in their place."""
+"""liger-kernel's keywords that change a model's output: `skip_logits`, and the two that ask for metrics."""
 
 from __future__ import annotations
 
@@ -14,24 +14,29 @@ from .state import ModelState
 from .tensor_logits import TensorLogits
 
 _METRICS = ("token_accuracy", "predicted_tokens")
-_classes: dict[type, type] = {}
+_classes_with_metrics: dict[type, type] = {}
 
 
 def _with_metrics(kind: type) -> type:
-    """DDP and accelerate rebuild an output from its fields, so an attribute would be lost."""
-    if kind not in _classes:
+    """A subclass of the `ModelOutput` class `kind`, with a field for each metric.
+
+    DDP and accelerate rebuild an output from its fields, so a plain attribute would be lost.
+    """
+    if kind not in _classes_with_metrics:
         fields = [(name, Any, dataclasses.field(default=None)) for name in _METRICS]
-        pickling = {"__reduce__": lambda output: (_rebuilt, (kind, dict(output)))}
-        _classes[kind] = dataclasses.make_dataclass(kind.__name__, fields, bases=(kind,), namespace=pickling)
-    return _classes[kind]
+        pickling = {"__reduce__": lambda output: (_unpickle_output, (kind, dict(output)))}
+        _classes_with_metrics[kind] = dataclasses.make_dataclass(
+            kind.__name__, fields, bases=(kind,), namespace=pickling
+        )
+    return _classes_with_metrics[kind]
 
 
-def _rebuilt(kind: type, values: dict[str, Any]) -> Any:
+def _unpickle_output(kind: type, values: dict[str, Any]) -> Any:
     return _with_metrics(kind)(**values)
 
 
-def prepare_outputs(model: nn.Module) -> None:
-    """Make the classes for the outputs that the model's file names. Compiled code could not."""
+def prepare_output_classes(model: nn.Module) -> None:
+    """Create the subclasses for the output classes in the model's file now, because Dynamo could not."""
     for kind in getattr(inspect.unwrap(type(model).forward), "__globals__", {}).values():
         if isinstance(kind, type) and {"loss", "logits"} <= getattr(kind, "__dataclass_fields__", {}).keys():
             _with_metrics(kind)
@@ -41,10 +46,13 @@ def _is_lazy(value: Any) -> bool:
     return isinstance(value, (LazyLogits, TensorLogits))
 
 
-def as_asked(forward: Callable[..., Any], state: ModelState, training: bool, kwargs: dict[str, Any]) -> Any:
+def call_with_options(
+    forward: Callable[..., Any], state: ModelState, training: bool, kwargs: dict[str, Any]
+) -> Any:
     """`forward(**kwargs)`, heeding `skip_logits`, `return_token_accuracy` and `return_predicted_tokens`.
 
-    Callers such as ms-swift read the logits whenever there are some, which would build lazy ones.
+    Skipping drops lazy logits from the output. Callers such as ms-swift read any logits that they find, which
+    would materialize them.
     """
     skip = kwargs.pop("skip_logits", None)
     asked = [name for name in _METRICS if kwargs.pop(f"return_{name}", False)]
