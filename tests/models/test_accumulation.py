@@ -1,4 +1,4 @@
-"""Under gradient accumulation a GEMM adds dW to `.grad`, but only where nothing could tell."""
+"""Under gradient accumulation a GEMM adds dW to `.grad`, but only where no hook or user could notice."""
 
 import copy
 
@@ -18,7 +18,7 @@ IDS = torch.arange(24).view(2, 2, 6)
 
 @pytest.fixture
 def added(monkeypatch):
-    """Grows by each `.grad` that a GEMM adds to, outside a replay."""
+    """Collects each `.grad` that a GEMM adds to, except in a replayed call."""
     totals, add = [], low_rank.add_weight_gradient
     monkeypatch.setattr(low_rank, "add_weight_gradient", lambda t, *rest: totals.append(t) or add(t, *rest))
     return totals

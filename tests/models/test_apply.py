@@ -356,7 +356,7 @@ def test_misuse_changes_nothing(launches):
 
 @pytest.mark.long
 def test_without_the_kernels_library(built):
-    """Then transformers tags nothing, and the rotary function is a plain one."""
+    """Without `kernels`, transformers gives no layer names, and the rotary function is a plain one."""
     script = """
 import sys, importlib.util
 sys.modules["kernels"] = None

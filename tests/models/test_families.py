@@ -107,7 +107,7 @@ def test_each_layout_reaches_the_kernels(name, triton_device, launches):
 )
 def test_a_swapped_module_compiles_whole(name, op, shapes, where):
     inputs = [torch.randn(shape, device=where) for shape in shapes]
-    ours, stock = next(p for p in swapped_modules(name, op, where) if probe.inputs(p[1]) == len(inputs))
+    ours, stock = next(p for p in swapped_modules(name, op, where) if probe.input_count(p[1]) == len(inputs))
     torch.testing.assert_close(
         torch.compile(ours, fullgraph=True, backend="aot_eager")(*inputs), stock(*inputs)
     )

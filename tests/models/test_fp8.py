@@ -31,7 +31,7 @@ def device(monkeypatch):
 
 @pytest.fixture
 def casts(monkeypatch):
-    """Grows whenever weights are cast, as in every pass without copies. No call is replayed."""
+    """Gets an entry whenever weights are cast, as in each pass without cached copies. Replays are off."""
     found, stack = [], op.stack
     monkeypatch.setattr(bound, "RECURRENCES", 10**6)
     monkeypatch.setattr(op, "stack", lambda *arguments: found.append(None) or stack(*arguments))
@@ -305,7 +305,7 @@ def loaded(model, **options):
 
 
 def merged_and_forgotten(model):
-    """As ReLoRA does it: afterwards only the weights' values tell."""
+    """Merges as ReLoRA does, so that only the weights' values show the merge."""
     model.merge_adapter()
     for module in model.modules():
         getattr(module, "merged_adapters", []).clear()

@@ -1,4 +1,4 @@
-"""`cuda_graphs`: a replayed model has the bits of a launched one, whatever happens between its calls."""
+"""`cuda_graphs`: a replayed model equals one without graphs bit for bit, whatever happens between calls."""
 
 import copy
 import threading
@@ -23,7 +23,7 @@ def replays(monkeypatch):
 
 
 def both(prepare=with_lora, checkpointing=True, **switches):
-    """Launched, and replayed."""
+    """Two equal models: one without CUDA graphs, and one with them."""
     base = small("qwen3", "cuda", torch.bfloat16, num_hidden_layers=3, hidden_size=64)
     if checkpointing:
         base.activation_checkpointing_enable()

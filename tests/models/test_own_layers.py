@@ -22,7 +22,7 @@ KEPT = []
 
 
 class Mixer(nn.Module):
-    """Not one of ours, so a plan calls it."""
+    """A child that no stage computes, so a plan calls it."""
 
     def __init__(self, finish=lambda y: y):
         super().__init__()
@@ -33,7 +33,7 @@ class Mixer(nn.Module):
 
 
 class Flat(nn.Module):
-    """It needs a dense input, and leaves a statistic for its layer."""
+    """A child that needs a contiguous input, and stores a statistic that its layer can read."""
 
     statistic = None
 

@@ -271,7 +271,7 @@ def test_a_shallow_copy_runs_on_its_own_attributes(path, reference_device):
 
 
 def test_switching_transformers_kernels_off_leaves_ours_on(pretrained, launches):
-    """`Trainer` does that on several GPUs without `torchrun`."""
+    """`Trainer` switches them off when it runs on several GPUs without `torchrun`."""
     model = pretrained()
     liger.apply(model)
     model.use_kernels = False

@@ -51,7 +51,7 @@ def test_a_layer_launches_no_more_than_it_must(triton_device, launches):
 
 
 def test_attention_gets_its_q_and_k_again(triton_device, launches):
-    """In fp32 a GPU's attention keeps copies of its own instead."""
+    """The rotated q and k are recomputed, not saved. In fp32, a GPU's attention saves copies of its own."""
     model = small("qwen3", triton_device, torch.bfloat16, head_dim=64)
     liger.apply(model)
     ids = batch(triton_device)["input_ids"]
@@ -75,7 +75,7 @@ def test_layers_that_are_compiled_one_by_one_share_a_graph(reference_device):
 
 
 def held_bytes(model):
-    """Those of the tensors that forward makes and that outlive it."""
+    """The bytes of the tensors that forward allocates and that outlive it."""
     made = {}
 
     class Made(TorchDispatchMode):
@@ -96,7 +96,7 @@ def held_bytes(model):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_what_a_layer_keeps_for_each_token(family, reference_device):
-    """The stream twice; q, k, v and attention's output, with its 4 statistics; gate and up."""
+    """The residual stream twice; q, k, v and attention's output, with its 4 statistics; gate and up."""
     sizes = []
     for layers in (1, 2):
         model = small(family, num_hidden_layers=layers)

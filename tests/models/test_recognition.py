@@ -234,9 +234,9 @@ def test_each_rotation_is_told_apart_and_compiles_to_the_same_bits(name, triton_
     recipe = rope.recognise(function)
     assert recipe.rotation == expected
 
-    given = {input: torch.randn(shape, device=triton_device).bfloat16() for input in recipe.call.inputs}
+    given = {input: torch.randn(shape, device=triton_device).bfloat16() for input in recipe.signature.inputs}
     cos, sin = torch.randn(2, *table, device=triton_device)
-    complex_table = recipe.call.table
+    complex_table = recipe.signature.table
     given |= (
         {complex_table: torch.complex(cos, sin)}
         if complex_table

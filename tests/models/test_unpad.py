@@ -10,6 +10,7 @@ from torch import nn
 
 import liger
 from liger.blocks import packing, stages
+from liger.integrations.unpad import readers
 from support import families, sweep
 from support.checkpoints import KINDS, gradients
 from support.models import assert_same_step, padded_batch, pair, reason_left, small, step, with_lora
@@ -170,7 +171,7 @@ def test_decoding_with_gradients_enabled_gets_its_cache(reference_device):
 
 @pytest.mark.parametrize("checkpointed", [False, True], ids=["with a cache", "checkpointed"])
 def test_packed_rows_when_the_config_asks_for_a_cache(checkpointed, reference_device):
-    """transformers keeps the sequences apart only without one."""
+    """transformers masks packed sequences from each other only if there is no KV cache."""
     stock, model = unpadded_pair("llama", use_cache=True)
     for each in (stock, model) if checkpointed else ():
         each.activation_checkpointing_enable()
@@ -178,6 +179,20 @@ def test_packed_rows_when_the_config_asks_for_a_cache(checkpointed, reference_de
     losses = (each(ids, position_ids=positions, labels=ids).loss for each in (model, stock))
     torch.testing.assert_close(*losses)
     assert (reason_left(model, "unpad") is None) == checkpointed
+
+
+@pytest.mark.parametrize("use_cache", [False, True], ids=["no cache", "the config's cache"])
+def test_a_trainers_default_searches_the_call_stack_once(use_cache, tmp_path, monkeypatch, reference_device):
+    searches, search = [], readers.why_outputs_leave_trainer
+    monkeypatch.setattr(readers, "why_outputs_leave_trainer", lambda: searches.append(search()))
+    model = small("llama")
+    trainer = transformers.Trainer(model, transformers.TrainingArguments(tmp_path, use_cpu=True))
+    liger.apply(trainer)
+    model.config.use_cache = use_cache
+    model(**padded_batch("cpu")).loss.backward()
+    assert reason_left(model, "unpad") is None
+    assert len(searches) == 1
+    liger.revert(trainer)
 
 
 def label_after_padding(inputs):
@@ -258,7 +273,7 @@ class Balancing(nn.Module):
     ],
 )
 def test_a_child_to_which_the_padding_matters(child, reason, reference_device):
-    """It is found in the second layer, when the first has already dropped the padding."""
+    """The child is in the second layer, so it is found when the first has dropped the padding."""
     stock, model = pair("llama", attention_dropout=0.2)
     stock.model.layers[1].mlp, model.model.layers[1].mlp = child(), child()
     liger.apply(model, unpad=True)

@@ -1,8 +1,14 @@
-"""Runs a plan under gradient checkpointing. If that is transformers' own, the plan recomputes itself."""
+"""Runs a plan under activation (gradient) checkpointing.
+
+Under transformers' stock non-reentrant checkpointing, the plan does the recomputation itself. It can then
+stop before its last GEMM, and save more if `activation_bytes` allows. Any other checkpoint function is called
+as it is, around the plan.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,65 +17,43 @@ from torch import Tensor, nn
 from ..blocks import segment
 from ..blocks.budget import Budget, Keep, Lease, bytes_of
 from ..blocks.checkpoint import Checkpoint, generators_of
-from ..blocks.plan import Plan
 from ..blocks.stages import Attend, Values
 from ..core import activity
-from ..core.graphs import Graphs
 from ..core.torch_private import saving_is_hooked
+from .plan_run import PlanRun
 
 ACTIVATION_BYTES = "activation_bytes"
+#: The attribute that holds a layer's `BudgetShare`, if `apply` was given `activation_bytes`.
 SHARE = "_liger_share"
 
 
-class Share(NamedTuple):
-    """A layer's claim on its model's budget."""
+class BudgetShare(NamedTuple):
+    """A layer's claim on its model's activation budget."""
 
     budget: Budget
-    layers_left: int  # itself included
+    layers_left: int  # the number of layers from this one to the last
 
 
-class Work(NamedTuple):
-    """A plan with all that one call of it needs."""
-
-    layer: nn.Module
-    plan: Plan
-    values: Values
-    autocast: torch.dtype | None
-    graphs: Graphs | None = None
-
-    def seeded(self) -> Work:
-        return self._replace(values=self.plan.seeded(self.values))
-
-    def run(self, keeper: Lease | Keep | None = None) -> Any:
-        """Only a plan that is a single segment takes a `keeper`."""
-        if (only := self.plan.only_segment) is None:
-            return self.plan.run(self.layer, self.values, self.autocast)
-        values = dict(self.values)
-        segment.run(only, values, self.autocast, keeper, self.graphs)
-        return self.plan.result.get(self.layer, values)
-
-
-def _generators_to_restore(function: Any, x: Tensor) -> list[torch.Generator] | None:
-    """None unless this is transformers' stock checkpointing."""
+def _generators_to_restore(function: Callable[..., Any], x: Tensor) -> list[torch.Generator] | None:
+    """The generators whose state a recomputation must restore; None unless `function` is the stock one."""
     if torch.compiler.is_compiling() or type(function) is not functools.partial or saving_is_hooked():
         return None
-    options = {"preserve_rng_state": True, **function.keywords}
-    if (
-        function.func is not torch.utils.checkpoint.checkpoint
-        or function.args
-        or options.pop("use_reentrant", True)
-    ):
+    options: dict[str, Any] = {"preserve_rng_state": True, **function.keywords}
+    reentrant, preserves_rng = options.pop("use_reentrant", True), options.pop("preserve_rng_state")
+    if function.func is not torch.utils.checkpoint.checkpoint or function.args or reentrant or options:
         return None
-    return None if len(options) > 1 else generators_of(x.device) if options["preserve_rng_state"] else []
+    return generators_of(x.device) if preserves_rng else []
 
 
 def note_no_budget(layer: nn.Module, reason: str) -> None:
+    """Tell the report why `activation_bytes` has no effect on this layer, if that is set."""
     if SHARE in vars(layer):
         activity.note(layer, ACTIVATION_BYTES, reason)
 
 
-def _lease(work: Work, share: Share, sizes: dict[Keep, int], padded_tokens: int) -> Lease:
-    budget, x = share.budget, work.values[0]
+def _lease(plan_run: PlanRun, share: BudgetShare, sizes: dict[Keep, int], padded_tokens: int) -> Lease:
+    """Ask the budget how much the layer may save, given each level's bytes, and tell the report."""
+    budget, x = share.budget, plan_run.values[0]
     lease = budget.lease(x, sizes, share.layers_left, padded_tokens)
     if lease.keep != Keep.INPUT:
         reason = None
@@ -79,28 +63,36 @@ def _lease(work: Work, share: Share, sizes: dict[Keep, int], padded_tokens: int)
         reason = "it keeps only its input until the optimizer has its state"
     else:
         reason = "the budget holds only its input"
-    activity.record(work.layer, ACTIVATION_BYTES, reason)
+    activity.record(plan_run.layer, ACTIVATION_BYTES, reason)
     return lease
 
 
-def _levels(only: segment.Segment, values: Values) -> tuple[Keep, ...]:
-    """A byte of attention's result takes longer to recompute than one of a GEMM's only in long sequences."""
-    lengths = [values[stage.longest].shape[1] for stage in only.stages if isinstance(stage, Attend)]
+def _keep_levels(sole_segment: segment.Segment, values: Values) -> tuple[Keep, ...]:
+    """The levels that the budget may choose from, besides saving only the input.
+
+    Saving attention's result alone pays only in long sequences. Only there does a byte of it take longer to
+    recompute than a byte of a GEMM's.
+    """
+    lengths = [values[stage.longest].shape[1] for stage in sole_segment.stages if isinstance(stage, Attend)]
     return (Keep.ATTENTION, Keep.ALL) if lengths and 2 * lengths[0] > values[0].shape[-1] else (Keep.ALL,)
 
 
-def _recomputing_itself(work: Work, generators: list[torch.Generator], padded_tokens: int) -> Any:
-    share, only, values = vars(work.layer).get(SHARE), work.plan.only_segment, work.values
-    if only is not None:
+def _run_with_own_recomputation(
+    plan_run: PlanRun, generators: list[torch.Generator], padded_tokens: int
+) -> Any:
+    share, sole_segment, values = vars(plan_run.layer).get(SHARE), plan_run.plan.only_segment, plan_run.values
+    if sole_segment is not None:  # one autograd function, which recomputes in its own backward
         if share is None:
-            return work.run(Keep.INPUT)
+            return plan_run.run(Keep.INPUT)
         sizes = {
-            keep: segment.kept_bytes(only, values, work.autocast, keep) for keep in _levels(only, values)
+            keep: segment.kept_bytes(sole_segment, values, plan_run.autocast, keep)
+            for keep in _keep_levels(sole_segment, values)
         }
-        return work.run(_lease(work, share, sizes, padded_tokens))
+        return plan_run.run(_lease(plan_run, share, sizes, padded_tokens))
 
-    layer, plan, autocast = work.layer, work.plan, work.autocast
-    others = {slot: value for slot, value in values.items() if slot != 0}  # the input may be offloaded
+    # The plan calls foreign code, whose saved tensors a `Checkpoint` has to intercept.
+    layer, plan, autocast = plan_run.layer, plan_run.plan, plan_run.autocast
+    others = {slot: value for slot, value in values.items() if slot != 0}  # so the input can be offloaded
 
     def run(x: Tensor, checkpoint: Checkpoint) -> Any:
         return plan.run(layer, {**others, 0: x}, autocast, checkpoint)
@@ -109,22 +101,31 @@ def _recomputing_itself(work: Work, generators: list[torch.Generator], padded_to
     result = run(values[0], checkpoint)
     if share is not None:
         nbytes = bytes_of(checkpoint.collected(), besides=(*values.values(), *layer.parameters()))
-        checkpoint.settle(_lease(work, share, {Keep.ALL: nbytes}, padded_tokens))
+        checkpoint.settle(_lease(plan_run, share, {Keep.ALL: nbytes}, padded_tokens))
     return result
 
 
-def run_checkpointed(work: Work, function: Any, positional: int, padded: torch.Size) -> Any:
-    """`function` is the layer's checkpoint. The first slots hold the layer's `positional` arguments."""
-    generators = _generators_to_restore(function, work.values[0])
+def run_checkpointed(
+    plan_run: PlanRun, function: Callable[..., Any], positional: int, padded_shape: torch.Size
+) -> Any:
+    """Run the plan under `function`, the layer's checkpoint function.
+
+    The first `positional` slots hold the layer's positional arguments. `padded_shape` is that of the tokens
+    before any unpadding.
+    """
+    generators = _generators_to_restore(function, plan_run.values[0])
     if generators is not None:
-        return _recomputing_itself(work.seeded(), generators, padded.numel())
-    note_no_budget(work.layer, "its checkpointing is reentrant, offloaded, compiled or someone else's")
-    others = work._replace(
-        values={slot: value for slot, value in work.values.items() if slot >= positional or slot < 0}
+        return _run_with_own_recomputation(plan_run.seeded(), generators, padded_shape.numel())
+    note_no_budget(plan_run.layer, "its checkpointing is reentrant, offloaded, compiled or someone else's")
+    # The checkpoint function must be given the positional arguments. Negative slots are those of `unpad`.
+    others = plan_run._replace(
+        values={slot: value for slot, value in plan_run.values.items() if slot >= positional or slot < 0}
     )
 
     def run(layer: nn.Module, *given: Any) -> Any:
         return others._replace(values={**others.values, **dict(enumerate(given))}).seeded().run()
 
-    # Some functions look for the layer where transformers has it: in the `partial` that they are given.
-    return function(functools.partial(run, work.layer), *(work.values[slot] for slot in range(positional)))
+    # Some checkpoint functions expect the layer as the first argument of a `partial`, as transformers has it.
+    return function(
+        functools.partial(run, plan_run.layer), *(plan_run.values[slot] for slot in range(positional))
+    )

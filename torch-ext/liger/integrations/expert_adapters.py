@@ -1,7 +1,7 @@
-"""Reads LoRA on experts out of PEFT's `ParamWrapper`s, which nest around the experts, one for each parameter.
+"""Reads LoRA on experts out of PEFT's `ParamWrapper`s. These nest around the experts, one for each parameter.
 
-PEFT adds the adapters to the whole weights in each call. We hand their factors to our op instead, and call
-neither the inner wrappers nor the experts. Nothing is cached, and PEFT is not imported.
+PEFT adds `B @ A` to the whole weights of all experts in each call. We hand the factors to our op instead, and
+call neither the inner wrappers nor the experts. Nothing is cached, and PEFT is not imported.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ..core.modules import has_hooks, is_defined_in, is_plain, own_forward
 from ..core.torch_private import children_of, has_global_hooks, is_module_call_patched
 from ..ops.experts.reference import LowRank
-from ..recognition.experts import Recipe
+from ..recognition.experts import ExpertsRecipe
 from . import swaps
 from .accelerate_private import is_only_placed
 from .peft_private import active_adapters, is_disabled, merging_methods, merging_proxies, stores_outputs_first
@@ -25,49 +25,52 @@ from .projections import why_unknown
 _LORA = "peft.tuners.lora.layer"
 
 
-class Adapter(NamedTuple):
-    depth: int  # of its wrapper in the nest, from the outside
+class ExpertAdapter(NamedTuple):
+    """One active adapter on one parameter. It holds no tensor, so that Dynamo can guard on it."""
+
+    depth: int  # the index of its wrapper in `wrapper_chain`
     name: str
-    target: int  # its parameter's place among the recipe's names
+    target: int  # the index in `recipe.names` of the parameter that it adapts: 0 and 1 are the weights
     scale: float
-    transposed: bool  # whether its A is on the side of the outputs
+    transposed: bool  # whether its A faces the weight's outputs, and its B the inputs
 
 
 def is_wrapper(module: Any) -> bool:
-    """FSDP2 gives the modules that it shards a subclass."""
-    kind = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
-    return kind is not None and isinstance(module, kind)
+    """Whether this is a `ParamWrapper`. It may be a subclass, which FSDP2 gives to the modules it shards."""
+    cls = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
+    return cls is not None and isinstance(module, cls)
 
 
-def nest_of(module: nn.Module) -> list[Any]:
+def wrapper_chain(module: nn.Module) -> list[Any]:
     """The module, each wrapper inside it, and last the module that they adapt."""
-    nest = [module]
-    while is_wrapper(nest[-1]):
-        nest.append(children_of(nest[-1])["base_layer"])
-    return nest
+    chain = [module]
+    while is_wrapper(chain[-1]):
+        chain.append(children_of(chain[-1])["base_layer"])
+    return chain
 
 
 def is_merging(module: nn.Module) -> bool:
-    """Whether PEFT's own code is calling this module, with adapters added to a weight of it."""
+    """Whether PEFT's own code is calling this module now, with adapters merged into one of its weights."""
     added = children_of(module).get("parametrizations")
     return added is not None and any(type(m).__module__ == _LORA for m in added.modules())
 
 
 def names_in_use(wrapper: nn.Module) -> list[str]:
+    """The adapters that a call of the wrapper applies: the active ones, unless disabled or merged."""
     if is_disabled(wrapper) or vars(wrapper)["merged_adapters"]:
         return []
     return [name for name in active_adapters(wrapper) if name in children_of(children_of(wrapper)["lora_A"])]
 
 
-def swap_under_placement(module: nn.Module) -> Any:
-    """`swaps.swap_of`, also beneath the hook of a `device_map`."""
+def swap_under_placement(module: nn.Module) -> Callable[..., Any] | None:
+    """`swaps.swap_of`, but it also looks beneath the hook that accelerate adds for a `device_map`."""
     if is_only_placed(module) and not hasattr(forward := own_forward(module), "__wrapped__"):
         return getattr(forward, "swap", None)
     return swaps.swap_of(module)
 
 
 def has_other_forward(module: nn.Module, ours: Callable[..., Any] | None = None) -> bool:
-    """Than its class's and `ours`."""
+    """Whether the instance has a `forward` that is neither its class's nor `ours`."""
     if "forward" not in vars(module) or (ours is not None and swap_under_placement(module) is ours):
         return False
     is_bare = is_only_placed(module) or getattr(vars(module)["forward"], "__self__", None) is module
@@ -75,7 +78,7 @@ def has_other_forward(module: nn.Module, ours: Callable[..., Any] | None = None)
 
 
 def why_patched(wrapper: nn.Module) -> str | None:
-    """Why the wrapper may compute something other than what is read here."""
+    """A reason if the wrapper is monkeypatched or from an unknown release, and may compute something else."""
     if reason := why_unknown("peft"):
         return f"its ParamWrapper {reason}"
     for name, method in {"forward": type(wrapper).forward, **merging_methods(wrapper)}.items():
@@ -87,8 +90,8 @@ def why_patched(wrapper: nn.Module) -> str | None:
     return None
 
 
-def why_called(modules: list[nn.Module], ours: Callable[..., Any]) -> str | None:
-    """Why a call of one of these modules may not be skipped."""
+def why_calls_are_needed(modules: list[nn.Module], ours: Callable[..., Any]) -> str | None:
+    """A reason if skipping the call of one of these modules would bypass a hook or a patch."""
     if has_global_hooks() or is_module_call_patched():
         return "a hook is registered for all modules, or nn.Module.__call__ has been replaced"
     for module in modules:
@@ -114,9 +117,11 @@ def _why_unfit(wrapper: Any, name: str, weight: Tensor) -> str | None:
     return None
 
 
-def describe(nest: list[Any], recipe: Recipe, device: torch.device) -> tuple[Adapter, ...] | str:
-    """The adapters that a call of `nest[0]` applies now, or the reason why PEFT's own code has to run."""
-    *wrappers, experts = nest
+def describe(
+    chain: list[Any], recipe: ExpertsRecipe, device: torch.device
+) -> tuple[ExpertAdapter, ...] | str:
+    """The adapters that a call of `chain[0]` applies now, or why PEFT's own code has to run."""
+    *wrappers, experts = chain
     if "parametrizations" in children_of(experts):
         return "PEFT merges another of its adapters" if is_merging(experts) else "it has a parametrization"
     if isinstance(reason := recipe.parameters(experts), str):
@@ -136,13 +141,13 @@ def describe(nest: list[Any], recipe: Recipe, device: torch.device) -> tuple[Ada
                 return refusal
             target, scale = recipe.names.index(parameter), float(wrapper.scaling[name])
             found.append(
-                Adapter(depth, name, target, scale, stores_outputs_first(wrapper) == recipe.transposed)
+                ExpertAdapter(depth, name, target, scale, stores_outputs_first(wrapper) == recipe.transposed)
             )
     return tuple(found)
 
 
-def _low_rank(wrapper: Any, adapter: Adapter) -> LowRank:
-    """PEFT keeps all experts' factors in two matrices: A's rows by expert, and B's columns by rank."""
+def _low_rank(wrapper: Any, adapter: ExpertAdapter) -> LowRank:
+    """The factors by expert. PEFT has two matrices: A's rows are expert-major, B's columns rank-major."""
     a, b = _factors(wrapper, adapter.name)
     a = a.unflatten(0, (wrapper.num_experts, -1))
     b = b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
@@ -150,21 +155,26 @@ def _low_rank(wrapper: Any, adapter: Adapter) -> LowRank:
     return LowRank(a, b if adapter.scale == 1 else b * adapter.scale)
 
 
-def _joined(terms: list[LowRank]) -> LowRank | None:
-    """Several active adapters are one of their ranks' sum."""
+def _concatenated(terms: list[LowRank]) -> LowRank | None:
+    """Several active adapters are equal to one whose rank is the sum of theirs."""
     if len(terms) < 2:
         return terms[0] if terms else None
     return LowRank(torch.cat([term.a for term in terms], 1), torch.cat([term.b for term in terms], 2))
 
 
-def operands(nest: list[Any], recipe: Recipe, adapters: tuple[Adapter, ...]) -> tuple[Any, Any]:
-    """The parameters and the adapters for `recipe.run`. A bias is small, so its adapter is simply added."""
-    parameters: Any = recipe.parameters(nest[-1])
+class ExpertOperands(NamedTuple):
+    parameters: list[Any]  # as from `ExpertsRecipe.parameters`
+    low_ranks: list[LowRank | None]  # for the two weights
+
+
+def operands(chain: list[Any], recipe: ExpertsRecipe, adapters: tuple[ExpertAdapter, ...]) -> ExpertOperands:
+    """The tensors for `recipe.run`. A bias is small, so an adapter on it is simply merged."""
+    parameters: Any = recipe.parameters(chain[-1])
     terms: tuple[list[LowRank], ...] = [], []
     for adapter in adapters:
-        wrapper, target = nest[adapter.depth], adapter.target
+        wrapper, target = chain[adapter.depth], adapter.target
         if target < 2:
             terms[target].append(_low_rank(wrapper, adapter))
         else:
             parameters[target] = parameters[target] + wrapper.get_delta_weight(adapter.name)
-    return parameters, [_joined(of_weight) for of_weight in terms]
+    return ExpertOperands(parameters, [_concatenated(of_weight) for of_weight in terms])

@@ -1,4 +1,8 @@
-"""The `fp8` switch: decides in each call which of a layer's projections run in FP8, and on which copies."""
+"""The `fp8` switch: decides in each call which of a planned layer's projections run in FP8.
+
+The unit is a *site*: a group of projections that share an input. A site's weights are cast in each call, or
+read from cached FP8 *copies* if they do not change. `blocks/fp8/` rewrites the plan accordingly.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import math
 import warnings
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,29 +23,30 @@ from ..blocks.plan import Plan
 from ..core import activity
 from ..core.autograd import needs_grad
 from ..core.torch_private import has_no_values, is_under_fsdp
-from ..recognition.layer import Planned, is_projection
-from . import planning
-from .checkpointing import Work
-from .report import DECIDED
+from ..recognition.layer_plans import LayerPlan, is_projection
+from ..recognition.signature import AUTOCAST_FIELD, SignatureKey
+from .plan_run import PlanRun
+from .plan_selection import select_plan
+from .report import decisions_of
 
 FP8, COPIES = "fp8", "fp8_copies"
 _STATE = "_liger_fp8"
 _NONE_IN_FP8 = "all its projections stay as they are"
 _MADE_AGAIN = "they were made again, because its weights were written or their address was taken"
 
-#: For each site, why it stays as it is, or None.
+#: For each site of a plan, that is each group of projections with one input: why it is not in FP8, or None.
 Reasons = tuple["str | None", ...]
 
 
-class _State:
-    """A layer's switches and copies."""
+class _FP8State:
+    """A layer's FP8 switches, and its cached copies. A deep copy of the layer starts without copies."""
 
     def __init__(self, forced: bool, keeps_copies: bool) -> None:
         self.forced, self.keeps_copies = forced, keeps_copies
         self.store = copies.Store()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _State:
-        return _State(self.forced, self.keeps_copies)
+    def __deepcopy__(self, memo: dict[int, Any]) -> _FP8State:
+        return _FP8State(self.forced, self.keeps_copies)
 
 
 def _check_device(device: torch.device, forced: bool) -> None:
@@ -51,7 +56,10 @@ def _check_device(device: torch.device, forced: bool) -> None:
 
 
 def check_devices(model: nn.Module, forced: bool) -> None:
-    """A model on the CPU may yet move to a GPU, if there is one. Each call checks again."""
+    """Raise if the model is on a device without FP8.
+
+    A model on the CPU passes if there is a GPU that it may yet move to. Each call checks again.
+    """
     for device in {parameter.device for parameter in model.parameters()}:
         if device.type != "cpu" or not torch.cuda.is_available():
             _check_device(device, forced)
@@ -65,12 +73,14 @@ def _why_at_any_length(site: Site, autocast: torch.dtype | None, forced: bool) -
 
 
 def _reasons_at_any_length(plan: Plan, autocast: torch.dtype | None, forced: bool) -> Reasons:
+    """The reasons that do not depend on the number of tokens, cached on the plan."""
     if (key := (FP8, autocast, forced)) not in plan.variants:
         plan.variants[key] = tuple(_why_at_any_length(site, autocast, forced) for site in sites_of(plan))
     return plan.variants[key]
 
 
-def _parts(plan: Plan, reasons: Reasons) -> tuple[activity.Part, ...]:
+def _report_parts(plan: Plan, reasons: Reasons) -> tuple[activity.Part, ...]:
+    """The report's entry for each projection, cached on the plan."""
     if (FP8, reasons) not in plan.variants:
         plan.variants[FP8, reasons] = tuple(
             activity.Part(".".join(path), FP8, reason)
@@ -81,7 +91,7 @@ def _parts(plan: Plan, reasons: Reasons) -> tuple[activity.Part, ...]:
 
 
 def _record(layer: nn.Module, plan: Plan, reasons: Reasons) -> None:
-    activity.record(layer, FP8, None if None in reasons else _NONE_IN_FP8, _parts(plan, reasons))
+    activity.record(layer, FP8, None if None in reasons else _NONE_IN_FP8, _report_parts(plan, reasons))
 
 
 def _projections_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -91,19 +101,19 @@ def _projections_in(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn
         )
 
 
-def switch_on(layer: nn.Module, foreseen: Planned | str, forced: bool, keeps_copies: bool) -> None:
-    """Call once the layer's `fusions` are decided. What only a call can tell is left to `report`."""
-    vars(layer)[_STATE], decided = _State(forced, keeps_copies), vars(layer)[DECIDED]
-    if isinstance(foreseen, str) or decided["fusions"] is not None:
+def switch_on(layer: nn.Module, predicted: LayerPlan | str, forced: bool, keeps_copies: bool) -> None:
+    """Enable FP8 for a layer whose `fusions` are decided, and predict the outcome for `apply`'s report."""
+    vars(layer)[_STATE], decided = _FP8State(forced, keeps_copies), decisions_of(layer)
+    if isinstance(predicted, str) or decided["fusions"] is not None:
         decided[FP8] = "it does not run by a plan"
         return
-    # Without knowing of autocast, give the weights' dtype the benefit of the doubt.
-    reasons = _reasons_at_any_length(foreseen.plan, torch.bfloat16, forced)
+    # Autocast is not known before the first call. Assume bf16, so that fp32 weights are not ruled out.
+    reasons = _reasons_at_any_length(predicted.plan, torch.bfloat16, forced)
     decided[FP8] = None if None in reasons else _NONE_IN_FP8
-    planned = {part.path: part.reason for part in _parts(foreseen.plan, reasons)}
+    planned = {part.path: part.reason for part in _report_parts(predicted.plan, reasons)}
     for path, module in _projections_in(layer):
         if reason := planned.get(path, "its layer's plan calls it, or a module around it, as it is"):
-            vars(module).setdefault(DECIDED, {})[FP8] = reason
+            decisions_of(module)[FP8] = reason
 
 
 def note_no_plan(layer: nn.Module) -> None:
@@ -111,13 +121,16 @@ def note_no_plan(layer: nn.Module) -> None:
         activity.note(layer, FP8, "it does not run by a plan")
 
 
-def decide_for_compiler(layer: nn.Module, signature: tuple[Any, ...], compiling: bool) -> Planned | str:
-    """`planning.decide`. Compiled code may serve any number of tokens, and casts the weights in each call."""
-    found, state = planning.decide(layer, signature, compiling), vars(layer).get(_STATE)
+def select_compiled_plan(layer: nn.Module, signature: SignatureKey, compiling: bool) -> LayerPlan | str:
+    """`select_plan` under `torch.compile`, with the plan already converted to FP8.
+
+    Compiled code may serve any number of tokens, so that number plays no part. It uses no cached copies.
+    """
+    found, state = select_plan(layer, signature, compiling), vars(layer).get(_STATE)
     if state is None or isinstance(found, str):
         return found
     _check_device(next(layer.parameters()).device, state.forced)
-    reasons = _reasons_at_any_length(found.plan, signature[4], state.forced)
+    reasons = _reasons_at_any_length(found.plan, signature[AUTOCAST_FIELD], state.forced)
     _record(layer, found.plan, reasons)
     return found._replace(plan=with_fp8(found.plan, tuple(None if reason else False for reason in reasons)))
 
@@ -135,63 +148,67 @@ def _why_no_copies(layer: nn.Module, site: Site, weights: Sequence[Tensor]) -> s
 
 
 def _fewest_tokens(plan: Plan) -> list[float]:
+    """For each site, the number of tokens from which FP8 is faster, in GPU time and in CPU overhead."""
     if (key := (FP8, "tokens")) not in plan.variants:
         for_cpu, groups = choice.fewest_tokens_for_cpu(plan), [s.stage.projections for s in sites_of(plan)]
         plan.variants[key] = [max(for_cpu, choice.fewest_tokens(group)) for group in groups]
     return plan.variants[key]
 
 
-def _reasons(work: Work, forced: bool) -> Reasons:
-    reasons = _reasons_at_any_length(work.plan, work.autocast, forced)
+def _reasons_for_call(plan_run: PlanRun, forced: bool) -> Reasons:
+    reasons = _reasons_at_any_length(plan_run.plan, plan_run.autocast, forced)
     if forced or None not in reasons:
         return reasons
-    tokens = work.values[0].shape[:-1].numel()
+    tokens = plan_run.values[0].shape[:-1].numel()
     return tuple(
         reason or (None if tokens >= fewest else f"FP8 would not be faster with fewer than {fewest} tokens")
-        for reason, fewest in zip(reasons, _fewest_tokens(work.plan))
+        for reason, fewest in zip(reasons, _fewest_tokens(plan_run.plan))
     )
 
 
-def _copies_of(
-    work: Work, state: _State, site: Site, weights: Sequence[Tensor]
-) -> tuple[copies.Copies | None, str | None]:
-    """The copies that this call reads, and what the report should say against them.
+class _CopiesFound(NamedTuple):
+    found: copies.Copies | None
+    remark: str | None  # for the report: why there are none, or why they had to be made again
 
-    Only a pass that has a backward makes any. A model that never has one may be a moving average, and on
-    CUDA `torch._foreach_lerp_` leaves no trace on the `data` that it writes.
+
+def _copies_of(plan_run: PlanRun, state: _FP8State, site: Site, weights: Sequence[Tensor]) -> _CopiesFound:
+    """The cached copies of a site's weights, which this makes if it may.
+
+    Only a pass that will have a backward makes any. A model that never has one may be a moving average of
+    another, and on CUDA `torch._foreach_lerp_` writes to `data` in a way that we cannot detect.
     """
     store, key = state.store, site.paths
     if weights[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        return None, "a captured graph could not notice a change of its weights"
+        return _CopiesFound(None, "a captured graph could not notice a change of its weights")
     existed, found = key in store, store.find(key, weights)
     if found is not None:
-        return found, None
-    if obstacle := _why_no_copies(work.layer, site, weights):
-        return None, obstacle
-    if not any(isinstance(value, Tensor) and needs_grad(value) for value in work.values.values()):
-        return None, "only a pass with gradients makes them"
-    return store.make(key, weights), _MADE_AGAIN if existed else None
+        return _CopiesFound(found, None)
+    if obstacle := _why_no_copies(plan_run.layer, site, weights):
+        return _CopiesFound(None, obstacle)
+    if not any(isinstance(value, Tensor) and needs_grad(value) for value in plan_run.values.values()):
+        return _CopiesFound(None, "only a pass with gradients makes them")
+    return _CopiesFound(store.make(key, weights), _MADE_AGAIN if existed else None)
 
 
-def applied(work: Work) -> Work:
-    """The same work in FP8, wherever that is switched on and serves."""
-    layer, plan, state = work.layer, work.plan, vars(work.layer).get(_STATE)
+def convert(plan_run: PlanRun) -> PlanRun:
+    """The same run with its plan in FP8, at the sites where that is switched on, possible and faster."""
+    layer, plan, state = plan_run.layer, plan_run.plan, vars(plan_run.layer).get(_STATE)
     if state is None:
-        return work
-    _check_device(work.values[0].device, state.forced)
-    _record(layer, plan, reasons := _reasons(work, state.forced))
+        return plan_run
+    _check_device(plan_run.values[0].device, state.forced)
+    _record(layer, plan, reasons := _reasons_for_call(plan_run, state.forced))
     if None not in reasons:
-        return work
+        return plan_run
 
-    values, remarks = dict(work.values), []
-    copied: list[bool | None] = []
-    replaced: list[int] = []
+    values, remarks = dict(plan_run.values), []
+    copied: list[bool | None] = []  # for each site: None if it is not in FP8, else whether it reads copies
+    replaced: list[int] = []  # the slots of the weights that have copies
     for site, reason in zip(sites_of(plan), reasons):
         weights, found = [values[slot] for slot in site.weights], None
         if any(weight.requires_grad for weight in weights) and state not in _accumulating:
-            state.store.drop(site.paths)  # from when they were frozen
+            state.store.drop(site.paths)  # left from when the weights were frozen
         elif reason is None and state.keeps_copies:
-            found, remark = _copies_of(work, state, site, weights)
+            found, remark = _copies_of(plan_run, state, site, weights)
             remarks.append(remark)
         if found is not None:
             values.update(zip(site.copies, (*found.stacked, *found.transposed)))
@@ -200,15 +217,18 @@ def applied(work: Work) -> Work:
     values.update(zip(replaced, copies.stand_ins([values[slot] for slot in replaced])))
     if remarks:
         activity.record(layer, COPIES, next(filter(None, remarks), None))
-    return work._replace(plan=with_fp8(plan, tuple(copied)), values=values)
+    return plan_run._replace(plan=with_fp8(plan, tuple(copied)), values=values)
 
 
-def _states_of(model: nn.Module) -> list[_State]:
+def _states_of(model: nn.Module) -> list[_FP8State]:
     return [vars(module)[_STATE] for module in model.modules() if _STATE in vars(module)]
 
 
 def warn_of_precomputed_reference(trainer: Any) -> None:
-    """Call before the models are applied to. TRL computes those numbers in the trainer's constructor."""
+    """Warn if TRL has already computed the reference's log-probabilities, without FP8.
+
+    It does so in the trainer's constructor. Call this before the trainer's models are swapped.
+    """
     reference = getattr(trainer, "ref_model", None) or trainer.model
     if getattr(trainer.args, "precompute_ref_log_probs", False) and not _states_of(reference):
         warnings.warn(
@@ -218,24 +238,29 @@ def warn_of_precomputed_reference(trainer: Any) -> None:
         )
 
 
-_accumulating: weakref.WeakSet[_State] = weakref.WeakSet()
+#: The layers of a model whose trainer is between two optimizer steps.
+_accumulating: weakref.WeakSet[_FP8State] = weakref.WeakSet()
 
 
 def begin_accumulation(model: nn.Module) -> None:
-    """A trainer will run several batches on the same weights, so the trained ones get copies too."""
+    """Start gradient accumulation: until the optimizer steps, trained weights get cached copies too."""
     if states := _states_of(model):
-        _end_at_any_optimizers_step()
+        _end_accumulation_at_optimizer_steps()
         end_accumulation()
         _accumulating.update(states)
 
 
 def end_accumulation(*_: Any) -> None:
+    """Drop the copies of trained weights. This also serves as an optimizer hook."""
     for state in _accumulating:
         state.store.drop_trained()
     _accumulating.clear()
 
 
 @functools.cache
-def _end_at_any_optimizers_step() -> None:
-    """An exception can leave a trainer's step unfinished, and a fused optimizer's writes leave no trace."""
+def _end_accumulation_at_optimizer_steps() -> None:
+    """Install that hook for all optimizers, once.
+
+    An exception can leave a trainer's step unfinished, and a fused optimizer's writes cannot be detected.
+    """
     register_optimizer_step_pre_hook(end_accumulation)

@@ -1,4 +1,7 @@
-"""The one module that reads the private state of PEFT's layers. Its properties cost several times as much."""
+"""The one module that reads the private state of PEFT's layers.
+
+PEFT has public properties for some of it, but they have several times the CPU overhead.
+"""
 
 from __future__ import annotations
 
@@ -23,15 +26,15 @@ def stores_outputs_first(wrapper: nn.Module) -> bool:
 
 
 def merging_methods(wrapper: nn.Module) -> dict[str, Any]:
-    """Those by which a `ParamWrapper` adds its adapters to the weight, without their own decorators."""
-    kind: Any = type(wrapper)
-    methods = {name: getattr(kind, name, None) for name in ("get_delta_weight", "get_delta_factors")}
-    methods["_activate_lora"] = getattr(kind._activate_lora, "__wrapped__", kind._activate_lora)
+    """The methods by which a `ParamWrapper` merges its adapters, by name and without PEFT's decorators."""
+    cls: Any = type(wrapper)
+    methods = {name: getattr(cls, name, None) for name in ("get_delta_weight", "get_delta_factors")}
+    methods["_activate_lora"] = getattr(cls._activate_lora, "__wrapped__", cls._activate_lora)
     return {name: method for name, method in methods.items() if method is not None}
 
 
 def merging_proxies(lora_layer: Any) -> list[Any]:
-    """The classes in that module of PEFT's whose `forward` forms the adapted weight."""
+    """The classes in PEFT's Python module `lora_layer` whose `forward` computes the merged weight."""
     return [
         vars(lora_layer)[name]
         for name in ("_LoraParameterProxy", "_LoraFactorsProxy")

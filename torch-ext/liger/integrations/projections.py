@@ -1,7 +1,10 @@
 """Reads a `Projection` out of `nn.Linear`, PEFT's LoRA layers and bitsandbytes' 4-bit layers.
 
-Adapters are added, switched, disabled and merged between steps, so nothing here is cached. It reads
-dictionaries, and never goes through `Module.__getattr__`. Neither library is imported.
+Adapters are added, switched, disabled and merged between steps, so nothing is cached here. To keep the CPU
+overhead low, this code reads the modules' dictionaries and avoids `Module.__getattr__`. Neither library is
+imported.
+
+A reason has no subject ("has a hook"), so that the caller can put "it" or "its q_proj" before it.
 """
 
 from __future__ import annotations
@@ -20,33 +23,39 @@ from ..ops.dequantize.reference import GROUP
 from .peft_private import active_adapters, is_disabled
 
 _LORA, _LORA_4BIT, _4BIT = "peft.tuners.lora.layer", "peft.tuners.lora.bnb", "bitsandbytes.nn.modules"
-#: The releases whose `forward` computes what `blocks/projection.py` does.
-_KNOWN = {"peft": ("0.17.", "0.18.", "0.19.", "0.20.", "0.21.", "0.22."), "bitsandbytes": ("0.51.",)}
+#: The releases whose `forward` is known to compute what `blocks/projection.py` does.
+_KNOWN_RELEASES = {"peft": ("0.17.", "0.18.", "0.19.", "0.20.", "0.21.", "0.22."), "bitsandbytes": ("0.51.",)}
+#: The dtypes of what `_scales` returns, without and with double quantisation.
+_SCALE_DTYPES = {False: [torch.float32] * 2, True: [torch.float32, torch.uint8, *[torch.float32] * 3]}
 
 
 def describe(module: nn.Module, compiling: bool = False) -> Projection | str:
-    """The projection that a call of the module computes now, or the reason why it must be called.
+    """The projection that a call of the module computes now, or why the module must be called.
 
-    The caller sees to global hooks and to the tensors' devices. Dynamo cannot trace a 4-bit weight.
+    The caller checks for global hooks, and the tensors' devices. With `compiling`, a 4-bit layer must be
+    called, since Dynamo cannot trace its weight.
     """
-    kind = type(module)
-    if (kind.__module__, kind.__name__) in ((_LORA, "Linear"), (_LORA_4BIT, "Linear4bit")):
+    cls = type(module)
+    if (cls.__module__, cls.__name__) in ((_LORA, "Linear"), (_LORA_4BIT, "Linear4bit")):
         return _describe_lora(module, compiling)
     return _describe_base(module, compiling)
 
 
 def scopes_read() -> list[dict[str, Any]]:
-    """The Python modules whose functions `describe` checks."""
+    """The globals of the Python modules whose functions `describe` checks, for a guard to cover."""
     return [vars(module) for module in (F, sys.modules.get("bitsandbytes")) if module is not None]
 
 
 def tensors_of(module: nn.Module, projection: Projection) -> list[Tensor]:
-    """The tensors of a module that `describe` has just answered with `projection`."""
+    """The tensors of a module that `describe` has just answered with `projection`.
+
+    They are the weight, any quantisation scales and any bias, and then those of the adapter's A and B.
+    """
     children, adapter = children_of(module), projection.adapter
     base = children["base_layer"] if type(module).__module__ in (_LORA, _LORA_4BIT) else module
     tensors = linear_tensors(base)
     if projection.quantization is not None:
-        # `data` is a plain tensor, whose every use spares the subclass's `__torch_function__`.
+        # `data` is a plain tensor, which avoids the CPU overhead of `Params4bit.__torch_function__`.
         tensors[:1] = tensors[0].data, *_scales(_quant_state(base))
     if adapter is not None:
         tensors += linear_tensors(children_of(children["lora_A"])[adapter.name])
@@ -55,23 +64,24 @@ def tensors_of(module: nn.Module, projection: Projection) -> list[Tensor]:
 
 
 def why_unknown(library: str) -> str | None:
+    """A reason if the imported release of "peft" or "bitsandbytes" is not in `_KNOWN_RELEASES`."""
     version = sys.modules[library].__version__
     return (
         None
-        if version.startswith(_KNOWN[library])
+        if version.startswith(_KNOWN_RELEASES[library])
         else f"is from {library} {version}, which liger does not know"
     )
 
 
 def _describe_base(module: nn.Module, compiling: bool) -> Projection | str:
-    kind = type(module)
-    if kind.__module__ != _4BIT or kind.__name__ not in ("Linear4bit", "LinearNF4", "LinearFP4"):
+    cls = type(module)
+    if cls.__module__ != _4BIT or cls.__name__ not in ("Linear4bit", "LinearNF4", "LinearFP4"):
         return describe_linear(module)
     return "is in 4 bits, which the compiler cannot trace" if compiling else _describe_4bit(module)
 
 
 def _quant_state(module: nn.Module) -> Any:
-    """FSDP replaces the weight, and bitsandbytes then takes the module's copy of its state."""
+    """The weight's quantisation state. After FSDP has replaced the weight, only the module has a copy."""
     return parameters_of(module)["weight"].__dict__.get("quant_state") or module.__dict__["quant_state"]
 
 
@@ -88,7 +98,7 @@ def _describe_4bit(module: nn.Module) -> Projection | str:
         sys.modules["bitsandbytes"].matmul_4bit, "bitsandbytes.autograd._functions", "matmul_4bit"
     ):
         return "calls a patched matmul_4bit"
-    fields, parameters = module.__dict__, parameters_of(module)
+    attributes, parameters = module.__dict__, parameters_of(module)
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if weight is None or "bias" not in parameters:
         return "has a weight or a bias that is not a parameter"
@@ -101,7 +111,7 @@ def _describe_4bit(module: nn.Module) -> Projection | str:
         return "is not quantised yet"
     shape, double = state.shape, state.nested
     if (
-        shape != (fields["out_features"], fields["in_features"])
+        shape != (attributes["out_features"], attributes["in_features"])
         or state.quant_type not in ("nf4", "fp4")
         or state.blocksize % 8
         or state.__dict__.get("packing_format_for_cpu")
@@ -109,55 +119,53 @@ def _describe_4bit(module: nn.Module) -> Projection | str:
         or [getattr(t, "dtype", None) for t in _scales(state)] != _SCALE_DTYPES[double]
     ):
         return "stores its 4-bit weight in a layout that liger does not know"
-    if fields["compute_dtype"] is not None and not fields["compute_type_is_set"]:
+    if attributes["compute_dtype"] is not None and not attributes["compute_type_is_set"]:
         return "chooses its compute dtype in its first call"
     quantization = Quantization(state.blocksize, double)
-    return Projection(shape[1], shape[0], fields["compute_dtype"], bias is not None, quantization)
-
-
-_SCALE_DTYPES = {False: [torch.float32] * 2, True: [torch.float32, torch.uint8, *[torch.float32] * 3]}
+    return Projection(shape[1], shape[0], attributes["compute_dtype"], bias is not None, quantization)
 
 
 def _dropout_of(module: nn.Module) -> float | str:
-    kind = type(module)
-    if kind is nn.Identity:
+    """The probability with which an adapter's dropout module drops now, or why it must be called."""
+    cls = type(module)
+    if cls is nn.Identity:
         return why_called(module, "torch.nn.modules.linear") or 0.0
-    if kind is not nn.Dropout:
-        return f"is a {kind.__name__}"
-    fields = module.__dict__
-    if fields["inplace"] or not is_defined_in(F.dropout, "torch.nn.functional", "dropout"):
+    if cls is not nn.Dropout:
+        return f"is a {cls.__name__}"
+    attributes = module.__dict__
+    if attributes["inplace"] or not is_defined_in(F.dropout, "torch.nn.functional", "dropout"):
         return "works in place, or calls a patched F.dropout"
-    if not 0 <= fields["p"] <= 1:
-        return f"has a probability of {fields['p']}"
+    if not 0 <= attributes["p"] <= 1:
+        return f"has a probability of {attributes['p']}"
     return why_called(module, "torch.nn.modules.dropout") or (
-        float(fields["p"]) if fields["training"] else 0.0
+        float(attributes["p"]) if attributes["training"] else 0.0
     )
 
 
 def _describe_lora(module: nn.Module, compiling: bool) -> Projection | str:
-    """A batch that mixes adapters shows as a hook, through which PEFT passes their names."""
-    home = type(module).__module__
-    if reason := why_unknown("peft") or why_called(module, home):
+    """A batch that mixes adapters needs no check here: PEFT passes their names through a hook."""
+    python_module = type(module).__module__
+    if reason := why_unknown("peft") or why_called(module, python_module):
         return reason
-    fields, children = module.__dict__, children_of(module)
+    attributes, children = module.__dict__, children_of(module)
     base = _describe_base(children["base_layer"], compiling)
     if isinstance(base, str):
         return f"has a base layer that {base}"
-    if fields["fan_in_fan_out"] or (base.quantization is None) != (home == _LORA):
+    if attributes["fan_in_fan_out"] or (base.quantization is None) != (python_module == _LORA):
         return "has a base layer of another kind than it expects"
-    if fields["merged_adapters"]:
+    if attributes["merged_adapters"]:
         return "unmerges its adapters in its next call" if is_disabled(module) else base
-    downs = children_of(children["lora_A"])
-    names = [name for name in active_adapters(module) if name in downs]
+    lora_as = children_of(children["lora_A"])
+    names = [name for name in active_adapters(module) if name in lora_as]
     if is_disabled(module) or not names:
         return base
     if len(names) > 1:
         return "has several active adapters"
     name = names[0]
-    if name in fields["lora_variant"]:
-        return f"is a variant of LoRA ({type(fields['lora_variant'][name]).__name__})"
-    a, b = describe_linear(downs[name]), describe_linear(children_of(children["lora_B"])[name])
-    dropout, scale = _dropout_of(children_of(children["lora_dropout"])[name]), fields["scaling"][name]
+    if name in attributes["lora_variant"]:
+        return f"is a variant of LoRA ({type(attributes['lora_variant'][name]).__name__})"
+    a, b = describe_linear(lora_as[name]), describe_linear(children_of(children["lora_B"])[name])
+    dropout, scale = _dropout_of(children_of(children["lora_dropout"])[name]), attributes["scaling"][name]
     if isinstance(a, str):
         return f"has a lora_A that {a}"
     if isinstance(b, str):
@@ -166,7 +174,7 @@ def _describe_lora(module: nn.Module, compiling: bool) -> Projection | str:
         return f"has a lora_dropout that {dropout}"
     if not isinstance(scale, (int, float)):
         return f"has a scaling that is a {type(scale).__name__}"
-    if not fields["cast_input_dtype_enabled"]:
+    if not attributes["cast_input_dtype_enabled"]:
         return "does not cast its input for its adapter"
     widths = a.in_features, a.out_features, b.out_features
     if a.bias or a.dtype != b.dtype or widths != (base.in_features, b.in_features, base.out_features):

@@ -1,4 +1,4 @@
-"""What `apply` has swapped, and what really ran in the last step."""
+"""`liger.report` and the `Report` that `apply` returns: what was swapped, what really ran, and why not."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from ..core.dispatch import uses_triton
 from . import swaps
 from .loader_private import function_layers
 
-#: Where a module keeps what `apply` has decided for it: each op, and why it was left.
+#: The attribute that holds `apply`'s decisions for a module: by op, why it was left, or None if swapped.
 DECIDED = "_liger_decided"
-#: A norm or an MLP that has changed since `apply` may be noted as the other of its pair.
-_ONE_SWAP = {"layer_norm": "rms_norm", "geglu": "swiglu"}
+#: Ops that share one swap, and so one entry. A module that has changed since `apply` may now run the other.
+_SAME_SWAP = {"layer_norm": "rms_norm", "geglu": "swiglu"}
 
 
 class Entry(NamedTuple):
@@ -48,12 +48,18 @@ class Report:
     __repr__ = __str__
 
 
+def decisions_of(module: nn.Module) -> dict[str, str | None]:
+    """The module's `DECIDED` dictionary, which this creates if it has none."""
+    return vars(module).setdefault(DECIDED, {})
+
+
 def check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 
 
 def report_of(model: nn.Module, entries: Iterable[Entry]) -> Report:
+    """Sort the entries into a `Report`, under the back end of the model's first parameter."""
     device, entries = next(model.parameters(), torch.empty(0)).device, list(entries)
     if not uses_triton(device):
         backend = f"plain PyTorch ({device.type})"
@@ -66,8 +72,11 @@ def report_of(model: nn.Module, entries: Iterable[Entry]) -> Report:
     )
 
 
-def _noted(model: nn.Module) -> Iterator[tuple[nn.Module, str, activity.Outcome]]:
-    """The loader's rotary layer is no child: it sits in a dictionary of its attention module."""
+def _recorded_outcomes(model: nn.Module) -> Iterator[tuple[nn.Module, str, activity.Outcome]]:
+    """Each module's outcomes, including those of a RoPE layer from the Hub's loader.
+
+    That layer is no child: the loader stores it in a dictionary of the attention module.
+    """
     for module in model.modules():
         for owner in (module, *function_layers(module)):
             for op, outcome in activity.outcomes_of(owner).items():
@@ -78,31 +87,34 @@ def report(model_or_trainer: Any) -> Report:
     """What ran on our ops in the model's last step, as `swapped`, and why the rest did not, as `left`.
 
     A step is all the calls up to a backward pass. An evaluation since then does not count, unless there has
-    been no training. A trainer stands for its `model`.
+    been no training. For a trainer, the report is on its `model`.
     """
     model = model_or_trainer
     model = model if isinstance(model, nn.Module) else getattr(model, "model", model)
     check_model(model)
-    noted = list(_noted(model))
-    last = max(((outcome.training, outcome.step) for _, _, outcome in noted), default=None)
-    ran: dict[nn.Module, dict[str, tuple[str, str | None]]] = {}
-    planned: set[nn.Module] = set()  # children whose layer's plan ran, which outdates what `apply` foresaw
-    for module, op, outcome in noted:
+    recorded = list(_recorded_outcomes(model))
+    # The step to report on: the latest of training, or else the latest of evaluation.
+    last = max(((outcome.training, outcome.step) for _, _, outcome in recorded), default=None)
+    ran: dict[nn.Module, dict[str, tuple[str, str | None]]] = {}  # by swap: the op that ran, and the reason
+    in_plans: set[nn.Module] = (
+        set()
+    )  # children of layers that ran a plan, which overrides `apply`'s prediction
+    for module, op, outcome in recorded:
         if (outcome.training, outcome.step) == last:
-            ran.setdefault(module, {})[_ONE_SWAP.get(op, op)] = op, outcome.reason
+            ran.setdefault(module, {})[_SAME_SWAP.get(op, op)] = op, outcome.reason
             if op == "fusions" and outcome.reason is None:
-                planned.update(module.children())
+                in_plans.update(module.children())
             for part in outcome.parts:
                 child = dict(module.named_modules()).get(part.path, module)
-                ran.setdefault(child, {})[_ONE_SWAP.get(part.op, part.op)] = part.op, part.reason
+                ran.setdefault(child, {})[_SAME_SWAP.get(part.op, part.op)] = part.op, part.reason
 
     idle = "it has not run yet" if last is None else "it was not called in the last step"
     entries = []
     for name, module in model.named_modules():
         decided = vars(module).get(DECIDED, {}).items()
         unused = swaps.why_lost(module) or idle
-        found = {_ONE_SWAP.get(op, op): (op, reason or unused) for op, reason in decided}
-        if module in planned:
+        found = {_SAME_SWAP.get(op, op): (op, reason or unused) for op, reason in decided}
+        if module in in_plans:
             found.pop("fusions", None)
         found |= ran.get(module, {})
         entries += [Entry(op, name, type(module).__name__, reason) for op, reason in found.values()]

@@ -1,7 +1,8 @@
-"""Replaces attributes of single modules, reversibly. No class and no Python module is ever changed.
+"""Swaps: reversible monkeypatches of single module instances. No class and no Python module is changed here.
 
-Everything is kept on the module itself, under names that start with `_liger_`, and functions are bound as
-methods. A `deepcopy` is swapped too and refers to itself; any other copy, and a pickle, is the stock module.
+A swap binds a function to the instance as a method. All our state lives on the module too, in attributes that
+start with `_liger_`. A `deepcopy` of a swapped module is swapped as well, with methods bound to the copy. A
+shallow copy or a pickle is the stock module.
 """
 
 from __future__ import annotations
@@ -24,50 +25,62 @@ from .loader_private import REPOSITORY
 
 __all__ = ["foreign_forward", "own_forward"]
 
+#: The attribute that holds a `_Swap` for each method that we have replaced on a module.
 _RECORD = "_liger_swaps"
-#: Where a model keeps what `kernelize` was asked for; and the mark of the modules that were swapped for that.
-KERNELIZED, BY_NAME = "_liger_kernelized", "_liger_by_name"
+#: The attribute in which a model keeps the request that `liger.kernelize` was called with.
+KERNELIZED = "_liger_kernelized"
+#: Marks the modules that were swapped by their layer name, for such a request.
+BY_NAME = "_liger_by_name"
 #: transformers' methods that kernelize again, which resets the `forward` of every module with a layer name.
 _KERNELIZING = ("set_use_kernels", "reset_kernels")
 
 
 class _Swap(NamedTuple):
-    before: Any  # what the instance held, or None
+    before: Any  # the instance's own attribute before the swap, or None
     ours: MethodType
 
 
-def _slot(module: nn.Module, name: str) -> str:
+def _attribute_for(module: nn.Module, name: str) -> str:
+    """The attribute to replace for this method. Under accelerate's hook, `forward` is `_old_forward`."""
     return forward_slot(module) if name == "forward" else name
 
 
 def put(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-    """Bind `function` to the module as `name`."""
-    state, slot = vars(module), _slot(module, name)
+    """Bind `function` to this module as its method `name`, and record how to undo that."""
+    state, attribute = vars(module), _attribute_for(module, name)
     record = state.setdefault(_RECORD, {})
-    record[name] = _Swap(state.get(slot), MethodType(function, module))
-    state[slot] = record[name].ours
-    for copying, ours in ((REPLICATE, _replicate), ("__getstate__", _state)):
+    record[name] = _Swap(state.get(attribute), MethodType(function, module))
+    state[attribute] = record[name].ours
+    # A swapped module must also control how it is replicated, copied and pickled.
+    for copying, ours in ((REPLICATE, _replicate), ("__getstate__", _getstate)):
         if copying not in record:
             put(module, copying, ours)
 
 
 @functools.lru_cache(1024)
-def _as_forward(function: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+def _forward_wrapper(function: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` with the signature of `stock`. Cached, so that all modules of a class share one wrapper."""
+
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        # Someone may have wrapped this, and go on calling it after `revert`.
+        # Another library may have wrapped this function, and would go on calling it after `revert`.
         return (function if holds(self, "forward") else type(self).forward)(self, *args, **kwargs)
 
-    # Libraries read the signature. No `__wrapped__`: accelerate would unwrap past us.
+    # transformers and others inspect the signature. `functools.wraps` would also set `__wrapped__`, through
+    # which accelerate would unwrap to the stock forward. `swap` is what `swap_of` reads.
     vars(forward).update(__signature__=inspect.signature(stock), swap=function)
     return forward
 
 
 def put_forward(module: nn.Module, function: Callable[..., Any]) -> None:
-    put(module, "forward", _as_forward(function, type(module).forward))
+    """Make `function(module, ...)` this module's `forward`."""
+    put(module, "forward", _forward_wrapper(function, type(module).forward))
 
 
-def swap_of(module: nn.Module) -> Any:
-    """Our function, from `put_forward` or from the loader, if a call of the module leads straight to it."""
+def swap_of(module: nn.Module) -> Callable[..., Any] | None:
+    """The function of ours that a call of the module leads straight to, or None.
+
+    It comes from `put_forward`, or from a layer of ours that the Hub's loader has bound.
+    """
     forward = vars(module).get("forward")
     if type(forward) is not MethodType or forward.__self__ is not module or hasattr(forward, "__wrapped__"):
         return None
@@ -75,11 +88,16 @@ def swap_of(module: nn.Module) -> Any:
 
 
 def holds(module: nn.Module, name: str) -> bool:
+    """Whether we have swapped the module's method `name`."""
     return name in getattr(module, _RECORD, ())
 
 
 def why_lost(module: nn.Module) -> str | None:
-    """`hold` cannot reach a model around the one that it was given."""
+    """A reason for the report if our `forward` has been reset to the stock one; otherwise None.
+
+    transformers resets it when it kernelizes again. `protect_from_kernelize` prevents that, but cannot reach
+    a model that contains the one that it was given.
+    """
     swap = vars(module).get(_RECORD, {}).get("forward")
     if swap is None or vars(module).get(forward_slot(module)) == swap.ours:
         return None
@@ -89,21 +107,22 @@ def why_lost(module: nn.Module) -> str | None:
 
 
 def _undo(module: nn.Module, state: dict[str, Any]) -> dict[str, Callable[..., Any]]:
+    """`undo` on `state`, which is the module's `__dict__` or a copy of it."""
     taken = {}
     for name, (before, ours) in state.pop(_RECORD, {}).items():
-        slot = _slot(module, name)
-        if state.get(slot) != ours:  # replaced or wrapped since: that is not ours to remove
+        attribute = _attribute_for(module, name)
+        if state.get(attribute) != ours:  # someone has replaced or wrapped it since, so leave theirs in place
             continue
         taken[name] = ours.__func__
-        if before is None and slot == name:
-            del state[slot]
+        if before is None and attribute == name:
+            del state[attribute]
         else:
-            state[slot] = before or MethodType(type(module).forward, module)
+            state[attribute] = before or MethodType(type(module).forward, module)
     return taken
 
 
 def undo(module: nn.Module) -> dict[str, Callable[..., Any]]:
-    """Put back what the module held. Returns the functions that were taken off it, by name."""
+    """Restore the module's own methods. Returns the functions that were taken off, by name."""
     return _undo(module, vars(module))
 
 
@@ -117,7 +136,7 @@ def _strip(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def strip(module: nn.Module) -> None:
-    """Leave nothing of ours on the module, but for a request to kernelize it."""
+    """Remove our swaps and all our attributes from the module, except a request to kernelize it."""
     request = vars(module).get(KERNELIZED)
     _strip(module, vars(module))
     if request is not None:
@@ -125,10 +144,12 @@ def strip(module: nn.Module) -> None:
     activity.forget(module)
 
 
-class _State(dict[str, Any]):
-    """The stock module's state, for a pickle or a shallow copy. Its deep copy is the swapped module's.
+class _CopyState(dict[str, Any]):
+    """What `__getstate__` returns for a swapped module.
 
-    The module gets no `__deepcopy__`: a wrapper such as `PeftModel` would take that for its own.
+    A pickle or a shallow copy reads the stock module's state from it, with a warning. `deepcopy` gets the
+    swapped state. A `__deepcopy__` on the module would be simpler, but a wrapper that forwards attributes,
+    such as `PeftModel`, would take it for its own.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -149,16 +170,16 @@ class _State(dict[str, Any]):
         return super().__iter__()
 
     def keys(self) -> Any:
-        """What `__setstate__` reads in a shallow copy."""
+        """`dict.update` calls this when `__setstate__` fills a shallow copy."""
         return list(self)
 
 
-def _state(module: nn.Module) -> _State:
-    return _State(module)
+def _getstate(module: nn.Module) -> _CopyState:
+    return _CopyState(module)
 
 
 def _replicate(module: nn.Module) -> nn.Module:
-    """`nn.DataParallel` copies attributes as they are, so ours would stay bound to the original."""
+    """Rebind our methods on an `nn.DataParallel` replica, where they would stay bound to the original."""
     replica = getattr(type(module), REPLICATE)(module)
     for name, function in undo(replica).items():
         if not holds(replica, name):
@@ -167,7 +188,8 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 @contextlib.contextmanager
-def _set_aside(model: nn.Module) -> Iterator[None]:
+def _swaps_suspended(model: nn.Module) -> Iterator[None]:
+    """Take our swaps off the modules that have a layer name, and put them back afterwards."""
     tagged = [module for module in model.modules() if hasattr(type(module), "kernel_layer_name")]
     taken = [undo(module) for module in tagged]
     try:
@@ -179,25 +201,32 @@ def _set_aside(model: nn.Module) -> Iterator[None]:
                     put(module, name, function)
 
 
-def _outlasting(method: str) -> Callable[..., Any]:
+def _keeping_swaps(method: str) -> Callable[..., Any]:
+    """A wrapper for one of transformers' `_KERNELIZING` methods that preserves our swaps."""
+
     def kernelize(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
         request = vars(model).get(KERNELIZED)
         with (
             request.undone_if_switched_off(model) if request else contextlib.nullcontext(),
-            _set_aside(model),
+            _swaps_suspended(model),
         ):
             return getattr(type(model), method)(model, *args, **kwargs)
 
     return kernelize
 
 
-def hold(model: nn.Module) -> None:
-    """Make the swaps inside `model` outlast transformers' own kernelizing, and `apply`'s its undoing too."""
+def protect_from_kernelize(model: nn.Module) -> None:
+    """Make the swaps inside `model` survive when transformers kernelizes it again.
+
+    Those of `apply` also survive when transformers switches its kernels off. Those of `liger.kernelize` are
+    undone then.
+    """
     for module in model.modules():
         for method in _KERNELIZING:
             if hasattr(type(module), method) and not holds(module, method):
-                put(module, method, _outlasting(method))
+                put(module, method, _keeping_swaps(method))
 
 
 def is_held(module: nn.Module) -> bool:
+    """Whether `protect_from_kernelize` has wrapped a method of this module."""
     return any(method in vars(module).get(_RECORD, ()) for method in _KERNELIZING)

@@ -18,7 +18,7 @@ from ..core.torch_private import hooks_of
 
 
 def forget_that_liger_kernel_was_missing() -> None:
-    """transformers remembers whether it is installed: 4.x at import, and 5.x at the first check."""
+    """Reset transformers' cached answer. 4.x looks for the package at import, and 5.x at the first check."""
     utilities = sys.modules.get("transformers.utils.import_utils")
     if utilities is not None:
         if "_liger_kernel_available" in vars(utilities):
@@ -28,14 +28,14 @@ def forget_that_liger_kernel_was_missing() -> None:
 
 # The loss
 
-#: The attribute of a model that its property `loss_function` prefers to the table of losses.
+#: If a model has this attribute, its `loss_function` property returns that, and not one from `LOSS_MAPPING`.
 LOSS_ATTRIBUTE = "_loss_function"
 
 _LOSS_UTILS = "transformers.loss.loss_utils"
 
 
 def default_loss_function(model: Any) -> Callable[..., Any]:
-    """What `model.loss_function` is now, if the instance is not given one."""
+    """What `model.loss_function` would return now, if the instance had no loss function of its own."""
     for cls in type(model).__mro__:
         if (given := vars(cls).get(LOSS_ATTRIBUTE)) is not None:
             return given.__get__(model) if hasattr(given, "__get__") else given
@@ -44,7 +44,7 @@ def default_loss_function(model: Any) -> Callable[..., Any]:
 
 
 def causal_loss_chain(function: Any) -> tuple[Any, ...] | str:
-    """`ForCausalLMLoss` and the functions that it calls, if `function` is that; or which one is not."""
+    """The stock `ForCausalLMLoss` and the two functions beneath it; or which of them has been replaced."""
     if not is_defined_in(function, _LOSS_UTILS, "ForCausalLMLoss"):
         return "its loss_function is not the stock causal one"
     inner = function.__globals__["fixed_cross_entropy"]
@@ -58,7 +58,7 @@ def causal_loss_chain(function: Any) -> tuple[Any, ...] | str:
     return function, inner, innermost
 
 
-#: Where the hooks and the wrappers of its tensor parallelism are defined.
+#: The prefix of the Python modules that define the hooks and wrappers of transformers' tensor parallelism.
 TENSOR_PARALLEL = "transformers.distributed.tensor_parallel."
 
 
@@ -73,13 +73,13 @@ _CAPTURING = "transformers.utils.output_capturing"
 
 
 def collected_outputs() -> tuple[str, ...]:
-    """The outputs, such as `attentions`, that transformers' hooks collect in the pass that is under way."""
+    """The names of the outputs, such as `attentions`, that transformers' hooks collect in this pass."""
     capturing = sys.modules.get(_CAPTURING)
     return tuple(capturing._active_collector.get() or ()) if capturing else ()
 
 
 def collected_lists() -> list[list[Any]]:
-    """The lists that those hooks append to."""
+    """The lists to which those hooks append the outputs."""
     capturing = sys.modules.get(_CAPTURING)
     collected = (capturing and capturing._active_collector.get()) or {}
     return [found for found in collected.values() if isinstance(found, list)]
@@ -87,6 +87,7 @@ def collected_lists() -> list[list[Any]]:
 
 @contextlib.contextmanager
 def collecting_nothing() -> Iterator[None]:
+    """Suspend that collection, so that a probe adds nothing to the model's outputs."""
     capturing = sys.modules.get(_CAPTURING)
     token = capturing and capturing._active_collector.set(None)
     try:
@@ -97,7 +98,10 @@ def collecting_nothing() -> Iterator[None]:
 
 
 def has_other_hooks(module: Any) -> bool:
-    """Than those whose collected outputs we can reach. transformers 4 collects by wrapping `forward`."""
+    """Whether the module has any hook besides those with which transformers 5 collects outputs.
+
+    transformers 4 collects by wrapping `forward`. We cannot reach what that collects, so it counts as a hook.
+    """
     if is_defined_in(vars(module).get("forward"), "transformers.utils.generic", "wrapped_forward"):
         return True
     forward_hooks, *others = hooks_of(module)
@@ -107,9 +111,10 @@ def has_other_hooks(module: Any) -> bool:
 
 
 def only_idle_output_hooks(module: Any) -> bool:
-    """And whether this pass wants none of theirs.
+    """Whether all the module's hooks collect outputs for transformers, and this pass asks for none of those.
 
-    They stay for good once any output has been asked for, as a router's loss does in every step.
+    Such hooks stay for good once any output has been asked for, as a router's auxiliary loss does in each
+    step.
     """
     return not has_other_hooks(module) and all(
         hook.__closure__[hook.__code__.co_freevars.index("key")].cell_contents not in collected_outputs()

@@ -1,10 +1,14 @@
-"""Recognises the experts behind transformers' `ExpertsInterface`, which leaves only their gate open."""
+"""Recognises the experts behind transformers' `ExpertsInterface`.
+
+That interface fixes the two projections and the weighted sum. Only the gate, the activation between the
+projections, differs from family to family, so only that is probed.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,14 +26,14 @@ from .verdict import verdict
 _OPERATIONS = glu.ACTIVATIONS | {"clamp", "relu"}
 
 
-class Recipe(NamedTuple):
+class ExpertsRecipe(NamedTuple):
     gate: Gate
-    calls_gate: bool  # for a gate that is not one of ours
+    calls_gate: bool  # whether the module's own gate function runs between our GEMMs
     names: tuple[str, ...]  # of the two weights, and then of their biases if it has any
     transposed: bool  # whether the weights are stored as (experts, in_features, out_features)
 
     def parameters(self, module: Any) -> list[Any] | str:
-        """The two weights and their biases, or why this call is not ours."""
+        """The two weights as (experts, out, in) and their two biases; or why our op cannot take them."""
         found = [getattr(module, name) for name in self.names]
         for t in found:
             if not is_plain(t):
@@ -43,16 +47,16 @@ class Recipe(NamedTuple):
         self, module: Any, parameters: list[Any], adapters: Sequence[LowRank | None],
         x: Tensor, index: Tensor, weights: Tensor,
     ) -> Tensor:  # fmt: skip
-        """The recognised module, on our op. transformers' own back ends cast x to the weights' dtype too."""
+        """Compute the experts with our op. `index` and `weights` are the router's, of shape (tokens, k)."""
         if autocast_dtype(x) is None and x.dtype != parameters[0].dtype:
-            return self.run(module, parameters, adapters, x.to(parameters[0].dtype), index, weights).to(
-                x.dtype
-            )
-        own = _gate_of(module) if self.calls_gate else None
-        rest: Any = (*parameters, self.gate, own, *adapters)
+            # transformers' own back ends cast x to the weights' dtype too.
+            y = self.run(module, parameters, adapters, x.to(parameters[0].dtype), index, weights)
+            return y.to(x.dtype)
+        own_gate = _gate_of(module) if self.calls_gate else None
+        rest: Any = (*parameters, self.gate, own_gate, *adapters)
         if not getattr(module, "has_post_expert_norm", False):
             return mixture(x, index, weights, *rest)
-        # The norm needs each pair's result by itself.
+        # The norm comes before the weighted sum, so run each (token, expert) pair as a token of its own.
         pairs, count = index.reshape(-1, 1), parameters[0].shape[0]
         y = mixture(
             x.repeat_interleave(index.shape[-1], 0), pairs, torch.ones_like(pairs, dtype=x.dtype), *rest
@@ -61,11 +65,11 @@ class Recipe(NamedTuple):
         return (y.unflatten(0, index.shape) * (weights * (index != count))[..., None]).sum(1).to(x.dtype)
 
 
-def _gate_of(module: Any) -> Any:
+def _gate_of(module: Any) -> Callable[[Tensor], Tensor]:
     return module._apply_gate if module.has_gate else module.act_fn
 
 
-def _names(module: Any) -> list[str]:
+def _parameter_names(module: Any) -> list[str]:
     weights = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     return [*weights, *(f"{name}_bias" for name in weights if module.has_bias)]
 
@@ -82,13 +86,13 @@ def _guard(module: Any) -> Guard:
 def recognise(module: Any, _: Guard | None = None) -> Gate | str:
     if any(name.startswith("act_fn.") for name, _ in module.named_parameters()):
         return "its activation is trained"
-    return probe.confirmed(lambda trial: _probe(module, trial), _OPERATIONS)
+    return probe.run_trials(lambda trial: _probe(module, trial), _OPERATIONS)
 
 
 def _probe(module: Any, trial: probe.Trial) -> Gate | str:
-    twin = trial.specimen(module)
-    x = trial.rows_of_every_size(64).view(-1, 64).requires_grad_()
-    expected = probe.behaviour([trial.run(twin, _gate_of(twin), [x])], [x])
+    sandboxed = trial.sandbox_copy(module)
+    x = trial.rows_of_all_magnitudes(64).view(-1, 64).requires_grad_()
+    expected = probe.outputs_and_grads([trial.run(sandboxed, _gate_of(sandboxed), [x])], [x])
     bounds = {abs(bound) for bound in trial.constants.get("clamp", [math.inf])}
     alphas = [1.0, *sorted(trial.constants.get("mul", ()))]
     for limit, lift, late, alpha, layout, activation in itertools.product(
@@ -97,21 +101,25 @@ def _probe(module: Any, trial: probe.Trial) -> Gate | str:
         ("silu", "gelu_tanh", "gelu", "relu_squared"),
     ):  # fmt: skip
         gate = Gate(activation, layout, float(limit), late, float(alpha), lift)
-        if probe.agree(expected, probe.behaviour([gate(x)], [x])):
-            agrees = probe.agree_in_16_bits(trial, twin, _gate_of(twin), gate.__call__, [x])
+        if probe.agree(expected, probe.outputs_and_grads([gate(x)], [x])):
+            agrees = probe.agree_in_16_bits(trial, sandboxed, _gate_of(sandboxed), gate.__call__, [x])
             return gate if agrees else "its gate casts in a way that we do not have"
     return "its gate is not one of ours"
 
 
-def recipe_of(module: Any, probes: bool = True) -> Recipe | str:
-    """A gate that is not one of ours is called between our GEMMs, and so is any without `probes`."""
-    names = _names(module)
+def recipe_of(module: Any, probes: bool = True) -> ExpertsRecipe | str:
+    """The recipe, or why the experts are left alone.
+
+    A gate that our kernels do not have is no such reason: the module's own function then runs between our
+    GEMMs. With `probes=False` it always does.
+    """
+    names = _parameter_names(module)
     for name in itertools.chain(parameters_of(module), buffers_of(module)):
         if "proj" in name and name not in names:
             return f"it holds {name} beside its projections"
     if isinstance(activation := getattr(module, "act_fn", None), nn.Module) and has_hooks(activation):
-        return "its act_fn has a hook"  # which between our GEMMs would see rows of padding
+        return "its act_fn has a hook"  # between our GEMMs, the hook would see padding rows
     gate = verdict(module, recognise, _guard) if probes else None
     if calls_gate := not isinstance(gate, Gate):
         gate = Gate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0)
-    return Recipe(gate, calls_gate, tuple(names), bool(module.is_transposed))
+    return ExpertsRecipe(gate, calls_gate, tuple(names), bool(module.is_transposed))

@@ -1,9 +1,10 @@
-"""Recognises a GroupNorm, a PolyNorm, a dynamic tanh or a squared ReLU."""
+"""Recognises the modules that are one short formula: GroupNorm, PolyNorm, dynamic tanh and squared ReLU."""
 
 from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +21,12 @@ from .verdict import noted, verdict
 
 
 class _Formula(NamedTuple):
-    classes: str  # a pattern for the names of those that may compute it
-    operations: frozenset[str]
+    classes: str  # a regular expression for the names of the candidate classes
+    operations: frozenset[str]  # those that its code may use
     has_eps: bool
 
 
-#: By the switch of `apply`, which is also the op's name in `functional`.
+#: Keyed by the switch of `apply`, which is also the op's name in `functional`.
 _FORMULAS = {
     "group_norm": _Formula("GroupNorm", frozenset(["group_norm"]), True),
     "poly_norm": _Formula("PolyNorm", norm.OPERATIONS | {"getitem", "unbind"}, True),
@@ -34,15 +35,17 @@ _FORMULAS = {
 }
 
 
-class Recipe(NamedTuple):
+class FormulaRecipe(NamedTuple):
     op: str
     eps: float | None
-    vectors: tuple[str, ...]  # the module's parameters, in the order of the op's
+    parameter_names: tuple[
+        str, ...
+    ]  # the names of the module's parameters, in the order of the op's arguments
     promotes: bool = False  # the result has the promoted dtype of x and the parameters, not the op's own
 
     def run(self, module: Any, x: Tensor) -> Tensor:
-        """The recognised module, on our op."""
-        parameters = [getattr(module, name) for name in self.vectors]
+        """Compute the recognised module with our op."""
+        parameters = [getattr(module, name) for name in self.parameter_names]
         groups = (module.num_groups,) if self.op == "group_norm" else ()
         y = getattr(functional, self.op)(
             x, *groups, *parameters, **({} if self.eps is None else {"eps": self.eps})
@@ -52,8 +55,8 @@ class Recipe(NamedTuple):
         return y.to(torch.promote_types(x.dtype, parameters[-1].dtype) if self.promotes else x.dtype)
 
 
-def op_of(module: nn.Module, found: Any = None) -> str:
-    """By the name of its class; empty if it is none of these."""
+def op_of(module: nn.Module, found: FormulaRecipe | str | None = None) -> str:
+    """The op that the module's class name suggests, or an empty string."""
     return next((op for op, f in _FORMULAS.items() if re.search(f.classes, type(module).__name__)), "")
 
 
@@ -61,51 +64,52 @@ def is_candidate(module: nn.Module) -> bool:
     return not children_of(module) and bool(op_of(module))
 
 
-def recognise(module: nn.Module, _: Guard | None = None) -> Recipe | str:
-    op, held = op_of(module), dict(module.named_parameters())
-    vectors = tuple(name for name in ("alpha", "weight", "gamma", "bias", "beta") if name in held)
-    if not op or len(vectors) != len(held) or list(module.buffers()) or probe.inputs(module) != 1:
+def recognise(module: nn.Module, _: Guard | None = None) -> FormulaRecipe | str:
+    op, parameters = op_of(module), dict(module.named_parameters())
+    names = tuple(name for name in ("alpha", "weight", "gamma", "bias", "beta") if name in parameters)
+    if not op or len(names) != len(parameters) or list(module.buffers()) or probe.input_count(module) != 1:
         return "it holds or takes more than our op does"
     if op == "group_norm" and not is_defined_in(type(module).forward, nn.GroupNorm.__module__, "forward"):
         return "its forward is not PyTorch's, and may depend on the number of dimensions"
-    return probe.confirmed(
-        functools.partial(_probe, module, Recipe(op, None, vectors)), _FORMULAS[op].operations
+    return probe.run_trials(
+        functools.partial(_probe, module, FormulaRecipe(op, None, names)), _FORMULAS[op].operations
     )
 
 
-def _probe(module: nn.Module, recipe: Recipe, trial: probe.Trial) -> Recipe | str:
-    twin = trial.specimen(module)
-    vectors = [trial.noise(1, *shape_of(getattr(module, name)))[0] for name in recipe.vectors]
+def _probe(module: nn.Module, recipe: FormulaRecipe, trial: probe.Trial) -> FormulaRecipe | str:
+    sandboxed = trial.sandbox_copy(module)
+    vectors = [trial.noise(1, *shape_of(getattr(module, name)))[0] for name in recipe.parameter_names]
     width = vectors[1].shape[0] if recipe.op == "dyt" else getattr(module, "num_channels", 24)
-    x = trial.rows_of_every_size(width) / 100
+    x = trial.rows_of_all_magnitudes(width) / 100
     x = x.mT.contiguous() if recipe.op == "group_norm" else x
 
-    def behaviour(function: Any) -> list[Tensor]:
-        """In float64, where an op runs on its reference wherever Triton is."""
+    def evaluate(function: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Outputs and gradients in float64, where our op runs its PyTorch reference and no kernel."""
         leaves = [t.double().requires_grad_() for t in (x, *vectors)]
-        trial.holding(twin, **dict(zip(recipe.vectors, leaves[1:])))
-        return [t.float().flatten() for t in probe.behaviour([function(leaves[0])], leaves)]
+        trial.with_weights(sandboxed, **dict(zip(recipe.parameter_names, leaves[1:])))
+        return [t.float().flatten() for t in probe.outputs_and_grads([function(leaves[0])], leaves)]
 
-    expected = behaviour(lambda x: trial.run(twin, twin, [x]))
-    epsilons: list[Any] = norm.epsilons(trial) if _FORMULAS[recipe.op].has_eps else [None]
-    for eps in epsilons:
+    expected = evaluate(lambda x: trial.run(sandboxed, sandboxed, [x]))
+    for eps in norm.eps_candidates(trial) if _FORMULAS[recipe.op].has_eps else [None]:
         recipe = recipe._replace(eps=eps)
-        if probe.agree(expected, behaviour(functools.partial(recipe.run, twin))):
+        if probe.agree(expected, evaluate(functools.partial(recipe.run, sandboxed))):
             break
     else:
         return f"it computes something other than {recipe.op}"
     if recipe.op == "group_norm":
         return recipe
-    trial.holding(twin, **dict(zip(recipe.vectors, vectors)))
-    return recipe._replace(promotes=trial.run(twin, twin, [x.to(trial.half)]).dtype == torch.float32)
+    trial.with_weights(sandboxed, **dict(zip(recipe.parameter_names, vectors)))
+    return recipe._replace(
+        promotes=trial.run(sandboxed, sandboxed, [x.to(trial.half)]).dtype == torch.float32
+    )
 
 
-def recipe_of(module: nn.Module) -> Recipe | str:
+def recipe_of(module: nn.Module) -> FormulaRecipe | str:
     return verdict(module, recognise)
 
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-    """Stands in for a recognised module's own `forward`, whatever that calls its input."""
+    """Replaces a recognised module's `forward`. The input may come by position or under any keyword."""
     recipe, inputs = untraced(noted, module, recipe_of, op_of), (*args, *kwargs.values())
     if not isinstance(recipe, str) and len(inputs) == 1:
         x = inputs[0]

@@ -1,4 +1,8 @@
-"""A call of a layer, as the constants that its code may branch on and the values that it may only pass on."""
+"""The signature of a call to a layer: everything about the arguments that the layer's plan may depend on.
+
+A plan is cached for each signature. The layer's code may branch on what the signature holds, such as a flag
+or a dtype. It may only pass the rest on: tensors, caches and numbers.
+"""
 
 from __future__ import annotations
 
@@ -11,45 +15,58 @@ from torch import Tensor
 
 from ..core.autograd import autocast_dtype
 
+#: Describes one argument, as a tagged tuple:
+#: - `("constant", value)` for None, a bool or a string;
+#: - `("tuple", descriptions)`;
+#: - `("tensor", rank, dtype, requires_grad)`, whose fields `TensorArgument` names;
+#: - `("object", type)` for anything else, such as a cache or a number.
+Description = tuple[Any, ...]
+
+
+class TensorArgument(NamedTuple):
+    tag: str
+    rank: int
+    dtype: torch.dtype
+    requires_grad: bool
+
 
 class Signature(NamedTuple):
-    """Each argument is one of these. The first is the hidden states.
-
-    - `("constant", value)` for None, a bool or a string;
-    - `("tuple", arguments)`;
-    - `("tensor", rank, dtype, requires_grad)`;
-    - `("object", type)` for anything else, such as a cache or a number.
-    """
-
-    arguments: tuple[Any, ...]
+    arguments: tuple[Description, ...]  # positional ones and then keywords; the first is the hidden states
     keywords: tuple[str, ...]  # the names of the last arguments
-    width: int
-    device: str
+    width: int  # the hidden size
+    device: str  # the device's type
     autocast: torch.dtype | None
     grad_enabled: bool
 
 
-def _described(values: Iterable[Any], leaves: list[Any]) -> tuple[Any, ...]:
-    found: list[Any] = []
-    for value in values:
-        if value is None or isinstance(value, (bool, str)):
-            found.append(("constant", value))
-        elif type(value) is tuple:
-            found.append(("tuple", _described(value, leaves)))
+#: A `Signature` as a plain tuple, which is what each call of a layer builds. That has less CPU overhead, and
+#: Dynamo can treat it as a constant. The fields get their names only when a layer is traced.
+SignatureKey = tuple[Any, ...]
+AUTOCAST_FIELD = Signature._fields.index("autocast")
+
+
+def _describe(arguments: Iterable[Any], values: list[Any]) -> tuple[Description, ...]:
+    """Describe each argument, and append the tensors and the objects among them to `values`."""
+    descriptions: list[Description] = []
+    for argument in arguments:
+        if argument is None or isinstance(argument, (bool, str)):
+            descriptions.append(("constant", argument))
+        elif type(argument) is tuple:
+            descriptions.append(("tuple", _describe(argument, values)))
         else:
-            leaves.append(value)
-            found.append(
-                ("tensor", value.dim(), value.dtype, value.requires_grad)
-                if isinstance(value, Tensor)
-                else ("object", type(value))
+            values.append(argument)
+            descriptions.append(
+                ("tensor", argument.dim(), argument.dtype, argument.requires_grad)
+                if isinstance(argument, Tensor)
+                else ("object", type(argument))
             )
-    return tuple(found)
+    return tuple(descriptions)
 
 
-def flattened(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], list[Any]]:
-    """The fields of the call's `Signature`, and its tensors and objects, which get a plan's first slots."""
-    leaves: list[Any] = []
-    arguments = _described((*args, *kwargs.values()), leaves)
-    x = leaves[0]
+def flatten_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[SignatureKey, list[Any]]:
+    """The call's signature, and its tensors and objects in order, which fill the first slots of a plan."""
+    values: list[Any] = []
+    arguments = _describe((*args, *kwargs.values()), values)
+    x = values[0]
     width, device = operator.index(x.shape[-1]), "cuda" if x.is_cuda else x.device.type
-    return (arguments, tuple(kwargs), width, device, autocast_dtype(x), torch.is_grad_enabled()), leaves
+    return (arguments, tuple(kwargs), width, device, autocast_dtype(x), torch.is_grad_enabled()), values

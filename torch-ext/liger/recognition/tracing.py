@@ -1,4 +1,8 @@
-"""Runs a layer's own `forward` once on stand-ins, and writes down the plan that does the same."""
+"""Runs a layer's own `forward` once on stand-ins, and builds the plan that does the same.
+
+The layer runs as a sandboxed copy, whose children, RoPE function, attention function and KV cache only append
+steps to the plan. `dataflow.py` handles the tensor operations in between.
+"""
 
 from __future__ import annotations
 
@@ -16,197 +20,228 @@ from ..blocks.projection import Projection
 from ..blocks.stages import Columns, Features, Gate, Normalize, Project, Rotate, Scale, Split
 from ..core.torch_private import buffers_of, call_instead, parameters_of
 from . import attention, glu
-from .dataflow import AnyIndex, Dataflow, Opaque, Value
+from .bytecode import globals_of, with_globals
+from .dataflow import AnyLayerIndex, DataflowMonitor, OpaqueArgument, TracedValue
 from .guards import LAYER_INDEX
-from .recorder import Unaccounted
-from .signature import Signature
-from .specimen import Snapshot, autocast, globals_of, specimen, with_globals
+from .op_monitor import NotRecognised
+from .sandbox import Snapshot, autocast, sandbox_copy
+from .signature import Description, Signature, TensorArgument
 
+#: The attribute names that lead from the layer to one of its descendants.
 Path = tuple[str, ...]
-#: The names under which transformers' attention modules find the function of the chosen back end.
-REGISTRY, _EAGER = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+#: The globals through which transformers' attention modules find the function of their back end.
+ATTENTION_REGISTRY, _EAGER_ATTENTION = "ALL_ATTENTION_FUNCTIONS", "eager_attention_forward"
+#: The attribute in which transformers gives a layer its activation checkpointing function.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 
 
 class GatedMLP(NamedTuple):
-    recipe: glu.Recipe
+    """A recognised gated MLP, all of whose projections can be stages."""
+
+    recipe: glu.GLURecipe
     projections: tuple[Projection, ...]
 
 
 class Inlined(NamedTuple):
-    """A child whose `forward` is traced as a part of the layer's, as attention's is."""
+    """A child whose `forward` is traced as a part of the layer's, such as attention."""
 
     training: bool
 
 
-#: What a child is to the plan. A string is the reason that it is called as it is.
-Part = Union[NormRecipe, Projection, GatedMLP, Inlined, str]
+#: How a plan treats a child: as stages, or inlined. A string is the reason why it calls the child instead.
+ChildRole = Union[NormRecipe, Projection, GatedMLP, Inlined, str]
 
-#: What a call may return, which only the run knows: a tensor, or a tuple of a tensor and these further items.
-Form = Union[None, tuple[bool, ...]]  # for each further item, whether it is something else than None
-_CHILD_FORMS: tuple[Form, ...] = (None, (True,), (False,), (), (True, True), (True, True, True))
-_ATTENTION_FORMS: tuple[Form, ...] = ((True,), (False,))
+#: The structure of a call's result, which is known only at run time. None is a bare tensor. A tuple of bools
+#: is a tuple that starts with a tensor: it says for each further item whether that is present or None.
+ResultForm = Union[None, tuple[bool, ...]]
+_CHILD_FORMS: tuple[ResultForm, ...] = (None, (True,), (False,), (), (True, True), (True, True, True))
+_ATTENTION_FORMS: tuple[ResultForm, ...] = ((True,), (False,))
 
 
-class NeedsForm(BaseException):
-    """The trace has reached a call whose result it has not been told."""
+class NeedsResultForm(BaseException):
+    """The trace has reached a call for which it was given no `ResultForm`. The caller tries `options`."""
 
-    def __init__(self, options: tuple[Form, ...]) -> None:
+    def __init__(self, options: tuple[ResultForm, ...]) -> None:
         self.options = options
 
 
 class Trace(NamedTuple):
     plan: Plan
-    checkpointed: bool  # whether the layer passes its work to its checkpoint function
-    rotated: tuple[Path, ...]  # the attention modules whose rotation is ours
+    checkpointed: bool  # whether the whole layer runs inside its checkpoint function
+    rotated: tuple[Path, ...]  # the attention modules whose RoPE runs on our op
 
 
 class Tracer:
-    """`named` are the names in the layer's code: deeper children by other names are out of its reach."""
+    """Makes one trace of a layer.
+
+    - `roles` says how to treat each child.
+    - `names_in_code` are the names that the layer's code uses. It cannot reach a deeper child of another
+      name.
+    - `tokens` are the leading dimensions of the hidden states.
+    - `forms` says what each call returns, in the order of the calls.
+    - `any_index` hides `layer_idx`, so that the plan serves every layer.
+    """
 
     def __init__(
         self,
-        parts: Mapping[Path, Part],
-        named: Collection[str],
+        roles: Mapping[Path, ChildRole],
+        names_in_code: Collection[str],
         signature: Signature,
         tokens: tuple[int, ...],
-        forms: tuple[Form, ...],
+        forms: tuple[ResultForm, ...],
         any_index: bool,
     ) -> None:
         self.any_index = any_index
-        self.parts, self.named, self.signature, self.tokens = parts, named, signature, tokens
+        self.roles, self.names_in_code, self.signature, self.tokens = roles, names_in_code, signature, tokens
         self.forms = iter(forms)
         self.inside: Path = ()  # the inlined child that is running, or in which the trace has failed
         self.sources: dict[Path, Source] = {}
-        self.seed: int | None = None
+        self.seed: int | None = None  # the slot of the seed for the adapters' dropout
         self.rotated: list[Path] = []
-        self.checkpointed: tuple[int, int] | None = None  # the range of steps
+        self.checkpointed: tuple[int, int] | None = None  # the range of steps inside the checkpoint function
 
     def trace(self, layer: nn.Module) -> Trace:
         with autocast(self.signature.autocast), torch.set_grad_enabled(self.signature.grad_enabled):
-            self.flow = flow = Dataflow(self.tokens, self.signature.device)
+            self.flow = flow = DataflowMonitor(self.tokens, self.signature.device)
             values = self._stand_ins(self.signature.arguments)
             count = len(values) - len(self.signature.keywords)
-            twin = self._specimen(layer, ())
-            snapshot = Snapshot(twin)
+            sandboxed = self._sandbox_tree(layer, ())
+            snapshot = Snapshot(sandboxed)
             with flow:
-                output = twin.forward(*values[:count], **dict(zip(self.signature.keywords, values[count:])))
+                output = sandboxed.forward(
+                    *values[:count], **dict(zip(self.signature.keywords, values[count:]))
+                )
             steps, result = len(flow.steps), flow.ref(output)
         del values, output
         snapshot.check()
         if flow.alive():
-            raise Unaccounted("it keeps a value that it has computed")
+            raise NotRecognised("it keeps a value that it has computed")
         if self.checkpointed not in (None, (0, steps)):
-            raise Unaccounted("it checkpoints a part of itself")
+            raise NotRecognised("it checkpoints a part of itself")
         plan = plan_of(flow.steps, list(self.sources.values()), self.seed, result)
         return Trace(plan, self.checkpointed is not None, tuple(self.rotated))
 
-    def _stand_ins(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    def _stand_ins(self, arguments: tuple[Description, ...]) -> tuple[Any, ...]:
         return tuple(map(self._stand_in, arguments))
 
-    def _stand_in(self, argument: tuple[Any, ...]) -> Any:
+    def _stand_in(self, argument: Description) -> Any:
         kind, flow = argument[0], self.flow
         if kind in ("constant", "tuple"):
             return argument[1] if kind == "constant" else self._stand_ins(argument[1])
         slot = flow.new_slot()
-        if kind == "object":
+        if kind == "object":  # of a KV cache, the layer may call `update`
             update = (
-                {"update": self._step(self._update_cache, slot)}
+                {"update": self._unmonitored(self._update_cache, slot)}
                 if hasattr(argument[1], "get_seq_length")
                 else {}
             )
-            return Opaque(Slot(slot), argument[1], **update)
+            return OpaqueArgument(Slot(slot), argument[1], **update)
+        tensor = TensorArgument(*argument)
         if slot == 0:
-            return flow.tensor(Value(0, Features((self.signature.width,)), argument))
-        return flow.track(torch.empty((1,) * argument[1], device="cpu"), Value(slot, None, argument))
+            return flow.stand_in(TracedValue(0, Features((self.signature.width,)), tensor))
+        return flow.track(torch.empty((1,) * tensor.rank, device="cpu"), TracedValue(slot, None, tensor))
 
-    def _step(self, function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
-        def single_step(*args: Any, **kwargs: Any) -> Any:
+    def _unmonitored(self, function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
+        """A stand-in for the layer's code to call: `function(*first, ...)`, with the monitor paused."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
             with self.flow.paused():
                 return function(*first, *args, **kwargs)
 
-        return single_step
+        return run
 
-    def _specimen(self, module: nn.Module, path: Path) -> nn.Module:
-        part = self.parts.get(path)
-        traced = not path or isinstance(part, Inlined)
+    def _sandbox_tree(self, module: nn.Module, path: Path) -> nn.Module:
+        """A sandboxed copy of the module, in which calling a child inlines it or appends its steps."""
+        role = self.roles.get(path)
+        traced = not path or isinstance(role, Inlined)
 
         def child(name: str, inner: nn.Module) -> nn.Module | None:
-            return self._specimen(inner, (*path, name)) if traced or name in self.named else None
+            return self._sandbox_tree(inner, (*path, name)) if traced or name in self.names_in_code else None
 
-        twin = specimen(module, child)
-        self.flow.members[id(twin)] = Member(path)
-        for name, tensor in {**parameters_of(twin), **buffers_of(twin)}.items():
+        sandboxed = sandbox_copy(module, child)
+        self.flow.members[id(sandboxed)] = Member(path)
+        for name, tensor in {**parameters_of(sandboxed), **buffers_of(sandboxed)}.items():
             if tensor is not None:
                 self.flow.members[id(tensor)] = Member((*path, name))
-        if self.any_index and type(vars(twin).get(LAYER_INDEX)) is int:
-            vars(twin)[LAYER_INDEX] = AnyIndex(Member((*path, LAYER_INDEX)), int)
-        vars(twin)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, path)
+        if self.any_index and type(vars(sandboxed).get(LAYER_INDEX)) is int:
+            vars(sandboxed)[LAYER_INDEX] = AnyLayerIndex(Member((*path, LAYER_INDEX)), int)
+        vars(sandboxed)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, path)
         if path and type(module).__call__ is not nn.Module.__call__:
-            raise Unaccounted(f"its {'.'.join(path)} has a __call__ of its own")
-        if isinstance(part, Inlined):
-            call_instead(twin, functools.partial(self._inline, path, twin))
+            raise NotRecognised(f"its {'.'.join(path)} has a __call__ of its own")
+        if isinstance(role, Inlined):
+            call_instead(sandboxed, functools.partial(self._inline, path, sandboxed))
         elif path:
-            call_instead(twin, self._step(self._child, path))
-        return twin
+            call_instead(sandboxed, self._unmonitored(self._call_child, path))
+        return sandboxed
 
     def _checkpoint(self, path: Path, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """Stands in for the checkpoint function, and notes which steps it covers."""
         positional = len(self.signature.arguments) - len(self.signature.keywords)
         if path or options or self.checkpointed or len(args) != positional:
-            raise Unaccounted("it checkpoints a part of itself")
+            raise NotRecognised("it checkpoints a part of itself")
         start, result = len(self.flow.steps), function(*args)
         self.checkpointed = start, len(self.flow.steps)
         return result
 
-    def _inline(self, path: Path, twin: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _inline(self, path: Path, sandboxed: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Trace a child's own `forward`, with stand-ins for its RoPE and attention functions."""
         outer, self.inside = self.inside, path
-        stock, rotaries = type(twin).forward, attention.rotaries(twin)
+        stock, rotaries = type(sandboxed).forward, attention.rotary_stand_ins(sandboxed)
         if isinstance(rotaries, str):
-            raise Unaccounted(rotaries)
+            raise NotRecognised(rotaries)
         scope = globals_of(stock)
-        ours: dict[str, Any] = {name: self._step(self._rotate, rotary) for name, rotary in rotaries.items()}
-        if _EAGER in scope:
-            ours[_EAGER] = self._step(self._attend, Constant(scope[_EAGER]))
-        if REGISTRY in scope:
-            ours[REGISTRY] = _Registry(
-                scope[REGISTRY],
-                {id(ours.get(_EAGER)): scope.get(_EAGER)},
-                functools.partial(self._step, self._attend),
+        replacements: dict[str, Any] = {
+            name: self._unmonitored(self._rotate, rotary) for name, rotary in rotaries.items()
+        }
+        if _EAGER_ATTENTION in scope:
+            replacements[_EAGER_ATTENTION] = self._unmonitored(
+                self._attend, Constant(scope[_EAGER_ATTENTION])
             )
-        result = with_globals(stock, ours)(twin, *args, **kwargs)
+        if ATTENTION_REGISTRY in scope:
+            replacements[ATTENTION_REGISTRY] = _RegistryStandIn(
+                scope[ATTENTION_REGISTRY],
+                {id(replacements.get(_EAGER_ATTENTION)): scope.get(_EAGER_ATTENTION)},
+                functools.partial(self._unmonitored, self._attend),
+            )
+        result = with_globals(stock, replacements)(sandboxed, *args, **kwargs)
         self.inside = outer
         return result
 
-    def _result(self, options: tuple[Form, ...], result: int, first: Tensor) -> Any:
+    def _next_result(self, options: tuple[ResultForm, ...], result: int, first: Tensor) -> Any:
+        """A call's result in the next of `forms`: `first` alone, or a tuple that starts with it."""
         form = next(self.forms, False)
         if form is False:
-            raise NeedsForm(options)
+            raise NeedsResultForm(options)
         if form is None:
             return first
         further = [Item(result, index) if present else None for index, present in enumerate(form, 1)]  # type: ignore[arg-type]
         return (first, *(item and self.flow.track(torch.empty(1, device="cpu"), item) for item in further))
 
-    def _child(self, path: Path, /, *args: Any, **kwargs: Any) -> Any:
-        flow, part, (x, *rest) = self.flow, self.parts.get(path), (*args, *kwargs.values())
-        if isinstance(part, NormRecipe) and not rest:
-            placed = flow.place(x, any_order=True)
-            weight, bias = self._slots(path, None)
-            flow.steps.append(Normalize(placed.slot, y := flow.new_slot(), weight, bias, part))
-            return flow.like(y, x, placed)
-        if isinstance(part, (Projection, GatedMLP)) and not rest:
-            placed = flow.place(x)
-            if isinstance(part, Projection):
-                y, width = self._project(path, part, placed.slot), part.out_features
+    def _call_child(self, path: Path, /, *args: Any, **kwargs: Any) -> Any:
+        """Append the stages of a norm, a projection or a gated MLP; for any other child, a call."""
+        flow, role, (x, *rest) = self.flow, self.roles.get(path), (*args, *kwargs.values())
+        if isinstance(role, NormRecipe) and not rest:
+            placed = flow.materialise(x, any_order=True)
+            weight, bias = self._parameter_slots(path, None)
+            flow.steps.append(Normalize(placed.slot, y := flow.new_slot(), weight, bias, role))
+            return flow.stand_in_like(y, x, placed)
+        if isinstance(role, (Projection, GatedMLP)) and not rest:
+            placed = flow.materialise(x)
+            if isinstance(role, Projection):
+                y, width = self._project(path, role, placed.slot), role.out_features
             else:
-                y, width = self._gated_mlp(path, part, placed.slot), part.projections[-1].out_features
+                y, width = self._gated_mlp(path, role, placed.slot), role.projections[-1].out_features
             if placed.features is None:
-                return flow.unknown(y, x.new_empty((*x.shape[:-1], width)))
-            return flow.tensor(Value(y, placed.features._replace(sizes=(*placed.features.sizes[:-1], width))))
-        given = flow.value(x).slot
-        made = flow.call(Member(path), args, kwargs)
-        return self._result(_CHILD_FORMS, made.result, flow.unknown(made.tensors[0], x, given))
+                return flow.unshaped_stand_in(y, x.new_empty((*x.shape[:-1], width)))
+            return flow.stand_in(
+                TracedValue(y, placed.features._replace(sizes=(*placed.features.sizes[:-1], width)))
+            )
+        given = flow.traced_value(x).slot
+        call = flow.call(Member(path), args, kwargs)
+        return self._next_result(_CHILD_FORMS, call.result, flow.unshaped_stand_in(call.tensors[0], x, given))
 
-    def _slots(self, path: Path, projection: Projection | None) -> tuple[int, ...]:
+    def _parameter_slots(self, path: Path, projection: Projection | None) -> tuple[int, ...]:
+        """The slots for a child's tensors, which are filled from the module in each call."""
         if path not in self.sources:
             count = 2 if projection is None else projection.tensor_count
             self.sources[path] = Source(path, projection, tuple(self.flow.new_slot() for _ in range(count)))
@@ -216,7 +251,7 @@ class Tracer:
         if projection.draws and self.seed is None:
             self.seed = self.flow.new_slot()
         y, seed = self.flow.new_slot(), self.seed if projection.draws else None
-        self.flow.steps.append(Project(x, (y,), (projection,), self._slots(path, projection), seed))
+        self.flow.steps.append(Project(x, (y,), (projection,), self._parameter_slots(path, projection), seed))
         return y
 
     def _scaled(self, x: int, factor: float) -> int:
@@ -229,75 +264,80 @@ class Tracer:
         flow, recipe = self.flow, mlp.recipe
         *inner, down = [((*path, name), p) for name, p in zip(recipe.projections, mlp.projections)]
         sides = [self._project(*member, x) for member in inner]
-        if len(sides) == 1 and recipe.gate_factor != 1:
+        if len(sides) == 1 and recipe.gate_factor != 1:  # the gate must be split off to be scaled
             width, halves = mlp.projections[0].out_features, [flow.new_slot(), flow.new_slot()]
-            flow.steps.append(
-                Split(
-                    sides[0],
-                    width,
-                    (Columns(0, width // 2, halves[0]), Columns(width // 2, width, halves[1])),
-                )
-            )
+            columns = Columns(0, width // 2, halves[0]), Columns(width // 2, width, halves[1])
+            flow.steps.append(Split(sides[0], width, columns))
             sides = halves
         gate, up = self._scaled(sides[0], recipe.gate_factor), sides[1] if len(sides) == 2 else None
         flow.steps.append(Gate(gate, up, product := flow.new_slot(), recipe.activation))
         return self._scaled(self._project(*down, product), recipe.output_factor)
 
-    def _rotate(self, rotary: attention.Rotary, /, *args: Any, **kwargs: Any) -> Any:
-        flow, (call, rotation) = self.flow, rotary.recipe
-        given = {**dict(zip(call.names, args)), **kwargs}
-        xs = [given[name] for name in call.inputs]
+    def _rotate(self, rotary: attention.RotaryStandIn, /, *args: Any, **kwargs: Any) -> Any:
+        """RoPE is a stage in the usual layout, for q and k together. Otherwise it is a call of our op."""
+        flow, (parameters, rotation) = self.flow, rotary.recipe
+        given = {**dict(zip(parameters.names, args)), **kwargs}
+        xs = [given[name] for name in parameters.inputs]
         self.rotated.append(self.inside)
-        tables = [flow.value(given[name]) for name in ("cos", "sin") if call.table is None]
-        usual = (
+        tables = [flow.traced_value(given[name]) for name in ("cos", "sin") if parameters.table is None]
+        fits_stage = (
             len(xs) == len(tables) == 2
-            and given.get("unsqueeze_dim", call.heads) == 1
+            and given.get("unsqueeze_dim", parameters.heads) == 1
             and given.get("position_ids") is None
             and rotation.pairs != "neighbours to halves"
-            and all(t.argument is not None and t.argument[1] == 3 and not t.argument[3] for t in tables)
             and all(
-                flow.value(x).features and x.dim() == 4 and (x.shape[0], x.shape[2]) == self.tokens
+                t.argument is not None and t.argument.rank == 3 and not t.argument.requires_grad
+                for t in tables
+            )
+            and all(
+                flow.traced_value(x).features and x.dim() == 4 and (x.shape[0], x.shape[2]) == self.tokens
                 for x in xs
             )
         )
-        if usual:
-            placed: list[Any] = [flow.place(x, any_order=True) for x in xs]
+        if fits_stage:
+            placed: list[Any] = [flow.materialise(x, any_order=True) for x in xs]
             ys = flow.new_slot(), flow.new_slot()
             flow.steps.append(
                 Rotate(placed[0].slot, placed[1].slot, tables[0].slot, tables[1].slot, ys, rotation)
             )
             return tuple(
-                flow.tensor(Value(y, p.features._replace(heads_first=True))) for y, p in zip(ys, placed)
+                flow.stand_in(TracedValue(y, p.features._replace(heads_first=True)))
+                for y, p in zip(ys, placed)
             )
         slots = flow.call(Constant(rotary), args, kwargs, len(xs)).tensors
-        results = tuple(flow.shaped_as(slot, x) for slot, x in zip(slots, xs))
+        results = tuple(flow.result_like(slot, x) for slot, x in zip(slots, xs))
         return results if len(xs) == 2 else results[0]
 
     def _update_cache(self, cache: int, keys: Tensor, values: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        def options(value: Any) -> Any:  # a cache only reads the dictionary that it is given
+        def passed_on(value: Any) -> Any:  # `cache_kwargs`, which a cache only reads
             if type(value) is not dict:
                 return value
-            return Opaque(Named(tuple(map(self.flow.ref, value.values())), tuple(value)))
+            return OpaqueArgument(Named(tuple(map(self.flow.ref, value.values())), tuple(value)))
 
-        given = (keys, values, *map(options, args)), {name: options(value) for name, value in kwargs.items()}
+        given = (
+            (keys, values, *map(passed_on, args)),
+            {name: passed_on(value) for name, value in kwargs.items()},
+        )
         slots = self.flow.call(Method(cache, "update"), *given, 2).tensors
-        return tuple(self.flow.unknown(slot, x) for slot, x in zip(slots, (keys, values)))
+        return tuple(self.flow.unshaped_stand_in(slot, x) for slot, x in zip(slots, (keys, values)))
 
     def _attend(self, function: Ref, /, *args: Any, **kwargs: Any) -> Any:
-        """Every back end takes (batch, heads, tokens, head size), and gives the tokens before the heads."""
+        """Call the attention function. It takes (batch, heads, tokens, dim), and returns the tokens first."""
         flow, (_, q, k, v, *_) = self.flow, args
         if q.dim() != 4 or (q.shape[0], q.shape[2]) != self.tokens:
-            raise Unaccounted("its queries are not those of the layer's tokens")
-        made = flow.call(function, args, kwargs)
+            raise NotRecognised("its queries are not those of the layer's tokens")
+        call = flow.call(function, args, kwargs)
         sizes = {x.shape[-1] for x in (q, k, v)}
-        flow.steps[-1] = AttentionCall(**vars(made), head_size=sizes.pop() if len(sizes) == 1 else None)
-        rows = flow.tensor(Value(flow.as_tokens(made.tensors[0]), Features((q.shape[1] * v.shape[-1],))))
-        heads = flow.track(rows.unflatten(-1, (q.shape[1], -1)), flow.value(rows))
-        return self._result(_ATTENTION_FORMS, made.result, heads)
+        flow.steps[-1] = AttentionCall(**vars(call), head_size=sizes.pop() if len(sizes) == 1 else None)
+        rows = flow.stand_in(
+            TracedValue(flow.as_tokens(call.tensors[0]), Features((q.shape[1] * v.shape[-1],)))
+        )
+        heads = flow.track(rows.unflatten(-1, (q.shape[1], -1)), flow.traced_value(rows))
+        return self._next_result(_ATTENTION_FORMS, call.result, heads)
 
 
-class _Registry:
-    """Stands in for the registry of attention functions. The plan repeats the lookup in each call."""
+class _RegistryStandIn:
+    """Stands in for transformers' registry of attention functions. The plan repeats each lookup."""
 
     def __init__(self, real: Any, real_defaults: dict[int, Any], stand_in: Callable[[Ref], Any]) -> None:
         self._real, self._real_defaults, self._stand_in = real, real_defaults, stand_in

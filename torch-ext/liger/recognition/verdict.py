@@ -1,4 +1,8 @@
-"""Keeps what was recognised on the module, for as long as what it was found from is unchanged."""
+"""Caches verdicts. A verdict is a module's recipe, or the reason that it has none, together with a guard.
+
+There are two levels. Each module keeps its own verdicts, which are valid while their guards hold. Behind
+those, a global cache shares a result among all modules whose code and settings are equal.
+"""
 
 from __future__ import annotations
 
@@ -14,81 +18,94 @@ from ..core.torch_private import has_global_hooks, is_module_call_patched
 from .guards import Guard
 
 _VERDICTS = "_liger_verdicts"
-#: A module that needs recognising this often changes with each step, which would cost more than our op gains.
-_MOST_CHANGES = 64
-_MOST_SHARED = 1024
+#: A module that has changed this often probably changes in every step. Probing it again each time would cost
+#: more than our op gains, so it is left alone for good.
+_MAX_CHANGES = 64
+_MAX_SHARED = 1024
+WRITES_OUTSIDE = "it writes to something outside itself"
 
+#: Takes a module or a function, and its guard. Returns a recipe, or a string that says why there is none.
 Recognise = Callable[[Any, Guard], Any]
 
 
 class _Verdict(NamedTuple):
-    state: dict[str, Any]  # the module's `__dict__`, which tells it from its shallow copies
+    state: dict[str, Any]  # the module's `__dict__`: a shallow copy of the module has another
     guard: Guard
-    found: Any
-    changes: int
+    found: Any  # the recipe, or why there is none
+    changes: int  # how often the module has had to be probed
 
 
 class _Verdicts(dict[Recognise, _Verdict]):
+    """A module's verdicts, by recogniser."""
+
     def __reduce__(self) -> Any:
-        """A guard refers to one module, so a copy or a pickle starts without any."""
+        """A guard refers to one particular module, so a copy or a pickle starts without verdicts."""
         return dict, ()
 
 
-#: A model's layers are alike, so most modules are answered from here.
+#: Results by guard key. A model's layers are alike, so most modules hit this cache and are never probed.
 _shared: dict[Hashable, Any] = {}
 
 
-def _recognised(root: Any, guard: Guard, recognise: Recognise) -> Any:
-    if guard.unseen is not None:
-        return guard.unseen
+def _run_recogniser(root: Any, guard: Guard, recognise: Recognise) -> Any:
+    """Probe `root`. If its code has written to anything guarded, undo that and refuse the module."""
+    if guard.why_unguardable is not None:
+        return guard.why_unguardable
     found = recognise(root, guard)
     if guard.holds():
         return found
     guard.restore()
-    return "it writes to something outside itself"
+    return WRITES_OUTSIDE
 
 
-def remembered(key: Hashable, find: Callable[[], Any]) -> Any:
-    """`find()`, or what that gave for an equal key, which has to hold all that the result is made from."""
+def memoised(key: Hashable, find: Callable[[], Any]) -> Any:
+    """`find()`, cached globally. `key` must cover everything that the result depends on."""
     if key not in _shared:
-        if len(_shared) >= _MOST_SHARED:
+        if len(_shared) >= _MAX_SHARED:
             _shared.clear()
         _shared[key] = find()
     return _shared[key]
 
 
-def shared(root: Any, guard: Guard, recognise: Recognise) -> Any:
-    """`recognise(root, guard)`, or its result for the same code and settings, which is all constants."""
-    return remembered((recognise, guard.key), lambda: _recognised(root, guard, recognise))
+def shared_verdict(root: Any, guard: Guard, recognise: Recognise) -> Any:
+    """`recognise(root, guard)`, cached by the guard's key. The result must not refer to `root`."""
+    return memoised((recognise, guard.key), lambda: _run_recogniser(root, guard, recognise))
 
 
 def forget_shared() -> None:
+    """Empty the global cache, so that each `apply` probes afresh."""
     _shared.clear()
 
 
-def _current(
-    module: nn.Module, recognise: Recognise, collect: Callable[[Any], Guard], shares: bool
+def _current_verdict(
+    module: nn.Module, recognise: Recognise, make_guard: Callable[[Any], Guard], share: bool
 ) -> _Verdict:
+    """The module's stored verdict if its guard holds, and otherwise a new one."""
     state = vars(module)
     verdicts = state.get(_VERDICTS, {})
     last = verdicts.get(recognise)
-    if last is not None and last.state is state and (last.changes > _MOST_CHANGES or last.guard.holds()):
+    if last is not None and last.state is state and (last.changes > _MAX_CHANGES or last.guard.holds()):
         return last
-    guard, changes = collect(module), 0 if last is None else last.changes
-    changes += not shares or (recognise, guard.key) not in _shared
-    if changes > _MOST_CHANGES:
+    guard, changes = make_guard(module), 0 if last is None else last.changes
+    changes += not share or (recognise, guard.key) not in _shared
+    if changes > _MAX_CHANGES:
         found = "its code or its settings keep changing"
         warnings.warn(f"liger leaves {type(module).__name__} as it is: {found}", stacklevel=2)
     else:
-        found = shared(module, guard, recognise) if shares else _recognised(module, guard, recognise)
+        found = (
+            shared_verdict(module, guard, recognise) if share else _run_recogniser(module, guard, recognise)
+        )
     verdict = _Verdict(state, guard, found, changes)
     state[_VERDICTS] = _Verdicts({**verdicts, recognise: verdict})
     return verdict
 
 
-def verdict(module: nn.Module, recognise: Recognise, collect: Callable[[Any], Guard] = Guard) -> Any:
-    """The module's recipe, or why it has none. Our op skips the children that `collect` follows."""
-    current = _current(module, recognise, collect, True)
+def verdict(module: nn.Module, recognise: Recognise, make_guard: Callable[[Any], Guard] = Guard) -> Any:
+    """The module's recipe, or why it has none.
+
+    Our op does not call the children that the guard follows, so a hook on one of them is such a reason.
+    """
+    current = _current_verdict(module, recognise, make_guard, True)
     for child in current.guard.followed:
         if has_hooks(child) or has_global_hooks() or is_module_call_patched():
             return f"its {type(child).__name__} has a hook"
@@ -97,27 +114,26 @@ def verdict(module: nn.Module, recognise: Recognise, collect: Callable[[Any], Gu
     return current.found
 
 
-def own_verdict(module: nn.Module, recognise: Recognise, collect: Callable[[Any], Guard]) -> Any:
-    """`verdict`, for a result that refers to the model's own objects and so cannot be shared."""
-    return _current(module, recognise, collect, False).found
-
-
-def confirm(module: nn.Module, recipe_of: Callable[[Any], Any]) -> Any:
-    """`recipe_of(module)`. A layer from the loader has had no report, so it warns of a first refusal."""
-    first = not vars(module).get(_VERDICTS)
-    found = recipe_of(module)
-    if first and isinstance(found, str):
-        warnings.warn(f"liger leaves {type(module).__name__} as it is: {found}", stacklevel=2)
-    return found
+def unshared_verdict(module: nn.Module, recognise: Recognise, make_guard: Callable[[Any], Guard]) -> Any:
+    """Like `verdict`, for a result that refers to this module's own objects. Hooks are not checked."""
+    return _current_verdict(module, recognise, make_guard, False).found
 
 
 def noted(module: nn.Module, recipe_of: Callable[[Any], Any], op_of: Callable[[Any, Any], str]) -> Any:
-    """`confirm` for a call that is about to run, noted for the report."""
-    found = confirm(module, recipe_of)
-    activity.record(module, op_of(module, found), found if isinstance(found, str) else None)
+    """`recipe_of(module)` for a call that is about to run, recorded for `liger.report`.
+
+    A layer that was bound by the Hub's loader has not been through `apply`, so the user has seen no report.
+    It warns if its first verdict is a refusal.
+    """
+    is_first = not vars(module).get(_VERDICTS)
+    found = recipe_of(module)
+    reason = found if isinstance(found, str) else None
+    if is_first and reason is not None:
+        warnings.warn(f"liger leaves {type(module).__name__} as it is: {reason}", stacklevel=1)
+    activity.record(module, op_of(module, found), reason)
     return found
 
 
-def guards_of(module: nn.Module) -> list[Guard]:
-    """Those of its verdicts that hold now. The others' were not asked for."""
+def valid_guards_of(module: nn.Module) -> list[Guard]:
+    """The guards of the module's verdicts that hold now. A stale verdict is one that nobody has asked for."""
     return [v.guard for v in vars(module).get(_VERDICTS, {}).values() if v.guard.holds()]

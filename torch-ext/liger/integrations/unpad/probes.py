@@ -1,14 +1,14 @@
-"""Tests whether padding matters to a child that a plan calls as it is, such as a router with its experts.
+"""Tests whether the padding matters to a child that a plan calls, such as a router with its experts.
 
-The child runs on its own weights, and no trace of that is left. A verdict holds while the child's code and
-settings are unchanged.
+A child that gets packed tokens must treat each token by itself. One that gets the padded batch, with zeros as
+padding, must ignore the padding. The probe runs the real child on its own weights, and restores its state
+afterwards. A verdict holds while the child's code and settings are unchanged.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -18,40 +18,42 @@ from ...core import activity
 from ...core.autograd import autocast_dtype
 from ...core.torch_private import outside_checkpoints
 from ...recognition.guards import Guard
-from ...recognition.verdict import own_verdict
+from ...recognition.verdict import unshared_verdict
 from ..transformers_private import collecting_nothing
 
-#: Calls the child with these in the place of its tensors of tokens, and gives its first result.
-Run = Callable[[Sequence[Tensor]], Tensor]
+#: Calls the child with the given tensors in place of its per-token inputs, and returns its first result.
+RunChild = Callable[[Sequence[Tensor]], Tensor]
 
 _TOKENS = 64
 
 
-class Verdicts:
-    """By kind of call: why the child needs the padding, or None."""
+class _PaddingVerdicts:
+    """For each kind of call: why the child needs the padding, or None."""
 
     def __init__(self, _: nn.Module, guard: Guard) -> None:
-        self.guard, self.found = guard, {}  # type: Guard, dict[Any, str | None]
+        self.guard = guard
+        self.found: dict[Hashable, str | None] = {}
 
 
-def verdicts_of(child: nn.Module) -> Verdicts | str:
-    return own_verdict(child, Verdicts, Guard)
+def _verdicts_of(child: nn.Module) -> _PaddingVerdicts | str:
+    return unshared_verdict(child, _PaddingVerdicts, Guard)
 
 
-class _Refusal(Exception):
-    pass
+class _NeedsPadding(Exception):
+    """Ends a probe, with the reason."""
 
 
 @contextlib.contextmanager
-def _without_trace(child: nn.Module, guard: Guard) -> Iterator[None]:
+def _restoring_state(child: nn.Module, guard: Guard) -> Iterator[None]:
+    """Run the child outside checkpoints and the report. If it has changed its state, undo that and refuse."""
     buffers = [(buffer, buffer.clone()) for buffer in child.buffers()]
-    modes, caches = [(m, m.training) for m in child.modules()], torch.is_autocast_cache_enabled()
+    modes, cache_was_enabled = [(m, m.training) for m in child.modules()], torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
         with outside_checkpoints(), collecting_nothing(), activity.unnoted(), torch.enable_grad():
             yield
     finally:
-        torch.set_autocast_cache_enabled(caches)
+        torch.set_autocast_cache_enabled(cache_was_enabled)
         for module, training in modes:
             module.training = training
         changed = [(buffer, before) for buffer, before in buffers if not torch.equal(buffer, before)]
@@ -59,11 +61,11 @@ def _without_trace(child: nn.Module, guard: Guard) -> Iterator[None]:
             buffer.data.copy_(before)
         if changed or not guard.holds():
             guard.restore()
-            raise _Refusal("keeps statistics of the tokens that it sees")
+            raise _NeedsPadding("keeps statistics of the tokens that it sees")
 
 
-def _result(run: Run, xs: Sequence[Tensor]) -> tuple[Tensor, bool]:
-    """Also whether it drew random numbers. Each call draws the same."""
+def _run_child(run: RunChild, xs: Sequence[Tensor]) -> tuple[Tensor, bool]:
+    """The child's result, and whether it drew random numbers. The RNG is restored, so all runs draw alike."""
     device = xs[0].device
     devices = [] if device.type == "cpu" else [device]
 
@@ -75,66 +77,83 @@ def _result(run: Run, xs: Sequence[Tensor]) -> tuple[Tensor, bool]:
         y = run([leaf.clone() for leaf in leaves])
         drew = not all(map(torch.equal, before, states()))
     if y.requires_grad and leaves[0].requires_grad:
+        # An auxiliary loss that a custom backward injects shows as a gradient for an incoming gradient of 0.
         (gradient,) = torch.autograd.grad(y, leaves[0], torch.zeros_like(y), materialize_grads=True)
         if gradient.any():
-            raise _Refusal("adds a loss of its own to the gradient")
+            raise _NeedsPadding("adds a loss of its own to the gradient")
     return y.detach(), drew
 
 
 def _agree(found: Tensor, expected: Tensor, x: Tensor) -> bool:
-    """In each row, up to what another order of summation can do."""
-    rough = x.is_cuda or x.itemsize < 4 or autocast_dtype(x) is not None
+    """Whether each row is equal, up to what another order of summation can change."""
+    low_precision = x.is_cuda or x.itemsize < 4 or autocast_dtype(x) is not None
     found, expected = found.float(), expected.float()
-    return bool(((found - expected).norm(dim=-1) <= (1e-2 if rough else 1e-4) * expected.norm(dim=-1)).all())
+    return bool(
+        ((found - expected).norm(dim=-1) <= (1e-2 if low_precision else 1e-4) * expected.norm(dim=-1)).all()
+    )
 
 
 def _noise(like: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(like)
 
 
-def _check_tokenwise(child: nn.Module, run: Run, xs: Sequence[Tensor], packing: Packing) -> None:
-    """A token among copies of itself overflows any expert's capacity, and has other neighbours and places."""
+def _check_tokenwise(child: nn.Module, run: RunChild, xs: Sequence[Tensor], packing: Packing) -> None:
+    """Check that a token's result is the same among random tokens as among copies of itself.
+
+    Among its copies it has other neighbours and positions, and overflows any expert's capacity.
+    """
     dims = [d for d in (1, 2) if all(d < x.dim() - 1 and x.shape[d] == packing.tokens for x in xs)]
     if not dims:
-        raise _Refusal("is given the tokens in a shape that we do not know")
+        raise _NeedsPadding("is given the tokens in a shape that we do not know")
     for dim in dims:
         mixed = [_noise(x, (*x.shape[:dim], _TOKENS, *x.shape[dim + 1 :])) for x in xs]
-        y, drew = _result(run, mixed)
+        y, drew = _run_child(run, mixed)
         if drew:  # dropout, or a router's jitter
             child.eval()
-            y, _ = _result(run, mixed)
-        copies, _ = _result(run, [x.narrow(dim, _TOKENS // 2, 1).expand_as(x).contiguous() for x in mixed])
+            y, _ = _run_child(run, mixed)
+        copies, _ = _run_child(run, [x.narrow(dim, _TOKENS // 2, 1).expand_as(x).contiguous() for x in mixed])
         if y.dim() <= dim + 1 or y.shape[dim] != _TOKENS:
-            raise _Refusal("returns the tokens in a shape that we do not know")
+            raise _NeedsPadding("returns the tokens in a shape that we do not know")
         if not _agree(copies, y.narrow(dim, _TOKENS // 2, 1), xs[0]):
-            raise _Refusal("mixes tokens, and is given no mask")
+            raise _NeedsPadding("mixes tokens, and is given no mask")
 
 
-def _check_blind(child: nn.Module, run: Run, xs: Sequence[Tensor], packing: Packing) -> None:
-    """On the batch itself: the real tokens' results are the same, whatever stands in the padding."""
+def _check_ignores_padding(child: nn.Module, run: RunChild, xs: Sequence[Tensor], packing: Packing) -> None:
+    """Check, on the real batch, that noise in the padding does not change the real tokens' results."""
     real = packing.real.to(xs[0].device)
     noisy = [torch.where(real.view(*real.shape, *[1] * (x.dim() - 2)), x, _noise(x, x.shape)) for x in xs]
-    (y, _), (other, _) = _result(run, xs), _result(run, noisy)
+    (y, _), (other, _) = _run_child(run, xs), _run_child(run, noisy)
     if y.shape[:2] != real.shape or not _agree(other[real], y[real], xs[0]):
-        raise _Refusal("lets the padding reach the real tokens")
+        raise _NeedsPadding("lets the padding reach the real tokens")
 
 
-def kind_of_call(child: nn.Module, packed: bool, padding_before_tokens: bool) -> Any:
+def _kind_of_call(child: nn.Module, packed: bool, padding_before_tokens: bool) -> Hashable:
     return packed, not packed and padding_before_tokens, child.training, torch.is_inference_mode_enabled()
 
 
+def known_reason(child: nn.Module, packed: bool, padding_before_tokens: bool) -> str | None:
+    """`why_padding_matters`, as far as it is known without running the child."""
+    verdicts = _verdicts_of(child)
+    if isinstance(verdicts, str):
+        return verdicts.removeprefix("it ")
+    return verdicts.found.get(_kind_of_call(child, packed, padding_before_tokens))
+
+
 def why_padding_matters(
-    child: nn.Module, packed: bool, run: Run, xs: Sequence[Tensor], packing: Packing
+    child: nn.Module, packed: bool, run: RunChild, xs: Sequence[Tensor], packing: Packing
 ) -> str | None:
-    """`packed` says that the child gets the packed row, and not the padded batch with zeros as padding."""
-    verdicts, kind = verdicts_of(child), kind_of_call(child, packed, packing.has_padding_before_tokens)
+    """Why the child needs the real padding, or None. It is probed once for each kind of call.
+
+    `packed` says whether it gets the packed row, or the padded batch with zeros as padding.
+    """
+    verdicts, kind = _verdicts_of(child), _kind_of_call(child, packed, packing.has_padding_before_tokens)
     if isinstance(verdicts, str):
         return verdicts.removeprefix("it ")
     if kind not in verdicts.found:
         try:
-            with _without_trace(child, verdicts.guard):
-                (_check_tokenwise if packed else _check_blind)(child, run, xs, packing)
+            with _restoring_state(child, verdicts.guard):
+                (_check_tokenwise if packed else _check_ignores_padding)(child, run, xs, packing)
             verdicts.found[kind] = None
-        except _Refusal as refusal:
+        except _NeedsPadding as refusal:
             verdicts.found[kind] = str(refusal)
     return verdicts.found[kind]

@@ -1,35 +1,52 @@
-"""Finds the obstacles to dropping the padding without ever having to repeat the decoder's call.
+"""Looks for obstacles to dropping the padding without a rerun of the decoder, for sharded models.
 
-Sharded layers gather their weights each time they are called. A rank that repeated them would wait for ever
-for one whose batch has no padding. So each layer tries its packed plan within its one call, and then runs on
-the padded batch.
+Under FSDP or ZeRO-3, each call of a layer all-gathers its weights. A rank that ran the decoder a second time
+would wait for ever for a rank that does not, such as one whose batch has no padding. So in a rehearsal each
+layer is called once, as usual. Within that call it tries its packed plan, which probes its children, and then
+runs on the padded batch.
+
+A rehearsal keeps the padding for one call, and runs each layer that calls a child twice. So it is used
+only where a rerun is unsafe.
 """
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
+from torch import Tensor
 
 from ...core import activity
 from ...core.torch_private import outside_checkpoints
 from ..transformers_private import collected_lists
-from .batch import Batch
+from .batch import Batch, DecoderState
 
 
 class Rehearsal(Batch):
     """A dry call in which the children are probed too."""
 
+    def __init__(
+        self, state: DecoderState, real: Tensor, returns_hidden_states: bool, kind_of_call: Hashable
+    ) -> None:
+        super().__init__(state, real, dry=True, returns_hidden_states=returns_hidden_states)
+        self.kind_of_call = kind_of_call  # the decoder files the outcome under this
+
 
 class Obstructed(Exception):
-    """Ends a layer's trial before a child that has failed its probe can run."""
+    """Ends a layer's rehearsal before a child that has failed its probe can run."""
 
 
 @contextlib.contextmanager
-def trial(device: torch.device) -> Iterator[None]:
-    """Leaves no random numbers drawn, no outputs collected, and no cast without a gradient in the cache."""
-    lists, caches = [(found, len(found)) for found in collected_lists()], torch.is_autocast_cache_enabled()
+def without_side_effects(device: torch.device) -> Iterator[None]:
+    """Run a rehearsal without gradients, and leave the RNG and transformers' collected outputs as they were.
+
+    Autocast's cache is off, or the real pass would reuse a cast weight that has no gradient.
+    """
+    lists, cache_was_enabled = (
+        [(found, len(found)) for found in collected_lists()],
+        torch.is_autocast_cache_enabled(),
+    )
     torch.set_autocast_cache_enabled(False)
     try:
         with (
@@ -41,6 +58,6 @@ def trial(device: torch.device) -> Iterator[None]:
         ):
             yield
     finally:
-        torch.set_autocast_cache_enabled(caches)
+        torch.set_autocast_cache_enabled(cache_was_enabled)
         for found, length in lists:
             del found[length:]

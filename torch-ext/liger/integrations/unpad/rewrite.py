@@ -1,8 +1,8 @@
-"""Makes of a layer's plan one for packed tokens.
+"""Rewrites a layer's plan for packed tokens.
 
-Stages and elementwise calls work on each token by itself, and stay as they are. Attention becomes a stage if
-its mask allows. Otherwise it gets its padding back as zeros, as does any child that is given a mask, so that
-the model's own mask and back end decide what a token sees.
+Stages and elementwise calls work on each token by itself, and stay as they are. Attention becomes a
+variable-length stage if its mask allows. Otherwise it gets its padding back as zeros, as does any child that
+is given a mask, so that the model's own mask and back end decide what a token sees.
 """
 
 from __future__ import annotations
@@ -21,16 +21,19 @@ from ..transformers_private import collected_lists
 from . import probes
 from .rehearsal import Obstructed, Rehearsal
 
-#: The slots that a packed plan has besides the plan's own. A layer's argument also lies unpacked at `~slot`.
+#: A packed plan's extra slots: the `Batch`, its `Packing`, and the two inputs of variable-length attention.
+#: It also finds each argument of the layer, not packed, at the negative slot `~slot`.
 BATCH, PACKING, BOUNDS, LONGEST = range(-1004, -1000)
 
 
 @dataclass(frozen=True)
-class _AroundCall(Call):
-    tokens: tuple[int, ...] = ()  # the slots that it reads and that have an entry for each token
+class _TokenCall(Call):
+    """A call in a packed plan that is given per-token tensors."""
+
+    tokens: tuple[int, ...] = ()  # its input slots that hold one row for each token
 
     def _check_child(self, layer: nn.Module, values: Values, given: Values, packed: bool) -> None:
-        """A child that fails spoils the decoder's call, which is then repeated with its padding."""
+        """Probe the child. A failure is an obstacle, on which the decoder reruns with its padding."""
 
         def run(xs: Sequence[Tensor]) -> Tensor:
             Call.run(self, layer, trial := {**given, **dict(zip(self.tokens, xs))})
@@ -38,14 +41,17 @@ class _AroundCall(Call):
 
         child, xs = self.function.get(layer, values), [given[slot] for slot in self.tokens]
         if reason := probes.why_padding_matters(child, packed, run, xs, values[PACKING]):
-            values[BATCH].object(f"its {name_of(self)} {reason}")
+            values[BATCH].add_obstacle(f"its {name_of(self)} {reason}")
             if isinstance(values[BATCH], Rehearsal):
                 raise Obstructed
 
 
 @dataclass(frozen=True)
-class PackedChild(_AroundCall):
-    """What transformers collects inside it, such as a router's logits, gets its padded shape back."""
+class PackedChild(_TokenCall):
+    """Calls a child on the packed tokens.
+
+    Outputs that transformers collects inside it, such as a router's logits, are unpacked again.
+    """
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -63,12 +69,16 @@ class PackedChild(_AroundCall):
                 elif shape[:1] == (packing.tokens,):
                     found[i] = packing.unpack(entry[None]).flatten(0, 1)
                 else:
-                    values[BATCH].object(f"its {name_of(self)} has an output that is not one for each token")
+                    values[BATCH].add_obstacle(
+                        f"its {name_of(self)} has an output that is not one for each token"
+                    )
 
 
 @dataclass(frozen=True)
-class PaddedCall(_AroundCall):
-    arguments: tuple[int, ...] = ()  # the layer's own that it reads
+class PaddedCall(_TokenCall):
+    """Unpacks its inputs, with zeros as padding; calls a child or attention; and packs the results."""
+
+    arguments: tuple[int, ...] = ()  # its input slots that are arguments of the layer, such as the mask
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -90,19 +100,20 @@ class PaddedCall(_AroundCall):
 
 
 def name_of(call: Call) -> str:
+    """The path of the child that this call runs."""
     return ".".join(call.function.path)  # type: ignore[attr-defined]
 
 
 class PackedPlan(NamedTuple):
     plan: Plan
-    tables: tuple[int, ...]  # the layer's other arguments that have to be packed
-    children: tuple[PackedChild | PaddedCall, ...]
-    results: tuple[bool, ...] | None  # of a tuple, which items are packed; None for the hidden states alone
-    unused: tuple[int, ...]  # the results of the attention calls that have become stages
+    tables: tuple[int, ...]  # the layer's other arguments that must be packed, such as RoPE's cos and sin
+    children: tuple[PackedChild | PaddedCall, ...]  # its calls of child modules
+    results: tuple[bool, ...] | None  # which items of its result are packed; None if that is no tuple
+    unused: tuple[int, ...]  # the result slots of the attention calls that have become stages
 
 
 class CausalAttention(NamedTuple):
-    """The layer's one call of attention, if that could be a stage."""
+    """The layer's one call of attention, if its arguments allow a variable-length stage to replace it."""
 
     call: AttentionCall
     mask: Ref
@@ -116,12 +127,13 @@ def causal_attention(plan: Plan) -> CausalAttention | None:
 
 
 def _causal_attention(plan: Plan) -> CausalAttention | None:
-    """By the arguments that transformers' function for SDPA reads."""
+    """Check the arguments that transformers' `sdpa_attention_forward` reads."""
     calls = [step for step in plan.steps if isinstance(step, AttentionCall)]
     if len(calls) != 1 or calls[0].head_size is None or len(calls[0].args) > 5:
         return None
     given = dict(calls[0].kwargs)
     scale = given.get("scaling", Constant(None))
+    # Each of these options must be absent, or have one of these values.
     plain = {"dropout": (0,), "position_bias": (None,), "softcap": (None,), "is_causal": (None, True)}
     if not isinstance(scale, Constant) or any(type(ref) is not Slot for ref in calls[0].args[1:4]):
         return None
@@ -131,47 +143,54 @@ def _causal_attention(plan: Plan) -> CausalAttention | None:
     return CausalAttention(calls[0], mask, scale.value)
 
 
-def packed_plan(plan: Plan, count: int, attends: bool, window: int | None) -> PackedPlan | str:
-    """`count` is that of the layer's arguments. `attends` makes a stage of its `causal_attention`."""
-    if (attends, window) not in plan.variants:
-        plan.variants[attends, window] = _packed_plan(plan, count, attends, window)
-    return plan.variants[attends, window]
+def packed_plan(plan: Plan, argument_count: int, varlen: bool, window: int | None) -> PackedPlan | str:
+    """The plan for packed tokens, cached on `plan`; or why there is none.
+
+    The layer's arguments fill its first `argument_count` slots. With `varlen`, its `causal_attention` becomes
+    a stage, with a sliding `window` if that is not None.
+    """
+    if (varlen, window) not in plan.variants:
+        plan.variants[varlen, window] = _packed_plan(plan, argument_count, varlen, window)
+    return plan.variants[varlen, window]
 
 
-def _around(kind: Any, call: Call, **more: Any) -> Any:
-    return kind(*(getattr(call, field.name) for field in dataclasses.fields(Call)), **more)
+def _convert_call(cls: type[_TokenCall], call: Call, **more: Any) -> _TokenCall:
+    """The same call as an instance of `cls`, with `more` fields."""
+    return cls(*(getattr(call, field.name) for field in dataclasses.fields(Call)), **more)
 
 
-def _packed_plan(plan: Plan, count: int, attends: bool, window: int | None) -> PackedPlan | str:
-    attention = causal_attention(plan) if attends else None
-    tokens, tables, unused = {0}, {}, []
-    packed_results: set[int] = set()
+def _packed_plan(plan: Plan, argument_count: int, varlen: bool, window: int | None) -> PackedPlan | str:
+    attention = causal_attention(plan) if varlen else None
+    tokens = {0}  # the slots that hold packed tokens
+    tables: dict[int, None] = {}  # an ordered set
+    unused = []
+    packed_results: set[int] = set()  # the whole results of the children that get packed tokens
     steps: list[Step] = []
     remaining = iter(plan.steps)
     for step in remaining:
         read = dict.fromkeys(step.inputs)
-        arguments = tuple(slot for slot in read if 0 < slot < count)
-        of_tokens = tuple(slot for slot in read if slot in tokens)
+        arguments = tuple(slot for slot in read if 0 < slot < argument_count)
+        token_inputs = tuple(slot for slot in read if slot in tokens)
         if not packed_results.isdisjoint(read):
             return "it passes on a further result of a child"
         if isinstance(step, Call) and isinstance(step.function, Method):
             return "it fills a cache"
         if attention is not None and step is attention.call:
             q, k, v = (ref.slots()[0] for ref in attention.call.args[1:4])
-            rows = next(remaining).outputs[1]
+            rows = next(remaining).outputs[1]  # the stage also replaces the reshape after the call
             step = Attend(q, k, v, BOUNDS, LONGEST, rows, attention.scale, window)
             unused.append(attention.call.result)
         elif isinstance(step, AttentionCall):
-            if of_tokens != Several(step.args[1:4]).slots():
+            if token_inputs != Several(step.args[1:4]).slots():
                 return "its attention takes more of each token than queries, keys and values"
-            step = _around(PaddedCall, step, tokens=of_tokens, arguments=arguments)
+            step = _convert_call(PaddedCall, step, tokens=token_inputs, arguments=arguments)
         elif isinstance(step, Call) and isinstance(step.function, Member):
             if arguments or any("mask" in name for name, _ in step.kwargs):
-                step = _around(PaddedCall, step, tokens=of_tokens, arguments=arguments)
+                step = _convert_call(PaddedCall, step, tokens=token_inputs, arguments=arguments)
             else:
-                step = _around(PackedChild, step, tokens=of_tokens)
+                step = _convert_call(PackedChild, step, tokens=token_inputs)
                 packed_results.add(step.result)
-            if not of_tokens:
+            if not token_inputs:
                 return f"its {name_of(step)} is not given the hidden states"
         else:
             tables.update(dict.fromkeys(arguments))

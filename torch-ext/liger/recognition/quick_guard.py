@@ -1,8 +1,8 @@
-"""One quick check for all that was read of a layer: its guards, and its children's state and tensors.
+"""One cheap check that nothing has changed in a planned layer: its guards, its children and their tensors.
 
-A layer with adapters has some sixty modules, and reading them all costs as much CPU time as its launches. A
-watch compares the versions of their dictionaries instead. Any write trips it, even one that changes nothing
-for us; the layer is then read again.
+A layer with adapters has some sixty modules, and reading them all in each call would cost as much CPU time as
+launching its kernels. A quick guard compares the version tags of their dictionaries instead. It is
+conservative: any write makes it fail, even an irrelevant one, and the caller then reads the layer again.
 """
 
 from __future__ import annotations
@@ -18,33 +18,39 @@ from ..core.dictionaries import Versions
 from ..core.torch_private import children_of, hooks_of, parameters_of
 from .guards import ABSENT, Guard
 
-_MACHINERY = frozenset(vars(nn.Module()))
-#: `tensor.data = ...`, as in `model.half()`, writes to no dictionary.
+#: The attributes that every `nn.Module` has, such as its dictionaries of hooks.
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+#: `tensor.data = ...`, as in `model.half()`, writes to no dictionary, so these are compared too.
 _METADATA = operator.attrgetter("dtype", "shape")
 
 
-class Watch:
-    """`scopes` are further dictionaries that were read, such as a Python module's."""
+class QuickGuard:
+    """Covers `modules` and `guards`. `scopes` are further dictionaries, such as a Python module's globals."""
 
     def __init__(
         self, modules: Iterable[nn.Module], guards: Iterable[Guard], scopes: Iterable[dict[str, Any]]
     ) -> None:
-        tables: list[dict[Any, Any]] = list(scopes)
+        dictionaries: list[dict[Any, Any]] = list(scopes)
         attributes, lists, tensors = [], [], []
         for guard in guards:
-            tables += guard.tables()
+            dictionaries += guard.dictionaries()
             attributes += guard.attributes()
             lists += guard.sequences()
         for module in modules:
-            if type(module) in (nn.ModuleDict, nn.ParameterDict):  # never called, and empty unless in use
-                tables += [children_of(module)] if children_of(module) else []
+            if type(module) in (nn.ModuleDict, nn.ParameterDict):  # containers, as PEFT's: never called
+                dictionaries += [children_of(module)] if children_of(module) else []
                 continue
             cls, state = type(module), vars(module)
-            fields = [value for name, value in state.items() if name not in _MACHINERY]
-            own = [tensor for tensor in parameters_of(module).values() if tensor is not None]
-            states = state, children_of(module), parameters_of(module), *(vars(tensor) for tensor in own)
-            tables += filter(None, states)
-            tables += [value for value in fields if isinstance(value, dict) and value]
+            fields = [value for name, value in state.items() if name not in _MODULE_INTERNALS]
+            parameters = [tensor for tensor in parameters_of(module).values() if tensor is not None]
+            states = (
+                state,
+                children_of(module),
+                parameters_of(module),
+                *(vars(tensor) for tensor in parameters),
+            )
+            dictionaries += filter(None, states)
+            dictionaries += [value for value in fields if isinstance(value, dict) and value]
             attributes += [
                 (module, "__class__"),
                 (cls, "forward"),
@@ -52,12 +58,12 @@ class Watch:
                 (cls.forward, "__code__"),
             ]
             lists += [value for value in fields if isinstance(value, list)]
-            tensors += own
-            tables += hooks_of(module)
+            tensors += parameters
+            dictionaries += hooks_of(module)
         unique = {(id(owner), name): owner for owner, name in attributes}
         self._owners, self._names = list(unique.values()), [name for _, name in unique]
         self._lists, self._tensors = lists, tensors
-        self._versions = Versions(tables)
+        self._versions = Versions(dictionaries)
         self._metadata = list(map(_METADATA, tensors))
         self._lengths = list(map(len, lists))
         self._objects = self._objects_now()

@@ -1,7 +1,7 @@
-"""Warns when the real liger-kernel patches a model that has our swaps.
+"""Warns if the real liger-kernel package patches a model after `liger.apply` did.
 
-Its patches replace a `forward` of ours, or a function that ours was checked against. The numbers stay right,
-but the layers fall back to single ops.
+Its monkeypatches replace a `forward` of ours, or a function that our guards depend on. The numbers stay
+right, but the planned layers fall back to single ops, and the user would not know why the run is slower.
 """
 
 from __future__ import annotations
@@ -18,24 +18,26 @@ from ..core.modules import own_forward
 
 _PACKAGE = "liger_kernel"
 
-#: A model -> one swapped module of each class. liger-kernel patches all of a class, or none.
+#: For each model, one swapped module of each class. liger-kernel patches all modules of a class or none, so
+#: that sample is enough.
 _watched: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = weakref.WeakKeyDictionary()
 
 
-def _is_theirs(function: Any) -> bool:
-    """The stand-in's functions live in our own modules."""
+def _is_from_liger_kernel(function: Any) -> bool:
+    """False for the functions of our stand-in for that package, which are defined in our own modules."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] == _PACKAGE
 
 
 def _is_patched(module: nn.Module) -> bool:
     forward = type(module).forward
-    while hasattr(forward, "__wrapped__") and not _is_theirs(forward):
+    while hasattr(forward, "__wrapped__") and not _is_from_liger_kernel(forward):
         forward = forward.__wrapped__
     rotation = getattr(forward, "__globals__", {}).get("apply_rotary_pos_emb")
-    return any(map(_is_theirs, (own_forward(module), forward, rotation)))
+    return any(map(_is_from_liger_kernel, (own_forward(module), forward, rotation)))
 
 
-def _check(running: nn.Module) -> None:
+def _warn_if_patched(running: nn.Module) -> None:
+    """Check the watched model that contains the module `running`. Each model warns only once."""
     if _PACKAGE not in sys.modules:
         return
     for model, samples in list(_watched.items()):
@@ -53,7 +55,7 @@ def watch(model: nn.Module) -> None:
     """From now on, check the model at the start of each step."""
     swapped = {type(module): module for module in model.modules() if own_forward(module) is not None}
     _watched[model] = [weakref.ref(module) for module in swapped.values() if not _is_patched(module)]
-    activity.at_each_step(_check)
+    activity.at_each_step(_warn_if_patched)
 
 
 def forget(model: nn.Module) -> None:
