@@ -261,6 +261,7 @@ def test_a_reference_that_was_precomputed_in_16_bits_gets_a_warning(tmp_path):
     trainer = trl.DPOTrainer(policy, reference, args, train_dataset=pairs, processing_class=tokenizer())
     with pytest.warns(UserWarning, match="precomputed in 16 bits"):
         liger.apply(trainer, fp8="force")
+    liger.revert(trainer)  # or TRL stays patched for later tests, until the trainer is collected
 
 
 def test_a_device_without_fp8_is_refused(monkeypatch):

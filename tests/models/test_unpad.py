@@ -195,6 +195,18 @@ def test_a_trainers_default_searches_the_call_stack_once(use_cache, tmp_path, mo
     liger.revert(trainer)
 
 
+def test_a_pre_hooks_write_through_data_reaches_the_packed_tokens(reference_device):
+    def shift(layer, args):
+        args[0].data += torch.linspace(-1, 1, args[0].shape[-1])
+
+    stock, model = unpadded_pair("llama")
+    for each in (stock, model):
+        each.model.layers[1].register_forward_pre_hook(shift)
+    inputs = padded_batch("cpu")
+    assert_same_step(step(model, inputs), step(stock, inputs))
+    assert reason_left(model, "unpad") is None
+
+
 def label_after_padding(inputs):
     inputs["labels"] = inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)
 

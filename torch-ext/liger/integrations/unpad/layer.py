@@ -70,12 +70,16 @@ def _varlen_attention(
     return _VarlenAttention(mask) if isinstance(mask, Tensor) or (mask is None and is_causal) else None
 
 
+def _has_active_hooks(layer: nn.Module) -> bool:
+    return has_hooks(layer) and not only_idle_output_hooks(layer)
+
+
 def _unpack_result(batch: Batch, layer: nn.Module, packed: PackedPlan, packing: Packing, result: Any) -> Any:
     """Unpack the plan's result, and offer its packed form to the next layer."""
     items = (result,) if packed.results is None else result
     padded = [packing.unpack(item) if flag else item for item, flag in zip(items, packed.results or (True,))]
     # A hook of FSDP's or DeepSpeed's waits for the gradient of the padded result, which a handover bypasses.
-    watched = batch.returns_hidden_states or (has_hooks(layer) and not only_idle_output_hooks(layer))
+    watched = batch.returns_hidden_states or _has_active_hooks(layer)
     if not (watched or saving_is_hooked() or in_backward()):
         batch.hand_over(padded[0], items[0])
     return padded[0] if packed.results is None else tuple(padded)
@@ -158,6 +162,9 @@ def packed_call(
             attention_values = {rewrite.BOUNDS: sequences.bounds, rewrite.LONGEST: sequences.longest}
             attention_values.update(dict.fromkeys(packed.unused, (None, None)))
             batch.skipped_mask |= varlen.mask is not None
+    if _has_active_hooks(layer):
+        # A pre-hook may have written to the padded input through `.data`, which no version counter shows.
+        batch.handover = None
     given = _packed_values(batch, packing, packed, values, arguments)
     given.update(attention_values)
     batch.packed = True
