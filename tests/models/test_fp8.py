@@ -31,7 +31,7 @@ def device(monkeypatch):
 
 @pytest.fixture
 def casts(monkeypatch):
-    """Grows whenever weights are cast, as in every pass without copies. No call is replayed."""
+    """Gets an entry whenever weights are cast, as in each pass without cached copies. Replays are off."""
     found, stack = [], op.stack
     monkeypatch.setattr(bound, "RECURRENCES", 10**6)
     monkeypatch.setattr(op, "stack", lambda *arguments: found.append(None) or stack(*arguments))
@@ -261,6 +261,7 @@ def test_a_reference_that_was_precomputed_in_16_bits_gets_a_warning(tmp_path):
     trainer = trl.DPOTrainer(policy, reference, args, train_dataset=pairs, processing_class=tokenizer())
     with pytest.warns(UserWarning, match="precomputed in 16 bits"):
         liger.apply(trainer, fp8="force")
+    liger.revert(trainer)  # or TRL stays patched for later tests, until the trainer is collected
 
 
 def test_a_device_without_fp8_is_refused(monkeypatch):
@@ -305,7 +306,7 @@ def loaded(model, **options):
 
 
 def merged_and_forgotten(model):
-    """As ReLoRA does it: afterwards only the weights' values tell."""
+    """Merges as ReLoRA does, so that only the weights' values show the merge."""
     model.merge_adapter()
     for module in model.modules():
         getattr(module, "merged_adapters", []).clear()
