@@ -1,4 +1,5 @@
-# The targets make their own environment in .venv. To use one that exists, name its interpreter:
+# The targets create a virtual environment in .venv. `make demo` installs only requirements-demo.txt into it,
+# and the other targets add the rest of requirements.txt. To use an existing environment, name its interpreter:
 #   make test PYTHON=python3
 # ARGS goes to the script or to pytest:
 #   make demo ARGS="--steps 200"
@@ -7,6 +8,7 @@
 ifndef PYTHON
 PYTHON := .venv/bin/python
 ENVIRONMENT := .venv/installed
+DEMO_ENVIRONMENT := .venv/demo-installed
 endif
 
 INSTALL = $(@D)/bin/python -m pip install --no-compile
@@ -15,7 +17,8 @@ BUILD := build
 BUILDER := .tools/bin/kernel-builder
 CHECKERS := .tools/checkers
 
-# What differs between versions: Triton's compiler and interpreter, Dynamo, the loader, transformers' models.
+# The tests of `make test-oldest`. They cover what differs between versions: Triton's compiler and interpreter,
+# Dynamo, the `kernels` loader and transformers' models.
 CORE := \
 	tests/test_api.py \
 	tests/test_offline_compilation.py \
@@ -35,21 +38,21 @@ CORE := \
 build:
 	python3 packaging/build_variants.py --out "$(BUILD)"
 
-demo: build $(ENVIRONMENT)
+demo: build $(DEMO_ENVIRONMENT)
 	LOCAL_KERNELS="org/liger=$(BUILD)" $(PYTHON) examples/finetune.py $(ARGS)
 
 test: $(ENVIRONMENT)
 	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal $(ARGS)
 
-# Always in an environment of its own.
+# This always runs in its own environment, whatever PYTHON is.
 test-oldest: .venv-oldest/installed
 	$(<D)/bin/python -m pytest $(CORE) $(ARGS)
 
-# The plugins that pytest would find belong to the versions that this environment hides.
+# Plugin autoloading is off: pytest would load plugins from the newer packages that this environment shadows.
 test-legacy: .venv-legacy/installed
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(<D)/bin/python -m pytest tests/legacy $(ARGS)
 
-# liger-kernel's own tests of its ops and losses, with us in its place. They need a GPU.
+# liger-kernel's own tests of its ops and losses, run against liger. They need a GPU.
 .PHONY: test-liger-kernel
 LIGER_KERNEL := .tools/liger_kernel-0.8.7
 test-liger-kernel: build $(ENVIRONMENT) $(LIGER_KERNEL)/PKG-INFO
@@ -79,7 +82,7 @@ require-gpu: $(ENVIRONMENT)
 clean:
 	rm -rf build dist out
 
-# A release, in this order.
+# The steps of a release, in order.
 
 check-tag:
 	python3 packaging/check_tag.py "$$TAG"
@@ -96,11 +99,11 @@ publish: $(ENVIRONMENT)
 load-back: $(ENVIRONMENT)
 	$(PYTHON) packaging/load_back.py "$$REPO" --build "$(BUILD)"
 
-# What only `.ci/run` and a release need: the builder takes cargo, and the checkers take micromamba.
+# Tools that only `.ci/run` and a release need. cargo installs the builder, and micromamba the checkers.
 
 tools: $(BUILDER) $(CHECKERS)/bin/actionlint
 
-# Unoptimised: it only copies and hashes a few files, and compiling it is the cost.
+# A debug build: the builder only copies and hashes a few files, so compile time matters more than its speed.
 $(BUILDER):
 	CARGO_PROFILE_DEV_DEBUG=false CARGO_PROFILE_DEV_DEBUG_ASSERTIONS=false \
 		cargo install hf-kernel-builder --version 0.16.2 --locked --debug --quiet --root .tools
@@ -109,14 +112,16 @@ $(CHECKERS)/bin/actionlint:
 	micromamba create --yes --quiet --prefix "$(abspath $(CHECKERS))" --override-channels --channel conda-forge \
 		actionlint=1.7.12 nix=2.3.16
 
-.venv/installed: requirements.txt
+.venv/demo-installed: requirements-demo.txt
+.venv/installed: requirements.txt requirements-demo.txt
 .venv-oldest/installed: requirements-oldest.txt
-.venv/installed .venv-oldest/installed:
+.venv/demo-installed .venv/installed .venv-oldest/installed:
 	python3 -m venv $(@D)
 	$(INSTALL) -r $<
 	touch $@
 
-# It borrows torch from .venv-oldest. pip sees what is borrowed, where uv would install it again.
+# This environment borrows torch from .venv-oldest through a .pth file. pip sees borrowed packages, whereas uv
+# would install them again.
 .venv-legacy/installed: requirements-legacy.txt .venv-oldest/installed
 	python3 -m venv --clear $(@D)
 	.venv-oldest/bin/python -c "$(SITE_PACKAGES)" > "$$($(@D)/bin/python -c "$(SITE_PACKAGES)")/oldest.pth"
