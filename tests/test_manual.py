@@ -1,9 +1,12 @@
-"""The manual's Python runs as written, and what its pages name exists. The pages are read, not listed."""
+"""The manual's Python runs as written, and every link, file, option and public name in it exists."""
 
 import ast
 import inspect
+import os
 import re
 import shlex
+import subprocess
+import sys
 import tomllib
 from functools import reduce
 from pathlib import Path
@@ -28,7 +31,7 @@ def prose(page):
 
 
 def spans(page):
-    """The inline code."""
+    """The page's inline code spans."""
     return [" ".join(span.split()) for span in re.findall(r"`([^`]+)`", prose(page))]
 
 
@@ -52,7 +55,7 @@ def test_each_block_is_of_a_kind_that_is_checked(page):
 
 
 def options_of(target):
-    """Those that the script behind a make target declares."""
+    """The command-line options that the script behind a make target declares."""
     recipe = RECIPES[target]
     if "-m pytest" in recipe:
         sources = ["tests/conftest.py"]
@@ -132,12 +135,12 @@ def test_the_manual_has_each_argument_of_the_functions():
     arguments = {
         name for function in (liger.apply, *functions) for name in inspect.signature(function).parameters
     }
-    words = set(re.findall(r"\w+", " ".join([*spans("docs/api.md"), *spans("docs/transformers.md")])))
+    words = set(re.findall(r"\w+", " ".join([*spans("docs/api.md"), *spans("docs/apply.md")])))
     assert arguments - words == set()
 
 
 def test_the_api_pages_signatures_are_the_real_ones():
-    """In the first column of a table. A signature may leave out defaults, and end in `...`."""
+    """Checks those in a table's first column. A signature may leave out defaults, and may end in `...`."""
     rows = re.findall(r"^\| `(\w+)\(([^`]*)\)` \|", read("docs/api.md"), re.MULTILINE)
     assert len(rows) > 20
     for name, shown in rows:
@@ -160,3 +163,16 @@ def test_the_oldest_versions_are_those_that_ci_runs():
     floors = dict(re.fullmatch(r"(\w+)(?:\[\w+\])?>=([\d.]+)", line).groups() for line in declared)
     assert floors.items() <= stated.items()
     assert re.search(r"^make .*test-oldest", read(".ci/run"), re.MULTILINE)
+
+
+def test_the_demo_installs_its_own_requirements_only():
+    """`--always-make` shows the installation even where .venv is up to date."""
+    environment = {"PATH": os.environ["PATH"]}  # an outer `make test PYTHON=...` passes its variables down
+    command = ["make", "--dry-run", "--always-make", "demo"]
+    commands = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert re.findall(r" -r (\S+)", commands) == ["requirements-demo.txt"]
+
+    installed = set(re.findall(r"^\w+", read("requirements-demo.txt"), re.MULTILINE))
+    imported = set(re.findall(r"^ *(?:from|import) (\w+)", read("examples/finetune.py"), re.MULTILINE))
+    assert imported - installed - sys.stdlib_module_names == {"datasets"}  # which TRL depends on
+    assert not installed & set(re.findall(r"^(\w+)\S*==", read("requirements.txt"), re.MULTILINE))

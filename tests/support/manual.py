@@ -1,4 +1,4 @@
-"""Reads the manual's fenced blocks. As a script, runs the Python of the pages that it is given."""
+"""Reads the manual's fenced code blocks. As a script, it runs the Python blocks of the given pages."""
 
 import contextlib
 import io
@@ -20,7 +20,7 @@ from support.hub import TOKEN, Hub
 ROOT = Path(__file__).parents[2]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
-#: A model that the manual loads from the Hub -> the tiny one in its place.
+#: For each model that the manual loads from the Hub, the type and config of the tiny model that replaces it.
 STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M": ("llama", {"initializer_range": 0.02}),
     "allenai/OLMoE-1B-7B-0924": ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
@@ -39,14 +39,14 @@ def blocks(page):
 
 
 def save_stand_ins(folder):
-    """transformers takes a name for a path if there is one, so a script that runs in `folder` gets these."""
+    """transformers prefers a local folder to a Hub name, so a script run in `folder` loads these models."""
     for name, (model_type, changes) in STAND_INS.items():
         models.small(model_type, **changes).save_pretrained(folder / name)
         models.tokenizer().save_pretrained(folder / name)
 
 
 def functions_behind(loss):
-    """The modules of the `autograd.Function`s that computed it."""
+    """The Python modules that define the `autograd.Function`s in the graph of `loss`."""
     seen, waiting = set(), [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -56,7 +56,7 @@ def functions_behind(loss):
 
 
 def check_model(model):
-    """It trains on our ops, to the loss of a stock model with its weights."""
+    """Asserts that the model runs on our ops, and gives the loss of a stock model with the same weights."""
     config = {**model.config.to_dict(), "experts_implementation": "eager"}
     stock = AutoModelForCausalLM.from_config(type(model.config).from_dict(config))
     stock.load_state_dict(model.state_dict())
@@ -67,7 +67,7 @@ def check_model(model):
 
 
 def run(page):
-    """A page is one script. A `text` block after a snippet is what that prints, but for the numbers."""
+    """Runs a page as one script. A `text` block after a snippet must match its output, numbers aside."""
     names, found = {"__name__": "__main__"}, blocks(page)
     for block, following in zip(found, [*found[1:], None]):
         if block.language != "python":
@@ -84,7 +84,7 @@ def run(page):
 
 
 def run_as_a_user(pages, built, folder):
-    """As for a user on a CPU: the package is installed, and its release is on the (stand-in) Hub."""
+    """Runs the pages on the CPU in a new process, with the package installed and published to a mock Hub."""
     shutil.copytree(ROOT / "torch-ext" / "liger", folder / "liger")
     shutil.copy(ROOT / "packaging" / "_ops.py", folder / "liger")
     save_stand_ins(folder)
