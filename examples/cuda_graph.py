@@ -1,4 +1,4 @@
-"""Trains on short batches with the whole step, the optimizer's too, captured in one CUDA graph.
+"""Trains on short batches with the whole step (forward, backward and optimizer) in one CUDA graph.
 
 make build && LOCAL_KERNELS=org/liger=build python examples/cuda_graph.py
 """
@@ -23,12 +23,16 @@ if not torch.cuda.is_available():
     parser.exit(1, "A CUDA graph needs a CUDA device, and this machine has none.\n")
 
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.bfloat16).cuda().train()
-get_kernel("org/liger", version=1, trust_remote_code=True).apply(model)
+liger = get_kernel("org/liger", version=1, trust_remote_code=True)
+liger.apply(model)  # without `unpad` and `cuda_graphs`, so the step has no host sync
 optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, capturable=True, fused=True)
-text = torch.tensor(AutoTokenizer.from_pretrained(args.model)(inspect.getsource(argparse)).input_ids).cuda()
-batches = text.unfold(0, args.length, args.length)
 
-ids = batches[:1].clone()  # a graph reads and writes the same tensors at every replay
+# The training text is a source file of Python's, so there is nothing to download.
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+tokens = torch.tensor(tokenizer(inspect.getsource(argparse)).input_ids).cuda()
+batches = tokens.unfold(0, args.length, args.length)
+
+ids = batches[:1].clone()  # the graph's static input: each batch is copied into it
 
 
 def step() -> torch.Tensor:
@@ -39,12 +43,12 @@ def step() -> torch.Tensor:
     return loss.detach()
 
 
-# The first step compiles the kernels and makes the optimizer's state, which a capture cannot.
-side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-side.wait_stream(torch.cuda.current_stream())
-with torch.cuda.stream(side):
+# A warm-up step compiles the kernels and allocates the optimizer's state. Neither may happen in a capture.
+side_stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+side_stream.wait_stream(torch.cuda.current_stream())
+with torch.cuda.stream(side_stream):
     step()
-with torch.cuda.graph(graph, stream=side):
+with torch.cuda.graph(graph, stream=side_stream):
     loss = step()
 
 start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""Teaches a chat model to answer sums with the number alone, by TRL's DPOTrainer on our head.
+"""Teaches a chat model to answer sums with just the number, using TRL's DPOTrainer with liger.
 
 make build && LOCAL_KERNELS=org/liger=build python examples/dpo.py
 """
@@ -34,5 +34,5 @@ config = DPOConfig(
     bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
 )  # fmt: skip
 trainer = DPOTrainer(args.model, args=config, train_dataset=Dataset.from_list(pairs))
-liger.apply(trainer)
+liger.apply(trainer)  # covers the policy, the reference model and TRL's head
 trainer.train()

@@ -1,4 +1,7 @@
-"""Fine-tunes a model with LoRA on samples of mixed length, stock and with `liger.apply(trainer)`."""
+"""Fine-tunes a model with LoRA, once stock (unmodified) and once with `liger.apply(trainer)`.
+
+This is `make demo`. It compares the two runs' speed and peak memory, and plots both loss curves.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ DEVICE = "cuda" if GPU else "cpu"
 class Run(NamedTuple):
     losses: list[float]
     first_step_seconds: float
-    step_seconds: float  # the median of the others
+    step_seconds: float  # the median over the later steps
     peak_gib: float
 
 
@@ -44,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--from-config",
         action="store_true",
-        help="random weights: --model needs only its config and tokenizer",
+        help="use random weights, and only the config and tokenizer of --model",
     )
     parser.add_argument("--text", type=Path, help="a UTF-8 file; without one, Python's manual and library")
     parser.add_argument("--steps", type=int, default=60 if GPU else 10, help="at least 2")
@@ -52,18 +55,20 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--length", type=int, default=1024 if GPU else 128, help="tokens in the longest sample"
     )
-    parser.add_argument("--learning-rate", type=float, default=2e-4, help="AdamW's, at the start")
+    parser.add_argument("--learning-rate", type=float, default=2e-4, help="AdamW's initial learning rate")
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float32"],
         default="bfloat16" if GPU else "float32",
-        help="of the weights",
+        help="the dtype of the weights",
     )
     parser.add_argument(
-        "--fp32-run", action="store_true", help="also train stock in fp32, as a yardstick for the gap"
+        "--fp32-run", action="store_true", help="add a stock fp32 run, to show bf16's own loss gap"
     )
     parser.add_argument("--kernel", default="org/liger", help="the kernel repository")
-    parser.add_argument("--out", type=Path, default=Path("out"), help="where the plot and the figures go")
+    parser.add_argument(
+        "--out", type=Path, default=Path("out"), help="the folder for the plot and the results"
+    )
     args = parser.parse_args()
     if min(args.steps, args.length, args.batch_size + 1) < 2:
         parser.error("--steps and --length must be at least 2, and --batch-size at least 1")
@@ -85,25 +90,25 @@ def read_text(path: Path | None) -> str:
 
 
 def make_samples(args: argparse.Namespace) -> list[list[int]]:
-    """Pieces of the text with log-normal lengths, as instructions and their answers have."""
-    wanted, generator = args.steps * args.batch_size, random.Random(0)
-    text = read_text(args.text)[: 8 * wanted * args.length]  # tokens average under 8 characters
+    """Random spans of the text. Their lengths are log-normal, as in instruction-tuning data."""
+    count, generator = args.steps * args.batch_size, random.Random(0)
+    text = read_text(args.text)[: 8 * count * args.length]  # tokens average under 8 characters
     ids = AutoTokenizer.from_pretrained(args.model)(text, verbose=False)["input_ids"]
     if len(ids) < args.length:
         sys.exit(f"The text has {len(ids)} tokens, fewer than one sample of --length {args.length}.")
     samples = []
-    for _ in range(wanted):
+    for _ in range(count):
         length = max(2, min(args.length, round(generator.lognormvariate(math.log(0.3 * args.length), 0.8))))
         start = generator.randint(0, len(ids) - length)
         samples.append(ids[start : start + length])
     return samples
 
 
-def load_model(args: argparse.Namespace, dtype: str) -> Any:
+def load_model(args: argparse.Namespace, dtype: str) -> torch.nn.Module:
     torch.manual_seed(0)
     if args.from_config:
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(args.model), dtype=torch.float32)
-    else:  # by default, transformers would bring Hub kernels of its own into the stock run
+    else:  # without `use_kernels=False`, transformers would add its own Hub kernels to the stock run
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, use_kernels=False)
     return model.to(DEVICE, getattr(torch, dtype))
 
@@ -114,12 +119,14 @@ def peak_gib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-class Clock(TrainerCallback):
+class StepTimer(TrainerCallback):
+    """Records the time at its creation and at the end of each step."""
+
     def __init__(self) -> None:
-        self.marks = [time.perf_counter()]
+        self.times = [time.perf_counter()]
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
-        self.marks.append(time.perf_counter())
+        self.times.append(time.perf_counter())
 
 
 def train(name: str, dtype: str, args: argparse.Namespace, samples: list[list[int]]) -> Run:
@@ -143,18 +150,19 @@ def train(name: str, dtype: str, args: argparse.Namespace, samples: list[list[in
         processing_class=AutoTokenizer.from_pretrained(args.model),
         peft_config=LoraConfig(r=16, target_modules="all-linear"),
     )
-    trainer.add_callback(clock := Clock())
+    trainer.add_callback(timer := StepTimer())
     if name == "liger":
         liger = get_kernel(args.kernel, version=1, trust_remote_code=True)
         liger.apply(trainer)  # the one line
     trainer.train()
 
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    first, *others = (end - start for start, end in itertools.pairwise(clock.marks))
-    return Run(losses, first, statistics.median(others), peak_gib())
+    first, *later = (end - start for start, end in itertools.pairwise(timer.times))
+    return Run(losses, first, statistics.median(later), peak_gib())
 
 
 def mean_gap(a: Run, b: Run) -> float:
+    """The mean absolute difference between two loss curves."""
     return statistics.fmean(abs(x - y) for x, y in zip(a.losses, b.losses))
 
 
@@ -163,10 +171,10 @@ def print_table(runs: dict[str, Run]) -> None:
         "": list(runs),
         "first loss": [f"{run.losses[0]:.4f}" for run in runs.values()],
         "last loss": [f"{run.losses[-1]:.4f}" for run in runs.values()],
-        "mean gap to stock": [f"{mean_gap(run, runs['stock']):.5f}" for run in runs.values()],
+        "mean loss gap to stock": [f"{mean_gap(run, runs['stock']):.5f}" for run in runs.values()],
         "seconds for the first step": [f"{run.first_step_seconds:.1f}" for run in runs.values()],
         "ms for a later step": [f"{run.step_seconds * 1e3:,.0f}" for run in runs.values()],
-        "speed over stock's": [
+        "speed-up over stock": [
             f"{runs['stock'].step_seconds / run.step_seconds:.2f}" for run in runs.values()
         ],
         f"peak {'GPU' if GPU else 'process'} memory, GiB": [f"{run.peak_gib:.2f}" for run in runs.values()],
@@ -197,18 +205,18 @@ def main() -> None:
     }
     runs = {}
     for name, dtype in dtypes.items():
-        # A process for each run, so that no run inherits another's peak memory.
+        # Each run gets its own process, so that it does not inherit another run's peak memory.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             runs[name] = process.submit(train, name, dtype, args, samples).result()
 
     weights = "random weights" if args.from_config else "pretrained"
-    card = torch.cuda.get_device_name() if GPU else "CPU"
-    title = f"{Path(args.model).name} ({weights}), LoRA, {args.dtype}, {card}"
+    hardware = torch.cuda.get_device_name() if GPU else "CPU"
+    title = f"{Path(args.model).name} ({weights}), LoRA, {args.dtype}, {hardware}"
     print(f"\n{title}")
     print_table(runs)
     args.out.mkdir(parents=True, exist_ok=True)
-    figures = {"title": title, "runs": {name: run._asdict() for name, run in runs.items()}}
-    (args.out / "demo.json").write_text(json.dumps(figures) + "\n", encoding="utf-8")
+    results = {"title": title, "runs": {name: run._asdict() for name, run in runs.items()}}
+    (args.out / "demo.json").write_text(json.dumps(results) + "\n", encoding="utf-8")
     plot(runs, title, args.out / "demo.png")
     print(f"\nWrote {args.out / 'demo.png'} and {args.out / 'demo.json'}")
 

@@ -1,4 +1,4 @@
-"""Rewards a chat model for short answers, by TRL's GRPOTrainer on our head.
+"""Rewards a chat model for short answers, using TRL's GRPOTrainer with liger.
 
 make build && LOCAL_KERNELS=org/liger=build python examples/grpo.py
 """
@@ -21,7 +21,8 @@ args = parser.parse_args()
 liger = get_kernel("org/liger", version=1, trust_remote_code=True)
 
 
-def brevity(completions: list[Any], **_: Any) -> list[float]:
+def brevity(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+    """The reward: minus the number of characters in each answer."""
     return [-float(len(messages[0]["content"])) for messages in completions]
 
 
@@ -34,5 +35,5 @@ config = GRPOConfig(
     max_completion_length=24, bf16=gpu, use_cpu=not gpu, logging_steps=1, save_strategy="no", report_to=[],
 )  # fmt: skip
 trainer = GRPOTrainer(args.model, brevity, args=config, train_dataset=Dataset.from_list(questions))
-liger.apply(trainer)
+liger.apply(trainer)  # covers the policy and TRL's head
 trainer.train()

@@ -1,9 +1,9 @@
-"""Fine-tunes a model whose layers and head are split over the ranks. No rank ever holds logits.
+"""Fine-tunes a model with tensor parallelism. The LM head stays sharded, and no rank gathers the logits.
 
     make build
     LOCAL_KERNELS=org/liger=build torchrun --nproc-per-node 3 examples/tensor_parallel.py
 
-The number of ranks has to divide the model's key heads, of which SmolLM2-135M has 3.
+The number of ranks must divide the model's number of key-value heads, which is 3 for SmolLM2-135M.
 """
 
 from __future__ import annotations
@@ -30,17 +30,17 @@ def main() -> None:
         parser.error("start it with torchrun and at least two ranks")
 
     liger = get_kernel("org/liger", version=1, trust_remote_code=True)
-    split = DistributedConfig(tp_size=ranks)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, distributed_config=split)
+    config = DistributedConfig(tp_size=ranks)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, distributed_config=config)
     report = liger.apply(model.train())
-    leads = dist.get_rank() == 0
-    if leads:
+    is_main_rank = dist.get_rank() == 0
+    if is_main_rank:
         print(report)
 
-    # Every rank works on the same tokens. They are from Python's own manual.
+    # Under tensor parallelism every rank gets the same tokens. The text is Python's manual.
     text = "\n".join(topics.values())[: 8 * args.steps * args.length]
     tokens = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids
-    # Only some weights are split, and `foreach` cannot mix the two kinds.
+    # Only some parameters are DTensors, and `foreach` cannot mix those with plain tensors.
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate, foreach=False)
     for step, ids in enumerate(tokens.to(model.device).split(args.length, 1)[: args.steps], 1):
         with torch.autocast(ids.device.type, torch.bfloat16, enabled=ids.is_cuda):
@@ -48,7 +48,7 @@ def main() -> None:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        if leads:
+        if is_main_rank:
             print(f"step {step}: loss {loss.item():.4f}")
     dist.destroy_process_group()
 
