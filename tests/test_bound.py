@@ -17,9 +17,10 @@ from triton import knobs
 from liger import functional
 from liger.blocks import projection
 from liger.core import bound as module
-from liger.core import recorder, scratch
+from liger.core import recorder
 from liger.core.bound import bound
 from liger.core.kernels import launch
+from liger.core.replay import scratch
 from liger.ops.gemm.dispatch import ragged_backend
 from liger.ops.gemm.reference import Groups
 from support import bodies
@@ -339,17 +340,17 @@ def kernels_in_a_row(_, tensors):
 
 
 @pytest.mark.parametrize(
-    ("most_bytes", "expected"),
+    ("max_bytes", "expected"),
     [(1 << 20, [4096, 768, 768]), (2048, [1024, 2048, 1024, 768, 768]), (0, [*[1024] * 4, *[768] * 3])],
 )
-def test_temporaries_of_kernels_share_an_allocation(most_bytes, expected, triton_device, monkeypatch):
+def test_temporaries_of_kernels_share_an_allocation(max_bytes, expected, triton_device, monkeypatch):
     allocated, allocate = [], recorder._allocator(torch.empty(0, device=triton_device).device)
 
     def noted(*layout):
         allocated.append((tensor := allocate(*layout)).nbytes)
         return tensor
 
-    monkeypatch.setattr(scratch, "MOST_BYTES", most_bytes)
+    monkeypatch.setattr(scratch, "MAX_BYTES", max_bytes)
     monkeypatch.setattr(recorder, "_allocator", lambda device: noted)
     for _ in range(2):
         check(kernels_in_a_row, [torch.randn(4, 64, device=triton_device)])
@@ -374,7 +375,7 @@ def test_adapters_are_replayed(dropout, triton_device, outcomes):
 
 
 def test_the_cache_is_bounded_and_holds_no_tensor(triton_device, monkeypatch):
-    monkeypatch.setattr(module, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(module, "_MAX_CACHE_ENTRIES", 2)
     alive = []
     for tokens in (1, 2, 3, 3):
         tensors = gated_inputs(triton_device, tokens)

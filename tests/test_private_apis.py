@@ -1,9 +1,10 @@
-"""Only the `*_private.py` modules use other libraries' private names, and those of PyTorch still exist."""
+"""Only modules and packages named `*_private` use other libraries' private names. PyTorch's still exist."""
 
 import ast
 import importlib
 import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from liger.core import torch_private
 
-PACKAGE = Path(torch_private.__file__).parents[1]
+PACKAGE = Path(torch_private.__file__).parents[2]
 SOURCES = {
     path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text(encoding="utf-8"))
     for path in PACKAGE.rglob("*.py")
@@ -100,10 +101,10 @@ def test_no_other_module_uses_a_private_name():
     found = {
         file: names
         for file, tree in SOURCES.items()
-        if not file.endswith("_private.py")
+        if not re.search(r"_private(\.py$|/)", file)
         if (names := private_names(tree) - ALLOWED)
     }
-    assert not found, "move these into the `*_private.py` module of their library"
+    assert not found, "move these into the `*_private` module of their library"
 
 
 @pytest.mark.parametrize(
@@ -131,7 +132,15 @@ SET_BY = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(private_names(SOURCES["core/torch_private.py"]) - NAMED_TUPLE_API))
+TORCH_NAMES = {
+    name
+    for file, tree in SOURCES.items()
+    if file.startswith("core/torch_private/")
+    for name in private_names(tree) - NAMED_TUPLE_API
+}
+
+
+@pytest.mark.parametrize("name", sorted(TORCH_NAMES))
 def test_a_private_name_of_torch_still_exists(name):
     from torch._dynamo.comptime import ComptimeContext, ComptimeVar
 

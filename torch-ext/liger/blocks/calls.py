@@ -1,27 +1,35 @@
-"""The steps of a planned layer that are someone else's code, under autograd: a child, attention, a cache."""
+"""The calls: those steps of a planned layer that run other code under ordinary autograd.
+
+A call may be of a child module, of the attention function or of the KV cache. A plan holds no module and no
+tensor, so a call gives its function and its arguments as `Ref`s, which are resolved each time the layer runs.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from .stages import Values
 
 
 class Ref:
-    """Says where an argument comes from in each call of the layer."""
+    """A reference to a value: it says where to find that value in each run of the layer."""
 
     def get(self, layer: nn.Module, values: Values) -> Any:
         raise NotImplementedError
 
     def slots(self) -> tuple[int, ...]:
+        """The slots that `get` reads."""
         return ()
 
 
 @dataclass(frozen=True)
 class Constant(Ref):
+    """A value that was fixed when the layer was traced."""
+
     value: Any
 
     def get(self, layer: nn.Module, values: Values) -> Any:
@@ -30,6 +38,8 @@ class Constant(Ref):
 
 @dataclass(frozen=True)
 class Slot(Ref):
+    """An argument of the layer, or the result of an earlier step."""
+
     slot: int
 
     def get(self, layer: nn.Module, values: Values) -> Any:
@@ -41,7 +51,7 @@ class Slot(Ref):
 
 @dataclass(frozen=True)
 class Item(Slot):
-    """A further result of a call, such as attention's weights. It is None if the call returned fewer."""
+    """An entry of the tuple that a call returned, such as attention's weights. None if that is too short."""
 
     index: int
 
@@ -52,6 +62,8 @@ class Item(Slot):
 
 @dataclass(frozen=True)
 class Method(Slot):
+    """A method of the object in a slot, such as the KV cache's `update`."""
+
     name: str
 
     def get(self, layer: nn.Module, values: Values) -> Any:
@@ -60,20 +72,20 @@ class Method(Slot):
 
 @dataclass(frozen=True)
 class Member(Ref):
-    """A child, a parameter or a buffer of the layer."""
+    """A child module, a parameter or a buffer, by its attribute path from the layer."""
 
     path: tuple[str, ...]
 
     def get(self, layer: nn.Module, values: Values) -> Any:
-        found: Any = layer
+        value: Any = layer
         for name in self.path:
-            found = getattr(found, name)
-        return found
+            value = getattr(value, name)
+        return value
 
 
 @dataclass(frozen=True)
 class Lookup(Ref):
-    """A function from a registry, which may hold another one tomorrow."""
+    """`registry.method(*args)`, looked up in each run because the registered function may be replaced."""
 
     registry: Any
     method: str
@@ -85,6 +97,8 @@ class Lookup(Ref):
 
 @dataclass(frozen=True)
 class Several(Ref):
+    """A tuple of values."""
+
     items: tuple[Ref, ...]
 
     def get(self, layer: nn.Module, values: Values) -> Any:
@@ -96,7 +110,7 @@ class Several(Ref):
 
 @dataclass(frozen=True)
 class Named(Several):
-    """A new dictionary."""
+    """A new dictionary, from `names` to `items`."""
 
     names: tuple[str, ...]
 
@@ -106,11 +120,13 @@ class Named(Several):
 
 @dataclass(frozen=True)
 class Call:
+    """`function(*args, **kwargs)`."""
+
     function: Ref
     args: tuple[Ref, ...]
     kwargs: tuple[tuple[str, Ref], ...]
-    result: int
-    tensors: tuple[int, ...]  # the slots of the result itself if it is a tensor, or of its first items
+    result: int  # the slot for whatever the function returns
+    tensors: tuple[int, ...]  # the slots for the result if it is a tensor, or else for its first entries
 
     @property
     def inputs(self) -> tuple[int, ...]:
@@ -136,12 +152,16 @@ class Call:
 
 @dataclass(frozen=True)
 class AttentionCall(Call):
-    """Of the function of transformers' chosen back end. The step after it makes rows of its result."""
+    """A call of transformers' attention function. The next step flattens the heads of its result."""
 
-    head_size: int | None = None  # if the queries, the keys and the values have the same
+    head_size: int | None = None  # None unless q, k and v have the same
+
+
+# Small functions that the tracer records as calls.
 
 
 def as_tokens_of(x: Tensor, hidden: Tensor) -> Tensor:
+    """Reshapes x to the batch and token dimensions of `hidden`, with all its features in the last."""
     return x.reshape(*hidden.shape[:-1], -1)
 
 
@@ -149,10 +169,10 @@ def shaped_as(x: Tensor, other: Tensor) -> Tensor:
     return x.reshape(other.shape)
 
 
-def cast(x: Tensor, dtype: Any) -> Tensor:
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)
 
 
 def as_if_in_place(method: str, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """What `x.method_(...)` would leave in x, which a stage may have saved."""
+    """The result of the in-place `x.method_(...)`, computed out of place because a stage may have saved x."""
     return getattr(x, method)(*args, **kwargs).to(x.dtype)

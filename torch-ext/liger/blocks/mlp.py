@@ -1,4 +1,4 @@
-"""The gated activation with the projection after it, for an MLP outside a planned layer."""
+"""The gated activation and the down projection as one segment, for an MLP outside a planned layer."""
 
 from __future__ import annotations
 
@@ -14,29 +14,34 @@ from .projection import describe_linear, linear_tensors
 from .segment import Segment, segment_of
 from .stages import Gate, Project, Values
 
+# The segment's slots. The projection's tensors start at the last.
 _GATE, _UP, _PRODUCT, _RESULT, _WEIGHT = range(5)
 
 
-def _segment(down: nn.Module, activation: str, packed: bool, projects: bool) -> Segment:
+def _mlp_segment(down: nn.Module, activation: str, packed: bool, may_project: bool) -> Segment:
+    """The activation, followed by the projection if the call of `down` may be skipped."""
     gate, projection = Gate(_GATE, None if packed else _UP, _PRODUCT, activation), describe_linear(down)
-    if not projects or isinstance(projection, str) or has_global_hooks() or why_every_call_counts():
+    if not may_project or isinstance(projection, str) or has_global_hooks() or why_every_call_counts():
         return segment_of((gate,), (_PRODUCT,))
     tensors = tuple(range(_WEIGHT, _WEIGHT + projection.tensor_count))
     return segment_of((gate, Project(_PRODUCT, (_RESULT,), (projection,), tensors)), (_RESULT,))
 
 
 def projected_glu(gate: Tensor, up: Tensor | None, activation: str, down: nn.Module) -> Tensor:
-    """`down(act(gate) * up)`, without keeping the product if `down` is a bare `Linear`.
+    """`down(activation(gate) * up)`. If `down` is a bare `Linear`, backward recomputes the product.
 
-    Without `up`, `gate` holds both, and their gradient is not copied.
+    If `up` is None, `gate` holds both side by side, and backward writes both gradients into one tensor.
     """
-    regular = gate.shape[-1] % 2 == 0 if up is None else (up.shape, up.device) == (gate.shape, gate.device)
-    if not (regular and needs_grad(gate) and is_plain(gate) and (up is None or is_plain(up))):
+    well_formed = (
+        gate.shape[-1] % 2 == 0 if up is None else (up.shape, up.device) == (gate.shape, gate.device)
+    )
+    if not (well_formed and needs_grad(gate) and is_plain(gate) and (up is None or is_plain(up))):
         return down(promoting_glu(*halves(gate, up), activation))  # type: ignore[call-arg]
-    # A checkpoint stops its recomputation before a last `Linear`, but would have to run all of a function.
-    found = untraced(_segment, down, activation, up is None, not saving_is_hooked())
+    # Under a checkpoint `down` stays outside the segment. The recomputation stops early, before the GEMM of
+    # a final `Linear`, but it would have to run the whole of an `autograd.Function`.
+    mlp = untraced(_mlp_segment, down, activation, up is None, not saving_is_hooked())
     values: Values = {_GATE: gate, _UP: up}
-    if _RESULT in found.outputs:
+    if _RESULT in mlp.outputs:
         values.update(enumerate(linear_tensors(down), _WEIGHT))
-    segment.run(found, values, autocast_dtype(gate))
+    segment.run(mlp, values, autocast_dtype(gate))
     return values[_RESULT] if _RESULT in values else down(values[_PRODUCT])

@@ -1,4 +1,4 @@
-"""A model's norm as constants: which of our norms it is, and how it rounds."""
+"""The recipe of a model's norm: the constants with which our op reproduces it, including how it rounds."""
 
 from __future__ import annotations
 
@@ -8,25 +8,28 @@ import torch
 from torch import Tensor
 
 from ..core.autograd import autocast_dtype
-from ..core.tensors import Maybe, wide_dtype
+from ..core.tensors import wide_dtype
 from ..ops.norm.op import Norm
 
 
 class NormRecipe(NamedTuple):
-    eps: float | None  # None stands for that of the statistics' dtype, as in `nn.RMSNorm`
+    """y = normalise(x) * (offset + weight) + bias. `recognition/norm.py` finds these constants."""
+
+    eps: float | None  # None is the machine epsilon of the statistics' dtype, as in `nn.RMSNorm`
     offset: int
-    center: bool
+    center: bool  # whether the mean is subtracted: LayerNorm, not RMSNorm
     casting_mode: str = "none"
-    rounds_offset: bool = False  # it adds the offset in the weight's dtype, which in bf16 is another weight
-    follows_autocast: bool = False  # it returns what `F.layer_norm` returns, which autocast widens on a GPU
-    casts_to_weight: bool = False  # as T5's, it rounds the normed x to the weight's dtype, not to that of x
-    casts_under_autocast: bool = False  # it does so by itself, which our op does not
+    rounds_offset: bool = False  # it computes offset + weight in the weight's dtype, which in bf16 rounds
+    follows_autocast: bool = False  # it returns the dtype of `F.layer_norm`: fp32 under autocast on a GPU
+    casts_to_weight: bool = False  # like T5, it rounds the normalised x to the weight's dtype, not to x's
+    casts_under_autocast: bool = False  # it has casts of its own under autocast, which our op does not have
 
     def always_serves(self) -> bool:
+        """Whether `serves` is true for every floating-point input."""
         return not (self.casts_to_weight or self.casts_under_autocast)
 
     def serves(self, x: Tensor, weight: Any) -> bool:
-        """Whether our op rounds as the model does for this input."""
+        """Whether our op rounds as the model's norm does, for this input and the current autocast."""
         dtype = x.dtype
         if self.casts_under_autocast and (torch.is_autocast_enabled("cuda") or autocast_dtype(x) is not None):
             return False
@@ -39,9 +42,10 @@ class NormRecipe(NamedTuple):
             )
         return dtype.is_floating_point
 
-    def of(self, weight: Maybe, bias: Maybe, dtype: torch.dtype) -> Norm:
-        """The norm of an input of that dtype."""
+    def of(self, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Norm:
+        """The op's arguments, for these parameters and an input of that dtype."""
         eps = torch.finfo(wide_dtype(dtype)).eps if self.eps is None else self.eps
+        # A cast to an fp32 weight's dtype does not round.
         unrounded = self.casts_to_weight and weight is not None and weight.dtype != dtype
         mode, offset = "none" if unrounded else self.casting_mode, self.offset
         if self.rounds_offset and weight is not None:

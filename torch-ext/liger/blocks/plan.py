@@ -1,8 +1,10 @@
-"""A layer as a short list: segments of our stages, and between them the calls that are someone else's."""
+"""A plan is a layer's `forward` as a short list: segments of our stages, with calls of other code between.
+
+`recognition/` traces the layer into steps. `plan_of` fuses and groups those, and `Plan.run` executes them.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,47 +16,52 @@ from torch import nn
 from . import segment
 from .calls import Call, Ref
 from .checkpoint import Checkpoint
+from .fusion import fuse
 from .projection import Projection, new_seed
-from .recompute import recomputed
+from .recompute import recomputing_hooks
 from .segment import Segment, segment_of
-from .stages import Add, Normalize, Project, Rotate, Split, Stage, Values
+from .stages import Normalize, Rotate, Stage, Values
 
 Step = Union[Stage, Call]
 
 
 class Source(NamedTuple):
-    """A child whose tensors the stages read: a projection, or else a norm with its weight and bias."""
+    """A child module whose parameters the stages read. Each call of the layer fetches them into `slots`."""
 
-    path: tuple[str, ...]
-    projection: Projection | None
+    path: tuple[str, ...]  # of the child, in the layer
+    projection: Projection | None  # None for a norm, whose slots are its weight and its bias
     slots: tuple[int, ...]
 
 
-class _Item(NamedTuple):
+class PlanItem(NamedTuple):
     work: Segment | Call
-    dead: tuple[int, ...]  # the slots that nothing reads after it
-    recomputes: Rotate | None  # a stage whose outputs the calls after this segment need not keep
+    dead_slots: tuple[int, ...]  # nothing reads them after this item
+    rotation: Rotate | None  # a stage of this segment whose outputs later calls recompute instead of saving
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The layer's arguments have the first slots. It depends on widths and settings, not on the tokens."""
+    """It depends on the layer's widths and settings, but not on the number of tokens, and holds no tensor.
 
-    items: tuple[_Item, ...]
+    The layer's arguments have the first slots, and slot 0 is the hidden states.
+    """
+
+    items: tuple[PlanItem, ...]
     sources: tuple[Source, ...]
-    seed: int | None  # the slot of the adapters' seed, if one has dropout
-    result: Ref
-    steps: tuple[Step, ...]  # as they were traced
-    variants: dict[Any, Any] = field(default_factory=dict, compare=False)  # what others have made of those
+    seed: int | None  # the slot of the dropout seed, if an adapter has dropout
+    result: Ref  # what the layer returns
+    steps: tuple[Step, ...]  # as they were traced, before fusion
+    #: A cache for whatever others derive from this plan, such as its variants for packed tokens and for FP8.
+    variants: dict[Any, Any] = field(default_factory=dict, compare=False)
 
     @property
     def only_segment(self) -> Segment | None:
-        """If the layer calls no one else's code, it is a pure function of tensors."""
+        """The plan's segment, if it has nothing else. Such a layer is a pure function of tensors."""
         work = self.items[0].work
         return work if len(self.items) == 1 and isinstance(work, Segment) else None
 
     def seeded(self, values: Values) -> Values:
-        """With a new seed, if an adapter has dropout."""
+        """`values` with a new dropout seed, if the plan needs one."""
         return values if self.seed is None else {**values, self.seed: new_seed(values[0].device)}
 
     def run(
@@ -64,95 +71,57 @@ class Plan:
         autocast: torch.dtype | None,
         checkpoint: Checkpoint | None = None,
     ) -> Any:
+        """Returns the layer's result. `values` has its arguments, its parameters and the seed."""
+        # Calls run under these saved-tensor hooks.
         values, hooks = dict(values), None if checkpoint is None else checkpoint.hooks()
-        for work, dead, recomputes in self.items:
+        for work, dead_slots, rotation in self.items:
             if isinstance(work, Segment):
                 segment.run(work, values, autocast, checkpoint)
                 if checkpoint is None:
-                    hooks = None if recomputes is None else _without_keeping(recomputes, values)
+                    hooks = None if rotation is None else _hooks_that_recompute(rotation, values)
             elif hooks is None:
                 work.run(layer, values)
             else:
                 with hooks:
                     work.run(layer, values)
-            for slot in dead:
+            for slot in dead_slots:
                 del values[slot]
         return self.result.get(layer, values)
 
 
-def _without_keeping(stage: Rotate, values: Values) -> Any:
+def _hooks_that_recompute(stage: Rotate, values: Values) -> torch.autograd.graph.saved_tensors_hooks | None:
+    """Keeps attention from saving the rotated q and k. The segment has saved the inputs of their norms."""
     rotated = [values[y] for y in stage.ys]
-    return recomputed(rotated, lambda node: segment.rotated_again(node, stage))
+    return recomputing_hooks(rotated, lambda node: segment.recompute_rotation(node, stage))
 
 
-def _merged(first: Stage, second: Stage) -> Stage | None:
-    """One stage for two, in the place of the first."""
-    replace = dataclasses.replace
-    if isinstance(first, Project) and isinstance(second, Project) and first.x == second.x:
-        seed = second.seed if first.seed is None else first.seed
-        members = first.ys + second.ys, first.projections + second.projections, first.tensors + second.tensors
-        return Project(first.x, *members, seed)
-    if isinstance(first, Split) and isinstance(second, Split) and first.x == second.x:
-        parts = tuple(sorted(first.parts + second.parts))
-        apart = all(a.stop <= b.start for a, b in zip(parts, parts[1:]))
-        return replace(first, parts=parts) if apart else None
-    if isinstance(first, Add) and isinstance(second, Normalize) and (second.x, second.add) == (first.y, None):
-        return replace(second, add=first)
-    return None
-
-
-def _fused(stages: list[Stage], readers: Counter[int]) -> list[Stage]:
-    fused: list[Stage] = []
-    for stage in stages:
-        for i, earlier in enumerate(fused):
-            if merged := _merged(earlier, stage):
-                fused[i] = merged
-                break
-        else:
-            fused.append(stage)
-
-    def sole_source(slot: int) -> Any:
-        """The stage that computes nothing but that slot, for a single reader."""
-        return next((s for s in fused if s.outputs == (slot,)), None) if readers[slot] == 1 else None
-
-    for stage in list(fused):
-        sources, new = [], stage
-        if isinstance(stage, Add):  # one that no norm has taken goes into the GEMM before it
-            for own, residual in ((stage.b, stage.a), (stage.a, stage.b)):
-                if isinstance(source := sole_source(own), Project) and source.residual is None:
-                    sources, new = [source], dataclasses.replace(source, ys=(stage.y,), residual=residual)
-                    break
-        elif isinstance(stage, Rotate):
-            norms = [sole_source(stage.q), sole_source(stage.k)]
-            if all(isinstance(norm, Normalize) for norm in norms):
-                sources, new = norms, dataclasses.replace(stage, norms=tuple(norms))
-        fused = [new if s is stage else s for s in fused if s not in sources]
-    return fused
+def _segment_item(stages: tuple[Stage, ...], read_later: set[int]) -> tuple[Segment, Rotate | None]:
+    """The segment of these fused stages, and its `PlanItem.rotation`."""
+    written = [slot for stage in stages for slot in stage.outputs]
+    normed_inputs = dict.fromkeys(s.x for s in stages if isinstance(s, Normalize) and s.x not in written)
+    outputs = tuple(slot for slot in written if slot in read_later)
+    passed_on = tuple(slot for slot in normed_inputs if slot in read_later)
+    rotations = (s for s in stages if isinstance(s, Rotate) and s.norms and read_later.issuperset(s.ys))
+    return segment_of(stages, outputs, passed_on), next(rotations, None)
 
 
 def plan_of(steps: Sequence[Step], sources: Sequence[Source], seed: int | None, result: Ref) -> Plan:
-    """Fuse what can be fused, and cut the steps into segments at the calls."""
-    readers = Counter([*(slot for step in steps for slot in step.inputs), *result.slots()])
-    groups: list[Any] = []
+    """Cuts the traced steps into segments at the calls, and fuses the stages within each segment."""
+    reader_counts = Counter([*(slot for step in steps for slot in step.inputs), *result.slots()])
+    groups: list[list[Stage] | Call] = []
     for step in steps:
         if isinstance(step, Stage) and groups and isinstance(groups[-1], list):
             groups[-1].append(step)
         else:
             groups.append([step] if isinstance(step, Stage) else step)
 
-    items, later = [], set(result.slots())
+    items, read_later = [], set(result.slots())
     for group in reversed(groups):
-        work, rotation = group, None
+        work: Segment | Call
         if isinstance(group, list):
-            stages = tuple(_fused(group, readers))
-            made = [slot for stage in stages for slot in stage.outputs]
-            normed = dict.fromkeys(s.x for s in stages if isinstance(s, Normalize) and s.x not in made)
-            work = segment_of(
-                stages, tuple(s for s in made if s in later), tuple(s for s in normed if s in later)
-            )
-            rotation = next(
-                (s for s in stages if isinstance(s, Rotate) and s.norms and later.issuperset(s.ys)), None
-            )
-        items.append(_Item(work, tuple(sorted({*work.inputs, *work.outputs} - later)), rotation))
-        later.update(work.inputs)
+            work, rotation = _segment_item(fuse(group, reader_counts), read_later)
+        else:
+            work, rotation = group, None
+        items.append(PlanItem(work, tuple(sorted({*work.inputs, *work.outputs} - read_later)), rotation))
+        read_later.update(work.inputs)
     return Plan(tuple(reversed(items)), tuple(sources), seed, result, tuple(steps))

@@ -1,8 +1,8 @@
-"""Lets a GEMM add a weight's gradient straight into its `.grad`, under gradient accumulation.
+"""Gradient accumulation fusion: the GEMM for dW adds straight into the weight's `.grad`.
 
-That spares writing the gradient, and the pass in which autograd adds it. Autograd then gets None for it,
-which is right only if nothing else wants to see it. DDP's and FSDP's hooks cannot be detected, so a caller
-who knows that there are none has to allow it.
+That avoids writing dW to memory, and the pass in which autograd adds it to `.grad`. Autograd then gets None
+for that gradient, which is correct only if no hook expects to see it. The hooks of DDP and FSDP cannot be
+detected, so the fusion is off unless a caller who knows that there are none enters `in_place`.
 """
 
 from __future__ import annotations
@@ -16,32 +16,35 @@ from torch import Tensor
 
 from .torch_private import has_gradient_hooks, will_accumulate
 
-#: One entry for each backward that allows it. Autograd runs in threads of its own, which share this.
-_allowing: list[None] = []
+#: One entry for each `in_place` that is open. It is not thread-local: backward runs in autograd's threads.
+_open_contexts: list[None] = []
 
 
 @contextlib.contextmanager
 def in_place() -> Iterator[None]:
-    """Around a call of `backward` on a model that is not distributed."""
-    _allowing.append(None)
+    """Allows the fusion. Put it around a call of `backward` on a model that is not distributed."""
+    _open_contexts.append(None)
     try:
         yield
     finally:
-        _allowing.pop()
+        _open_contexts.pop()
 
 
 def is_allowed() -> bool:
-    return not torch.compiler.is_compiling() and bool(_allowing)
+    return not torch.compiler.is_compiling() and bool(_open_contexts)
 
 
-def total_behind(node: Any) -> Tensor | None:
-    """The `.grad` that the running backward would add to through this autograd node, if we may do so."""
-    parameter = getattr(node, "variable", None)  # which only the node of a leaf has
+def grad_buffer_of(node: Any) -> Tensor | None:
+    """The `.grad` that this autograd node would add to in the running backward, if a GEMM may do so instead.
+
+    `node` is an entry of `ctx.next_functions`, and may be None.
+    """
+    parameter = getattr(node, "variable", None)  # only an `AccumulateGrad` node has one
     if parameter is None or not parameter.requires_grad:  # it may have been frozen since forward
         return None
-    total = parameter.grad
-    if type(total) is not Tensor or total.layout != torch.strided or total.requires_grad:
+    grad = parameter.grad
+    if type(grad) is not Tensor or grad.layout != torch.strided or grad.requires_grad:
         return None
-    if not total.is_contiguous() or not will_accumulate(node) or has_gradient_hooks(node):
+    if not grad.is_contiguous() or not will_accumulate(node) or has_gradient_hooks(node):
         return None
-    return total
+    return grad

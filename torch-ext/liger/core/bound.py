@@ -1,4 +1,9 @@
-"""Bound launches: a function's launches are recorded once for a signature, and replayed from then on."""
+"""Bound launches: record what a function launches once, then replay that without running its Python.
+
+It is like a CUDA graph on the host side. A replay still allocates and launches, so it needs no static memory,
+but it skips all checks, heuristics and dispatch. This module decides when to record and caches the replays,
+and `replay/` makes them.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +15,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from .recorder import Recorder
-from .tensors import Maybe
+from .recorder import LaunchRecorder, Replay
 from .torch_private import (
     count_dispatch_modes,
     count_function_modes,
@@ -23,53 +27,54 @@ from .torch_private import (
 S = TypeVar("S", bound=Hashable)
 T = TypeVar("T")
 
-#: About as many replays pay for one recording. A shape is recorded at this call, or at its second if the one
-#: before it had as many calls: the layers of a model then share each new number of tokens.
+#: A recording costs about as much CPU time as this many replays save, so a shape is recorded at this call.
+#: If the previous shape had this many calls, a new one is recorded at its second call already: the layers of
+#: a model then share each new number of tokens.
 RECURRENCES = 12
-_MOST_ENTRIES = 1024
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
+_MAX_CACHE_ENTRIES = 1024
+_PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
-#: Calls that were "replayed" or "recorded", and the reasons for which a recording was dropped.
+#: Counts the calls that were "replayed" or "recorded", and the reasons why a recording was dropped.
 outcomes: Counter[str] = Counter()
 
 
-#: Returns None, and has done nothing, unless the tensors and the global settings are as they were recorded.
-Replay = Callable[[Sequence[Maybe]], Any]
+class _ShapeEntry:
+    """The calls of one function with equal settings and the same shape of the first tensor: a cheap key."""
+
+    def __init__(self, previous_shape_calls: int) -> None:
+        self.calls, self.previous_shape_calls = 0, previous_shape_calls
+        self.replay: Replay | None = None  # the one that was used last
 
 
-class _Shape:
-    """The calls of one function with equal settings and the same shape of the first tensor."""
-
-    def __init__(self, expected_calls: int) -> None:
-        self.calls, self.expected_calls = 0, expected_calls
-        self.replay: Replay | None = None  # the last one that was used
-
-
-class _Signature:
-    """Those of them that agree in all that a replay checks. Building this key is slow."""
+class _SignatureEntry:
+    """The calls that agree in everything that a replay's guards check. That key is slow to build."""
 
     def __init__(self) -> None:
         self.calls, self.recorded = 0, False
-        self.replay: Replay | None = None
+        self.replay: Replay | None = None  # stays None if the recording was dropped
 
 
-_latest: OrderedDict[Any, _Shape] = OrderedDict()  # by function and settings
-_shapes: OrderedDict[Any, _Shape] = OrderedDict()
-_signatures: OrderedDict[Any, _Signature] = OrderedDict()
+# Three caches, from the fastest lookup to the most exact. A replay checks its own guards, so the first may
+# simply guess that a call is like the previous one.
+_latest: OrderedDict[Any, _ShapeEntry] = OrderedDict()  # by function and settings
+_shapes: OrderedDict[Any, _ShapeEntry] = OrderedDict()
+_signatures: OrderedDict[Any, _SignatureEntry] = OrderedDict()
 
 
 def is_observed() -> bool:
-    """Whether a mode, a tracer or Dynamo has to see each op, which it would not in a replay."""
+    """Whether a mode, a tracer or Dynamo has to see each op. A replay would hide the ops from it."""
     return bool(count_dispatch_modes() or count_function_modes() or is_jit_tracing() or dynamo_callback())
 
 
-def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: Sequence[Maybe]) -> Any:
-    """`function(settings, tensors)`, bit for bit, with less CPU overhead once like calls recur.
+def bound(
+    function: Callable[[S, Any], Sequence[Tensor | None]], settings: S, tensors: Sequence[Tensor | None]
+) -> Any:
+    """Returns `function(settings, tensors)` bit for bit, with less CPU overhead once such calls recur.
 
     `function` may allocate, take views, and call PyTorch's ops and ours. What it launches must depend only on
-    `settings`, on the tensors' metadata and alignment, and on `global_settings`. A replay runs none of its
-    Python, so it has no other side effect. `settings` are kept, and should hold no tensor or module. The
-    first tensor should be one whose shape follows the number of tokens.
+    `settings`, on the tensors' metadata and alignment, and on `global_settings`. It must have no Python side
+    effects, because a replay runs none of its code. `settings` become a cache key, and should hold no tensor
+    or module. The first tensor should be one whose shape follows the number of tokens.
     """
     if is_compiling() or is_grad_enabled() or is_observed():
         return function(settings, tensors)
@@ -78,29 +83,37 @@ def bound(function: Callable[[S, Any], Sequence[Maybe]], settings: S, tensors: S
         latest.calls += 1
         outcomes["replayed"] += 1
         return results
-    return _look_up(function, settings, tensors, latest)
+    return _slow_path(function, settings, tensors, latest)
 
 
-def _put(cache: OrderedDict[Any, T], key: Any, value: T) -> T:
+def _insert(cache: OrderedDict[Any, T], key: Any, value: T) -> T:
+    """Adds an entry, and evicts the oldest one if the cache is full."""
     cache[key] = value
-    if len(cache) > _MOST_ENTRIES:
+    if len(cache) > _MAX_CACHE_ENTRIES:
         cache.popitem(last=False)
     return value
 
 
-def _look_up(function: Any, settings: Any, tensors: Sequence[Maybe], latest: _Shape | None) -> Any:
+def _slow_path(
+    function: Callable[[Any, Any], Any],
+    settings: Hashable,
+    tensors: Sequence[Tensor | None],
+    latest: _ShapeEntry | None,
+) -> Any:
+    """The latest replay did not fit. Finds another one, records one, or just calls the function."""
     first = next((t for t in tensors if t is not None), None)
-    if first is None or not _PLAIN.issuperset(map(type, tensors)) or first.is_meta:
+    if first is None or not _PLAIN_TYPES.issuperset(map(type, tensors)) or first.is_meta:
         return function(settings, tensors)
     key = (function, settings, first.shape)
-    shape = _shapes.get(key) or _put(_shapes, key, _Shape(0 if latest is None else latest.calls))
+    shape = _shapes.get(key) or _insert(_shapes, key, _ShapeEntry(0 if latest is None else latest.calls))
     shape.calls += 1
-    _put(_latest, (function, settings), shape)
-    if shape.calls < RECURRENCES - 1 and shape.expected_calls < RECURRENCES:
+    _insert(_latest, (function, settings), shape)
+    # One call early, because a signature has to be seen twice before it is recorded.
+    if shape.calls < RECURRENCES - 1 and shape.previous_shape_calls < RECURRENCES:
         return function(settings, tensors)
 
-    full_key = (function, settings, global_settings(first.device.type), _facts(tensors))
-    signature = _signatures.get(full_key) or _put(_signatures, full_key, _Signature())
+    full_key = (function, settings, global_settings(first.device.type), _guarded_metadata(tensors))
+    signature = _signatures.get(full_key) or _insert(_signatures, full_key, _SignatureEntry())
     signature.calls += 1
     if signature.replay is not None and (results := signature.replay(tensors)) is not None:
         shape.replay = signature.replay
@@ -108,24 +121,24 @@ def _look_up(function: Any, settings: Any, tensors: Sequence[Maybe], latest: _Sh
         return results
     if signature.recorded or signature.calls < min(2, RECURRENCES):
         return function(settings, tensors)
-    with Recorder(tensors) as recorder:
+    with LaunchRecorder(tensors) as recorder:
         results = function(settings, tensors)
-    shape.replay = signature.replay = recorder.replay_of(results)
+    shape.replay = signature.replay = recorder.compile(results)
     signature.recorded = True
-    outcomes[recorder.refusal or "recorded"] += 1
+    outcomes[recorder.failure or "recorded"] += 1
     return results
 
 
-def _facts(tensors: Sequence[Maybe]) -> tuple[Any, ...]:
-    """All that a replay checks of them. A tensor that is given twice stands for its first position."""
-    first: dict[int, int] = {}
+def _guarded_metadata(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    """A key of all that a replay's guards check about the tensors, including which are the same object."""
+    first_position: dict[int, int] = {}
     return tuple(
         [
             None
             if t is None
             else (
-                first.setdefault(id(t), position), type(t), t.shape, t.stride(), t.dtype, t.get_device(),
-                t.requires_grad, t.data_ptr() % 16,
+                first_position.setdefault(id(t), position), type(t), t.shape, t.stride(), t.dtype,
+                t.get_device(), t.requires_grad, t.data_ptr() % 16,
             )
             for position, t in enumerate(tensors)
         ]
@@ -133,6 +146,6 @@ def _facts(tensors: Sequence[Maybe]) -> tuple[Any, ...]:
 
 
 def forget() -> None:
-    """Drop every recording, as is needed after patching what a recorded function calls."""
+    """Drops every recording. Call it after monkeypatching anything that a recorded function calls."""
     for cache in (_latest, _shapes, _signatures):
         cache.clear()

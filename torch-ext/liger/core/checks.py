@@ -1,4 +1,7 @@
-"""Argument checks. Each error names the argument, what came and what is expected."""
+"""Argument checks, which raise unless what their docstring says is true.
+
+Each takes the argument's `name`, so that its error names the argument, what came and what is expected.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,7 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def _tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], expected: str) -> None:
+    """`value` is a local tensor in one of `dtypes`, which the error describes as `expected`."""
     if is_dtensor(value):
         raise TypeError(f"{name} is a DTensor with placements {value.placements}, expected a local tensor")
     if not isinstance(value, Tensor):
@@ -24,17 +28,19 @@ def _tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], expected: st
 
 
 def floating(name: str, value: Any, beside: tuple[str, Tensor] | None = None) -> None:
-    """`value` is a floating-point tensor, on the device of the named tensor `beside`."""
+    """`value` is a floating-point tensor. With `beside`, a (name, tensor), it is on that tensor's device."""
     _tensor(name, value, _FLOATS, "bfloat16, float16, float32 or float64")
     if beside is not None and value.device != beside[1].device:
         raise ValueError(f"{name} is on {value.device} but {beside[0]} is on {beside[1].device}")
 
 
 def integral(name: str, value: Any) -> None:
+    """`value` is a tensor of integers."""
     _tensor(name, value, _INTEGERS, "integer class indices")
 
 
 def real(name: str, value: Any) -> None:
+    """`value` is a tensor of floats, integers or bools."""
     _tensor(name, value, (*_FLOATS, *_INTEGERS, torch.bool), "real numbers")
 
 
@@ -44,16 +50,19 @@ def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None
 
 
 def shape(name: str, value: Tensor, expected: Sequence[int], because: str) -> None:
+    """`value` has the `expected` shape. `because` ends the error, and says where that shape comes from."""
     if value.shape != tuple(expected):
         raise ValueError(f"{name} has shape {tuple(value.shape)}, expected {tuple(expected)}: {because}")
 
 
 def has_features(name: str, value: Tensor) -> None:
+    """`value` has at least one dimension."""
     if value.dim() == 0:
         raise ValueError(f"{name} has no dimensions, expected (..., features)")
 
 
 def logits(value: Any) -> None:
+    """`value` is a floating-point tensor whose last dimension, the vocabulary, is not empty."""
     floating("logits", value)
     if value.dim() == 0 or value.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(value.shape)}, expected (..., vocabulary)")
@@ -65,7 +74,7 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 
 
 def number(name: str, value: Any, low: float = -float("inf"), high: float = float("inf")) -> float:
-    """`value` as a float from `low` to `high`. A tensor is refused: it would lose its gradient."""
+    """Returns `value` as a float in [low, high]. A tensor is refused, because it would get no gradient."""
     if isinstance(value, (Tensor, str)) or value is None:
         raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
     if not low <= value <= high:
@@ -74,6 +83,7 @@ def number(name: str, value: Any, low: float = -float("inf"), high: float = floa
 
 
 def positive(name: str, value: Any) -> float:
+    """Returns `value` as a positive, finite float."""
     value = number(name, value)
     if not 0 < value < float("inf"):
         raise ValueError(f"{name} is {value}, expected a positive, finite number")
@@ -81,6 +91,7 @@ def positive(name: str, value: Any) -> float:
 
 
 def integer(name: str, value: Any) -> int:
+    """Returns `value`, which has to be a Python int."""
     if not isinstance(value, int):
         raise TypeError(f"{name} is a {type(value).__name__}, expected an int")
     return value

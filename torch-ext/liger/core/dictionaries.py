@@ -1,4 +1,4 @@
-"""A quick check that none of many dictionaries has changed."""
+"""A fast check that none of many dictionaries has changed, by CPython's version tags."""
 
 from __future__ import annotations
 
@@ -9,13 +9,15 @@ from .torch_private import dictionary_version
 
 
 class Versions:
-    """A write counts as a change, unless the dictionary was empty and is so again."""
+    """A snapshot of dictionaries. Any write counts as a change, unless one was empty and is empty again."""
 
-    def __init__(self, tables: Iterable[dict[Any, Any]]) -> None:
-        unique = {id(table): table for table in tables}.values()
-        # Each object that a check touches is a cache miss, and asking for a version touches three.
-        self._empty, self._filled = [table for table in unique if not table], list(filter(None, unique))
+    def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
+        unique = {id(dictionary): dictionary for dictionary in dictionaries}.values()
+        # Each object that a check touches is a CPU cache miss. Reading a version touches three, and testing
+        # for emptiness only one.
+        self._empty, self._filled = [d for d in unique if not d], list(filter(None, unique))
         self._versions = list(map(dictionary_version, self._filled))
 
     def hold(self) -> bool:
+        """Whether all are unchanged since the snapshot."""
         return not any(self._empty) and list(map(dictionary_version, self._filled)) == self._versions

@@ -1,4 +1,4 @@
-"""Picks the code that runs an op: a kernel or its reference."""
+"""Picks the back end of an op for each call: its Triton kernel, or its reference in plain PyTorch."""
 
 from __future__ import annotations
 
@@ -24,23 +24,24 @@ def _has_triton() -> bool:
 
 
 def uses_triton(device: torch.device) -> bool:
-    kind = device.type
-    return (kind in ("cuda", "xpu") or (kind == "cpu" and _INTERPRET)) and _has_triton()
+    """Whether Triton can run on this device. On a CPU that takes its interpreter."""
+    device_type = device.type
+    return (device_type in ("cuda", "xpu") or (device_type == "cpu" and _INTERPRET)) and _has_triton()
 
 
 @functools.cache
 def load(folder: str, file: str) -> Any:
-    """A module of `ops`. One with kernels imports Triton, so it is loaded only once `runs_kernels`."""
+    """Imports `ops/{folder}/{file}.py`. A file of kernels imports Triton, so check `runs_kernels` first."""
     return importlib.import_module(f"..ops.{folder}.{file}", __package__)
 
 
 def runs_kernels(x: Tensor) -> bool:
-    """Whether Triton serves an op that works on tensors such as `x`."""
+    """Whether an op on `x` runs on Triton. float64 and empty tensors always take the reference."""
     return (
         (_has_triton() if x.is_cuda else uses_triton(x.device)) and x.dtype != torch.float64 and x.numel() > 0
     )
 
 
 def backend(folder: str, x: Tensor) -> Any:
-    """`kernel.py` or `reference.py` in that folder of `ops`, whichever serves `x`."""
+    """The module that runs the op on `x`: `ops/{folder}/kernel.py` or `ops/{folder}/reference.py`."""
     return load(folder, "kernel" if runs_kernels(x) else "reference")

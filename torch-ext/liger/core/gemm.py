@@ -1,4 +1,4 @@
-"""The library's GEMM, with a result that may be wider than its operands."""
+"""PyTorch's GEMM (cuBLAS on NVIDIA), with an output that may be fp32 for 16-bit operands."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ def before_ampere(device: torch.device) -> bool:
 
 
 def has_wide_products(a: Tensor) -> bool:
-    """Whether PyTorch takes `out_dtype=torch.float32` for operands such as `a`.
+    """Whether `torch.mm` accepts `out_dtype=torch.float32` for 16-bit operands such as `a`.
 
-    It refuses on other devices than NVIDIA's, below sm80, and for fp16 that may be accumulated in fp16.
+    It does only on NVIDIA GPUs of sm80 or later, and for fp16 only while `allow_fp16_accumulation` is off.
     """
     if not a.is_cuda or torch.version.hip is not None or before_ampere(a.device):
         return False
@@ -26,10 +26,10 @@ def has_wide_products(a: Tensor) -> bool:
 
 
 def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
-    """out = a @ b, or out += a @ b, whatever autocast says. Call it inside an op: Dynamo cannot trace it.
+    """out = a @ b, or with `add` out += a @ b. It ignores autocast.
 
     `out` may be fp32 for 16-bit operands. Without `has_wide_products`, the product is then rounded to 16 bits
-    on its way there.
+    first. Call this only inside a registered op, because Dynamo cannot trace it.
     """
     if out.dtype == a.dtype:
         return out.addmm_(a, b) if add else torch.mm(a, b, out=out)

@@ -1,8 +1,9 @@
-"""CUDA graphs of pure functions, which take the place of `bound` where the CPU cannot keep up.
+"""CUDA graphs of pure functions. They replace `bound` where even bound launches leave the GPU waiting.
 
-A replay copies every tensor in, the weights too, and every result out. So a graph holds no state and no
-address of the user's: all layers of a model replay the same one, and it is right whatever happens between two
-replays. For the layers that the CPU holds back, those copies are a few percent of the device's work.
+A replay copies every input into the graph's memory, the weights too, and copies every result out. So a graph
+holds no state and no address of the user's. All layers of a model can replay the same graph, and nothing that
+happens between two replays can make it stale. For layers that are bound by CPU overhead, those copies are a
+few percent of the GPU's work.
 """
 
 from __future__ import annotations
@@ -11,40 +12,42 @@ import gc
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .bound import bound, is_observed
-from .tensors import Maybe
-from .torch_private import borrowed, copy_each, global_settings
+from .torch_private import copy_each, global_settings, non_owning_alias
 
-Function = Callable[[Any, Sequence[Maybe]], Sequence[Maybe]]
+#: `function(settings, tensors)`, with the rules of `bound`.
+PureFunction = Callable[[Any, Sequence[Optional[Tensor]]], Sequence[Optional[Tensor]]]
 
 MOST_GRAPHS = 256
-#: A joint copy reaches less than half the bandwidth, which from this many bytes costs more than a launch.
+#: A tensor of this many bytes gets a `copy_` of its own. A foreach copy reaches less than half the bandwidth,
+#: and from this size on that costs more than one more launch.
 _COPIED_ALONE = 6 << 20
 
-#: Calls that were "replayed" or "captured".
+#: Counts the calls that were "replayed" or "captured".
 outcomes: Counter[str] = Counter()
 
 
-class _Copies(NamedTuple):
-    """Tensors in a graph's memory that one launch can copy, and their places among the inputs or results."""
+class _CopyGroup(NamedTuple):
+    """Tensors in a graph's memory that one launch copies, and their positions among its inputs or results."""
 
     positions: list[int]
     tensors: list[Tensor]
 
 
-def _grouped(tensors: dict[int, Tensor]) -> list[_Copies]:
-    groups: dict[Any, _Copies] = {}
+def _copy_groups(tensors: dict[int, Tensor]) -> list[_CopyGroup]:
+    """Groups tensors, keyed by position, so that each group takes the fast path of a foreach copy."""
+    groups: dict[Any, _CopyGroup] = {}
     for position, tensor in tensors.items():
         if tensor.numel():
             is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
             key = position if tensor.nbytes >= _COPIED_ALONE else (tensor.dtype, is_dense)
-            group = groups.setdefault(key, _Copies([], []))
+            group = groups.setdefault(key, _CopyGroup([], []))
             group.positions.append(position)
             group.tensors.append(tensor)
     return list(groups.values())
@@ -58,9 +61,14 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 class _Graph:
-    """Its tensors are only borrowed from the pool, so every other graph there reuses their memory."""
+    """One captured call. Its static tensors do not own their memory, so all graphs of a pool reuse it.
 
-    def __init__(self, function: Function, settings: Any, tensors: Sequence[Maybe], pool: Any) -> None:
+    That is safe because a replay copies its results out before the next replay starts.
+    """
+
+    def __init__(
+        self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None], pool: Any
+    ) -> None:
         self.graph = torch.cuda.CUDAGraph()
         self.graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
@@ -68,22 +76,28 @@ class _Graph:
             results = function(settings, inputs)
         finally:
             self.graph.capture_end()
-        given = {id(t): position for position, t in enumerate(inputs) if t is not None}
-        self.count = len(results)
-        #: The results that are arguments, as the weights are that forward saves.
-        self.handed_back = [(i, given[id(t)]) for i, t in enumerate(results) if id(t) in given]
-        self.made = {i: borrowed(t) for i, t in enumerate(results) if t is not None and id(t) not in given}
-        self.copies_in = _grouped({i: borrowed(t) for i, t in enumerate(inputs) if t is not None})
-        self.copies_out = _grouped(self.made)
+        input_positions = {id(t): position for position, t in enumerate(inputs) if t is not None}
+        self.result_count = len(results)
+        #: (result's position, input's position) for results that are inputs, such as saved weights.
+        self.passed_through = [
+            (i, input_positions[id(t)]) for i, t in enumerate(results) if id(t) in input_positions
+        ]
+        self.static_results = {
+            i: non_owning_alias(t)
+            for i, t in enumerate(results)
+            if t is not None and id(t) not in input_positions
+        }
+        self.copies_in = _copy_groups({i: non_owning_alias(t) for i, t in enumerate(inputs) if t is not None})
+        self.copies_out = _copy_groups(self.static_results)
 
     def replay(self, tensors: Sequence[Any]) -> list[Any]:
         for positions, targets in self.copies_in:
             _copy(targets, [tensors[i] for i in positions])
         self.graph.replay()
-        results: list[Any] = [None] * self.count
-        for i, position in self.handed_back:
+        results: list[Any] = [None] * self.result_count
+        for i, position in self.passed_through:
             results[i] = tensors[position]
-        for i, tensor in self.made.items():
+        for i, tensor in self.static_results.items():
             results[i] = torch.empty_like(tensor)
         for positions, sources in self.copies_out:
             _copy([results[i] for i in positions], sources)
@@ -91,7 +105,7 @@ class _Graph:
 
 
 def why_no_graphs(device: torch.device) -> str | None:
-    """In the modes that this thread is in."""
+    """Why this thread cannot capture or replay a graph on `device` right now, or None if it can."""
     if device.type != "cuda":
         return "they need a CUDA device"
     if torch.cuda.is_current_stream_capturing():
@@ -104,41 +118,47 @@ def why_no_graphs(device: torch.device) -> str | None:
 
 
 class Graphs:
-    """Those of one model on one device. They share a memory pool, which the largest batch has laid out."""
+    """The CUDA graphs of one model on one device. Call it like `bound`.
+
+    They share one memory pool. Its *capacity* is the number of tokens of the batch that was captured first,
+    whose blocks the graphs of smaller batches reuse.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.failure: str | None = None
+        self.failure: str | None = None  # why a capture failed; none is tried after that
         self._lock = threading.Lock()
         self._capture_stream = torch.cuda.Stream(device)
         self._last_stream = torch.cuda.current_stream(device)
         self._rebuilds = 0
-        self._start(0)
+        self._reset(0)
 
-    def _start(self, capacity: int) -> None:
-        self._graphs: dict[Any, _Graph | None] = {}  # None for a call that has been launched once
+    def _reset(self, capacity: int) -> None:
+        """Start again with no graph and a new pool."""
+        self._graphs: dict[Any, _Graph | None] = {}  # None for a call that has had only its warm-up
         self._token_counts: set[int] = set()
         self._pool = torch.cuda.graph_pool_handle()
-        self._capacity, self._passes, self._too_large = capacity, 0, 0
+        self._capacity, self._passes, self._oversized_passes = capacity, 0, 0
 
     def release(self, capacity: int = 0) -> None:
-        """Drop every graph, and give their memory back."""
+        """Drop every graph, and return the pool's memory to the driver."""
         with self._lock:
-            held = any(self._graphs.values())
-            self._start(capacity)
-        if held:
+            had_graphs = any(self._graphs.values())
+            self._reset(capacity)
+        if had_graphs:
             torch.cuda.empty_cache()
 
     def refusal(self, tokens: int) -> str | None:
-        """Call once for each pass of the model. Returns why it has to be launched.
+        """Call this once for each forward pass of the model. Returns why it must not use graphs, or None.
 
-        A batch that is larger than the pool was laid out for would add its own memory beside that. It is the
-        least bound by the CPU, so the pool is laid out anew only if such batches are common.
+        A batch above the pool's capacity could not reuse the pool's blocks, and would add its own beside
+        them. Such a batch suffers least from CPU overhead, so it runs without graphs. The pool is rebuilt for
+        it only once more than a quarter of the passes are too large, and each rebuild makes the next rarer.
         """
         self._passes += 1
         if self.failure is None and tokens > self._capacity:
-            self._too_large += 1
-            if 4 * self._too_large <= self._passes or self._too_large < self._rebuilds:
+            self._oversized_passes += 1
+            if 4 * self._oversized_passes <= self._passes or self._oversized_passes < self._rebuilds:
                 return "the batch is larger than most"
             self._rebuilds += 1
             self.release(tokens)
@@ -147,42 +167,45 @@ class Graphs:
         self._token_counts.add(tokens)
         return self.failure
 
-    def __call__(self, function: Function, settings: Any, tensors: Sequence[Maybe]) -> Any:
-        """`bound(function, settings, tensors)`, bit for bit."""
+    def __call__(self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None]) -> Any:
+        """Returns `function(settings, tensors)` bit for bit. The second such call is captured."""
         if self.failure is not None or torch.is_grad_enabled() or why_no_graphs(self.device) is not None:
             return bound(function, settings, tensors)
-        facts = tuple([None if t is None else (t.shape, t.dtype) for t in tensors])
-        key = function, settings, global_settings("cuda"), facts
+        metadata = tuple([None if t is None else (t.shape, t.dtype) for t in tensors])
+        key = function, settings, global_settings("cuda"), metadata
         with self._lock, torch.cuda.device(self.device):
             graph = self._graphs.get(key)
             if graph is None and key in self._graphs:
                 graph = self._graphs[key] = self._capture(function, settings, tensors)
             if graph is not None:
-                if (stream := torch.cuda.current_stream()) != self._last_stream:  # they share the pool
+                # All graphs share their memory, so replays on different streams must not overlap.
+                if (stream := torch.cuda.current_stream()) != self._last_stream:
                     stream.wait_stream(self._last_stream)
                     self._last_stream = stream
                 outcomes["replayed"] += 1
                 return graph.replay(tensors)
             if len(self._graphs) < MOST_GRAPHS:
-                self._graphs[key] = None  # this call compiles and loads its kernels, which a capture may not
+                self._graphs[key] = None  # a warm-up compiles and loads the kernels, which a capture may not
                 return function(settings, tensors)
         return bound(function, settings, tensors)
 
-    def _capture(self, function: Function, settings: Any, tensors: Sequence[Maybe]) -> _Graph | None:
-        collects = gc.isenabled()
-        gc.disable()  # the destructor of someone's graph would spoil the capture
+    def _capture(
+        self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None]
+    ) -> _Graph | None:
+        gc_was_enabled = gc.isenabled()
+        gc.disable()  # collecting another CUDA graph during a capture would invalidate the capture
         try:
             with torch.cuda.stream(self._capture_stream):
-                # cuBLAS keeps a workspace for each stream and thread, which must not come from the pool.
+                # cuBLAS keeps a workspace for each stream and thread. Allocate it now, outside the pool.
                 small = torch.zeros(16, 16, dtype=torch.float16, device=self.device)
                 F.linear(small @ small, small, small[0])
                 graph = _Graph(function, settings, tensors, self._pool)
-        except RuntimeError as error:  # above all a lack of memory
+        except RuntimeError as error:  # usually out of memory
             self.failure = f"a capture failed: {str(error).splitlines()[0]}"
-            self._start(0)
+            self._reset(0)
             return None
         finally:
-            if collects:
+            if gc_was_enabled:
                 gc.enable()
         outcomes["captured"] += 1
         return graph

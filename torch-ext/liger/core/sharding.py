@@ -1,4 +1,4 @@
-"""`DTensor` arguments as local tensors, with the placements that their gradients have."""
+"""Unwraps `DTensor` arguments to local tensors, and declares their gradients' placements."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 
 def is_dtensor(value: Any) -> bool:
+    """A duck-typed test, which avoids importing `torch.distributed.tensor`."""
     return hasattr(value, "placements")
 
 
-def _on_mesh_of(name: str, value: Any, other_name: str, other: Any) -> None:
+def _check_same_mesh(name: str, value: Any, other_name: str, other: Any) -> None:
     if not is_dtensor(value) or value.device_mesh != other.device_mesh:
         raise TypeError(
             f"{other_name} is a DTensor with placements {other.placements}, "
@@ -22,17 +23,19 @@ def _on_mesh_of(name: str, value: Any, other_name: str, other: Any) -> None:
 
 
 def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[str, Any], whole: bool) -> Any:
-    """`function(*rows, *vectors)` on each rank's part, for an op that works on each row independently.
+    """Runs a row-wise op, `function(*rows, *vectors)`, on each rank's shard, and wraps its results again.
 
-    `rows` share one shape, and the first one's placements decide. Partial sums are added up first,
-    and the last dimension is gathered if the op needs it `whole`. `vectors` are the same for each row.
+    Both dictionaries hold `DTensor`s by argument name. `rows` have one shape, and all get the placements of
+    the first, with two changes: partial sums are all-reduced, and if the op needs `whole` rows, the last
+    dimension is all-gathered. `vectors` are parameters that every row uses, and may be None. They are
+    replicated, and their gradients are partial sums wherever the rows are sharded.
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
     first, x = next(iter(rows.items()))
     for name, value in (*rows.items(), *vectors.items()):
         if value is not None:
-            _on_mesh_of(name, value, first, x)
+            _check_same_mesh(name, value, first, x)
     mesh = x.device_mesh
     placements = [
         Replicate() if p.is_partial() or (whole and p.is_shard(x.dim() - 1)) else p for p in x.placements
@@ -60,11 +63,12 @@ def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[st
 
 
 def splits_vocabulary(value: Any, dim: int) -> bool:
+    """Whether `value` is vocabulary-parallel: a `DTensor` on a 1-D mesh that is sharded along `dim`."""
     return is_dtensor(value) and len(value.placements) == 1 and value.placements[0].is_shard(dim)
 
 
 def vocabulary_part(name: str, value: Any, dim: int) -> tuple[Tensor, str]:
-    """This rank's part of a `DTensor` whose vocabulary is the dimension `dim`, and its group's name."""
+    """This rank's shard of a `DTensor` whose vocabulary is dimension `dim`, and its process group's name."""
     if not splits_vocabulary(value, dim):
         raise TypeError(
             f"{name} is a DTensor with placements {value.placements}, "
@@ -77,19 +81,22 @@ def vocabulary_part(name: str, value: Any, dim: int) -> tuple[Tensor, str]:
 
 
 def split_head(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
-    """All the tokens, this rank's rows of the head, and its group's name. Backward sums dX over the ranks."""
+    """Unwraps the arguments of a vocabulary-parallel head. Backward sums dX over the ranks.
+
+    Returns all of x, this rank's shards of the weight and of the bias, and the process group's name.
+    """
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    part, group = vocabulary_part("weight", weight, 0)
+    shard, group = vocabulary_part("weight", weight, 0)
     if bias is not None:
-        _on_mesh_of("bias", bias, "weight", weight)
+        _check_same_mesh("bias", bias, "weight", weight)
         bias = bias.redistribute(placements=weight.placements).to_local()
     if isinstance(x, Tensor) and not is_dtensor(x):
         x = DTensor.from_local(x, weight.device_mesh, [Replicate()], run_check=False)
-    _on_mesh_of("x", x, "weight", weight)
-    return x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()]), part, bias, group
+    _check_same_mesh("x", x, "weight", weight)
+    return x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()]), shard, bias, group
 
 
 def in_full(value: Any) -> Any:
-    """A small argument, such as the labels, as a tensor that every rank holds in full."""
+    """All-gathers a small argument, such as the labels, if it is a `DTensor`."""
     return value.full_tensor() if is_dtensor(value) else value

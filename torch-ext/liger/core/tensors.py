@@ -1,4 +1,4 @@
-"""Small helpers for dtypes and optional tensors."""
+"""Small helpers for dtypes and layouts."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 def widen(x: Tensor) -> Tensor:
+    """`x` upcast to its `wide_dtype`."""
     return x.to(wide_dtype(x.dtype))
 
 
 def dense(x: Tensor | None) -> Tensor | None:
+    """`x.contiguous()`, for a tensor that may be absent."""
     return None if x is None else x.contiguous()

@@ -1,7 +1,7 @@
-"""Which devices and which projections FP8 serves, and from how many tokens it is faster.
+"""Which devices and which projections support FP8, and from how many tokens it is faster.
 
 The choice depends on shapes alone. If it depended on what is trained, a policy and its reference model would
-compute one batch in different precisions, and their difference would be FP8's error.
+compute one batch in different precisions, and FP8's rounding error would count as a difference between them.
 """
 
 from __future__ import annotations
@@ -16,18 +16,21 @@ from ...ops.fp8.reference import MULTIPLE
 from ..plan import Plan
 from ..projection import Projection
 
-#: What a GEMM in FP8 saves for each weight and token, in the time that memory takes to move a byte.
-_SAVED = 1 / 275
-#: The bytes that are moved besides: for a weight that is cast in forward and in backward, and in each GEMM
-#: for a token's feature on either side.
-_PER_WEIGHT, _PER_FEATURE = 6, 1.5
-#: The GEMMs of a layer's forward need this many operations to outlast the CPU's launches: in the benchmark
-#: `fp8-sizes`, and in the trainer's, where a layer on packed tokens is a single segment. Both on an H200.
-_OUTLASTS_CPU, _OUTLASTS_CPU_IN_ONE_SEGMENT = 1.1e12, 8e11
+# The cost model measures time in bytes: one unit is the time that memory takes to move one byte.
+#: The time that an FP8 GEMM saves over a 16-bit one, for each weight and token.
+_SAVED_PER_PRODUCT = 1 / 275
+#: The memory traffic that FP8 adds: for each weight, which is cast in forward and in backward; and in each
+#: GEMM, for each input and output feature of a token.
+_BYTES_PER_WEIGHT, _PER_FEATURE = 6, 1.5
+#: The FLOPs from which a layer's forward GEMMs take longer than the CPU needs to launch the layer. The first
+#: is from the benchmark `fp8-sizes`. The second is from the trainer's, where a layer on packed tokens is a
+#: single segment. Both were measured on an H200.
+_GPU_BOUND_FLOPS, _GPU_BOUND_FLOPS_IN_ONE_SEGMENT = 1.1e12, 8e11
 
 
 @functools.cache
 def why_no_fp8(device: torch.device) -> str | None:
+    """Why the device cannot run FP8 GEMMs, or None if it can."""
     if device.type != "cuda":
         return f"the {device.type} device has no FP8 tensor cores that liger can use"
     card = torch.cuda.get_device_properties(device)
@@ -39,7 +42,7 @@ def why_no_fp8(device: torch.device) -> str | None:
 
 
 def why_unfit(group: Sequence[Projection], autocast: torch.dtype | None) -> str | None:
-    """Of projections that share an input, which go together."""
+    """Why a group of projections cannot run in FP8, or None. One member that cannot rules out all."""
     for member in group:
         if member.in_features % MULTIPLE or member.out_features % MULTIPLE or not member.out_features:
             sizes = f"{member.in_features} to {member.out_features} features"
@@ -51,15 +54,16 @@ def why_unfit(group: Sequence[Projection], autocast: torch.dtype | None) -> str 
 
 
 def fewest_tokens(group: Sequence[Projection]) -> float:
-    """From which FP8 is faster on the device, by a rough model of Hopper. It may be infinite."""
+    """The number of tokens from which FP8 saves GPU time, by a rough cost model of Hopper. It may be inf."""
     widths = group[0].in_features, sum(member.out_features for member in group)
-    gain = 3 * (_SAVED - sum(_PER_FEATURE / width for width in widths))
-    return math.inf if gain <= 0 else math.ceil(_PER_WEIGHT / gain)
+    # For each weight and token, over the three GEMMs: y, dx and dW.
+    gain = 3 * (_SAVED_PER_PRODUCT - sum(_PER_FEATURE / width for width in widths))
+    return math.inf if gain <= 0 else math.ceil(_BYTES_PER_WEIGHT / gain)
 
 
 def fewest_tokens_for_cpu(plan: Plan) -> int:
-    """Below this the CPU bounds the layer, and FP8 would only add launches."""
+    """The number of tokens below which CPU overhead bounds the layer, so that FP8 would only add launches."""
     projections = [source.projection for source in plan.sources if source.projection is not None]
     weights = sum([member.in_features * member.out_features for member in projections])
-    operations = _OUTLASTS_CPU if plan.only_segment is None else _OUTLASTS_CPU_IN_ONE_SEGMENT
-    return math.ceil(operations / max(1, 2 * weights))
+    flops = _GPU_BOUND_FLOPS if plan.only_segment is None else _GPU_BOUND_FLOPS_IN_ONE_SEGMENT
+    return math.ceil(flops / max(1, 2 * weights))

@@ -1,6 +1,7 @@
-"""The three phases of `blocks/projection.py`, with the big GEMMs in FP8. Adapters stay as they are.
+"""The three phases of `blocks/projection/phases.py`, with the big GEMMs in FP8. Adapters keep their dtype.
 
-Backward casts the weights again, because it needs their transpose. So forward keeps only their largest scale.
+The members' weights are cast into one stacked matrix. Backward casts them again, because the GEMM for dx
+needs their transpose, so forward saves only their largest scale. With `copies` no pass casts a weight.
 """
 
 from __future__ import annotations
@@ -12,59 +13,70 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe
 from ...ops.fp8 import op as fp8
 from ...ops.fp8.reference import Scaled
 from ...ops.low_rank import op as low_rank
 from ...ops.low_rank import terms
-from .. import projection
-from ..projection import Group
+from ..projection import Group, phases, weight_positions
+from ..projection.operands import (
+    GroupMember,
+    adapters_of,
+    bias_of,
+    in_dtype,
+    members_of,
+    output_dtype,
+    trains_weight,
+    unpack_optional,
+    weight_of,
+)
 from .copies import Copies
 
 
-class Operand(NamedTuple):
-    """A matrix of tokens, as the kernel that made it has stored it. A form that nothing reads is None.
+class Fp8Operand(NamedTuple):
+    """A matrix of (tokens, features), in the forms that its kernel has stored. The other form may be None.
 
-    An adapter reads the wide forms of x and of dy.
+    The *wide* form is the tensor in its original precision. Adapters read that, for x and for dy.
     """
 
-    wide: Any
-    fp8: Any  # a `Scaled`
+    wide: Any  # Tensor | None
+    fp8: Any  # Scaled | None
     dtype: torch.dtype  # of the wide form
 
 
-class Gradients(NamedTuple):
-    """Those of a group's outputs: each in its wide form, and all side by side in FP8."""
+class OutputGradients(NamedTuple):
+    """The gradients of a group's outputs."""
 
-    wide: Sequence[Any]
-    fp8: Scaled | None
+    wide: Sequence[Any]  # one for each member, which may be None if nothing reads it
+    fp8: Scaled | None  # all of them side by side, if they have been cast
 
 
 def trained_weights(group: Group, needs: Sequence[bool]) -> list[bool]:
-    return [projection.trains_weight(wanted) for wanted in projection.members_of(group, needs)]
+    """For each member, whether dW is needed."""
+    return [trains_weight(flags) for flags in members_of(group, needs)]
 
 
-def _dtype(group: Group) -> Any:
-    """Of the GEMMs' results. `choice.py` has seen to it that the members agree on one of 16 bits."""
+def _result_dtype(group: Group) -> Any:
+    """That of the GEMMs' outputs. `choice.py` admits only groups whose members agree on a 16-bit one."""
     return group.autocast or group.projections[0].dtype
 
 
-def _weights(group: Group, members: Sequence[Any]) -> tuple[Tensor, list[Tensor]]:
-    first, *others = [projection.weight_of(member, None, _dtype(group)) for member in members]
+def _weights(group: Group, members: Sequence[GroupMember]) -> tuple[Tensor, list[Tensor]]:
+    """The first weight and the others, as the casting ops take them. 4-bit weights are dequantised."""
+    first, *others = [weight_of(member, None, _result_dtype(group)) for member in members]
     return first, others
 
 
-def _fp8_of(x: Operand) -> Scaled:
+def _in_fp8(x: Fp8Operand) -> Scaled:
     return fp8.cast(x.wide, []) if x.fp8 is None else x.fp8
 
 
-def _ranges(group: Group) -> list[slice]:
-    """Each member's rows among the stacked weights, and its columns among the gradients."""
+def _member_slices(group: Group) -> list[slice]:
+    """Each member's rows of the stacked weights, which are also its columns of the FP8 gradients."""
     edges = [0, *itertools.accumulate([member.out_features for member in group.projections])]
     return [slice(start, stop) for start, stop in zip(edges, edges[1:])]
 
 
-def _check(group: Group, x: Operand) -> None:
+def _check(group: Group, x: Fp8Operand) -> None:
     matrix = x.fp8.data if x.wide is None else x.wide
     for member in group.projections:
         if matrix.shape[1] != member.in_features:
@@ -74,91 +86,96 @@ def _check(group: Group, x: Operand) -> None:
 
 
 def forward(
-    group: Group, tensors: Sequence[Any], copies: Copies | None, x: Operand, seed: Maybe, salt: int,
-    residual: Maybe, outputs: bool, needs_dx: bool,
+    group: Group, tensors: Sequence[Any], copies: Copies | None, x: Fp8Operand, seed: Tensor | None,
+    salt: int, residual: Tensor | None, needs_outputs: bool, needs_dx: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:  # fmt: skip
-    """With `copies` the weights among `tensors` are not read, and may be None."""
+    """Returns the outputs, and the extras: each adapter's S, then the weights' largest scale if dx needs it.
+
+    With `copies`, the weights among `tensors` are not read, and may be None.
+    """
     _check(group, x)
-    members, adapters = projection.members_of(group, tensors), projection.adapters_of(group, seed, salt)
-    dtype, thins = _dtype(group), projection.thin_products(group, members, x.wide, adapters)
-    kept = list(thins)
+    members, adapters = members_of(group, tensors), adapters_of(group, seed, salt)
+    dtype, s = _result_dtype(group), phases.adapter_activations(group, members, x.wide, adapters)
+    extras = list(s)
     if copies is not None:
         data, scales = copies.stacked
-    elif outputs or needs_dx:
-        data, scales = fp8.stack(*_weights(group, members), outputs)
-        kept += [scales.amax()] if needs_dx else []
-    if not outputs:
-        return [], kept
+    elif needs_outputs or needs_dx:
+        data, scales = fp8.stack(*_weights(group, members), needs_outputs)
+        extras += [scales.amax()] if needs_dx else []
+    if not needs_outputs:
+        return [], extras
 
-    narrow = _fp8_of(x)
+    x_fp8 = _in_fp8(x)
     ys = [
-        fp8.multiply(*narrow, Scaled(data[rows], scales[rows]), projection.bias_of(member, dtype), dtype)
-        for member, rows in zip(members, _ranges(group))
+        fp8.multiply(*x_fp8, Scaled(data[rows], scales[rows]), bias_of(member, dtype), dtype)
+        for member, rows in zip(members, _member_slices(group))
     ]
-    like = narrow.data.new_empty(0, dtype=x.dtype)
-    dtypes = [projection.output_dtype(group, member, like) for member in group.projections]
+    like_x = x_fp8.data.new_empty(0, dtype=x.dtype)  # x may have no wide form
+    dtypes = [output_dtype(group, member, like_x) for member in group.projections]
     if residual is not None:
         dtypes = [torch.promote_types(dtypes[0], residual.dtype)]
-    if thins:
-        first, others = terms.plus_outputs(ys[0], ys[1:], thins, [m.b for m in members], residual, dtypes[0])
+    if s:
+        first, others = terms.plus_outputs(ys[0], ys[1:], s, [m.b for m in members], residual, dtypes[0])
         ys = [first, *others]
     elif residual is not None:
         ys = [ys[0] + residual]
-    return [projection.in_dtype(y, wanted) for y, wanted in zip(ys, dtypes)], kept
+    return [in_dtype(y, y_dtype) for y, y_dtype in zip(ys, dtypes)], extras
 
 
 def input_gradient(
-    group: Group, tensors: Sequence[Any], copies: Copies | None, kept: Sequence[Tensor], seed: Maybe,
-    salt: int, dys: Gradients, needs: Sequence[bool], needs_dx: bool,
-) -> tuple[Maybe, list[Tensor], Gradients]:  # fmt: skip
-    """dx, and what `parameter_gradients` takes over."""
-    members, adapters = projection.members_of(group, tensors), projection.adapters_of(group, seed, salt)
-    wanted, dtype = projection.members_of(group, needs), _dtype(group)
+    group: Group, tensors: Sequence[Any], copies: Copies | None, extras: Sequence[Tensor],
+    seed: Tensor | None, salt: int, dys: OutputGradients, needs: Sequence[bool], needs_dx: bool,
+) -> tuple[Tensor | None, list[Tensor], OutputGradients]:  # fmt: skip
+    """Returns dx, and for `parameter_gradients` its `carried` and those forms of `dys` that it reads."""
+    members, adapters = members_of(group, tensors), adapters_of(group, seed, salt)
+    flags, dtype = members_of(group, needs), _result_dtype(group)
     adapted = [member.adapter is not None for member in group.projections]
-    needs_ds = [has and (needs_dx or bool(w.a)) for has, w in zip(adapted, wanted)]
+    needs_ds = [is_adapted and (needs_dx or bool(f.a)) for is_adapted, f in zip(adapted, flags)]
     products: list[Tensor] = []
     db: list[Tensor] = []
-    if any(needs_ds) or any(w.b for w in wanted):
-        (s,) = projection.spread(kept, adapted)
-        s = [thin if w.b else None for thin, w in zip(s, wanted)]
-        wide = [projection.in_dtype(dy, dtype) for dy in dys.wide]
+    if any(needs_ds) or any(f.b for f in flags):
+        (s,) = unpack_optional(extras, adapted)
+        s = [one if f.b else None for one, f in zip(s, flags)]
+        wide = [in_dtype(dy, dtype) for dy in dys.wide]
         products, db = low_rank.contract(wide[0], wide, [m.b for m in members], s, needs_ds, adapters, True)
-    (ds,), dx = projection.spread(products, needs_ds), None
-    trains = any(trained_weights(group, needs))
-    narrow = fp8.cast(dys.wide[0], [*dys.wide[1:]]) if dys.fp8 is None and (needs_dx or trains) else dys.fp8
-    if needs_dx and narrow is not None:
-        weights = (
-            fp8.transposed_stack(*_weights(group, members), kept[-1]) if copies is None else copies.transposed
-        )
-        dx = fp8.multiply(*narrow, weights, None, dtype)
+    (ds,), dx = unpack_optional(products, needs_ds), None
+    needs_dw = any(trained_weights(group, needs))
+    dy_fp8 = fp8.cast(dys.wide[0], [*dys.wide[1:]]) if dys.fp8 is None and (needs_dx or needs_dw) else dys.fp8
+    if needs_dx and dy_fp8 is not None:
+        if copies is None:
+            weights = fp8.transposed_stack(*_weights(group, members), extras[-1])
+        else:
+            weights = copies.transposed
+        dx = fp8.multiply(*dy_fp8, weights, None, dtype)
         if products:
             dx = terms.plus_input_gradient(dx, ds, [m.a for m in members], adapters)
-    carried = [thin for thin, w in zip(ds, wanted) if w.a and thin is not None]
-    for_biases = [dy if w.bias or w.adapter_bias else None for dy, w in zip(dys.wide, wanted)]
-    return dx, [*carried, *db], Gradients(for_biases, narrow if trains else None)
+    carried_ds = [one for one, f in zip(ds, flags) if f.a and one is not None]
+    for_biases = [dy if f.bias or f.adapter_bias else None for dy, f in zip(dys.wide, flags)]
+    return dx, [*carried_ds, *db], OutputGradients(for_biases, dy_fp8 if needs_dw else None)
 
 
 def parameter_gradients(
-    group: Group, tensors: Sequence[Any], carried: Sequence[Tensor], x: Any, seed: Maybe, salt: int,
-    dys: Gradients, needs: Sequence[bool],
-) -> list[Maybe]:  # fmt: skip
-    """x is an `Operand`, or None unless `projection.needs_input`."""
-    starts = projection.weight_positions(group.projections)
-    others = [needed and i not in starts for i, needed in enumerate(needs)]
+    group: Group, tensors: Sequence[Any], carried: Sequence[Tensor], x: Any, seed: Tensor | None, salt: int,
+    dys: OutputGradients, needs: Sequence[bool],
+) -> list[Tensor | None]:  # fmt: skip
+    """A gradient, or None, for each of `tensors`. x is an `Fp8Operand`, or None unless `needs_input`."""
+    # The biases and the adapters get their gradients as they do without FP8.
+    positions = weight_positions(group.projections)
+    other_needs = [needed and i not in positions for i, needed in enumerate(needs)]
     wide = None if x is None else x.wide
-    gradients = projection.parameter_gradients(
-        group, tensors, (), carried, wide, seed, salt, dys.wide, others
+    gradients = phases.parameter_gradients(
+        group, tensors, (), carried, wide, seed, salt, dys.wide, other_needs
     )
     if dys.fp8 is None:
         return gradients
-    narrow, trained = _fp8_of(x), trained_weights(group, needs)
+    x_fp8, trained = _in_fp8(x), trained_weights(group, needs)
     dtypes = [member.dtype for member in group.projections]
-    joint = None
-    if all(trained) and len(set(dtypes)) == 1:
-        joint = fp8.weight_gradient(*dys.fp8, narrow, dtypes[0])
-    for start, columns, dtype, trains in zip(starts, _ranges(group), dtypes, trained):
-        if joint is not None:
-            gradients[start] = joint[columns]
-        elif trains:
-            gradients[start] = fp8.weight_gradient(dys.fp8.data[:, columns], dys.fp8.scales, narrow, dtype)
+    stacked_dw = None
+    if all(trained) and len(set(dtypes)) == 1:  # one GEMM serves all members
+        stacked_dw = fp8.weight_gradient(*dys.fp8, x_fp8, dtypes[0])
+    for i, columns, dtype, needs_dw in zip(positions, _member_slices(group), dtypes, trained):
+        if stacked_dw is not None:
+            gradients[i] = stacked_dw[columns]
+        elif needs_dw:
+            gradients[i] = fp8.weight_gradient(dys.fp8.data[:, columns], dys.fp8.scales, x_fp8, dtype)
     return gradients

@@ -1,0 +1,81 @@
+"""The only code that uses PyTorch's private APIs. `tests/test_private_apis.py` fails when one goes away.
+
+Each file wraps the private names of one part of PyTorch. The rest of the package imports them from here.
+"""
+
+# ruff: noqa: F401
+
+from .attention import flash_attention_backward, flash_attention_forward
+from .autograd import (
+    has_gradient_hooks,
+    in_autograd_function,
+    in_backward,
+    in_forward_mode,
+    in_func_transform,
+    is_watched_by_autograd,
+    outside_checkpoints,
+    retains_graph,
+    saving_can_be_hooked,
+    saving_hooks,
+    saving_is_hooked,
+    will_accumulate,
+)
+from .dispatcher import (
+    aliased_arguments,
+    count_dispatch_modes,
+    count_function_modes,
+    current_device_index,
+    dispatch_mode_at,
+    global_settings,
+    has_function_mode,
+    is_jit_tracing,
+    is_own_linear,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    stream_reader,
+    without_autocast,
+    without_torch_function,
+)
+from .distributed import (
+    REPLICATE,
+    is_data_parallel_replica,
+    is_fsdp1_unit,
+    is_under_fsdp,
+    local_part,
+    process_group_named,
+    running_ddp,
+    without_wrappers,
+)
+from .dynamo import dictionary_version, dynamo_callback, never_compiled, tensor_guard, untraced
+from .modules import (
+    buffers_of,
+    call_instead,
+    call_with_hooks,
+    children_of,
+    global_hooks,
+    has_forward_pre_hooks,
+    has_global_hooks,
+    hooks_of,
+    intercept_calls,
+    is_compiled,
+    is_module_call_patched,
+    parameters_of,
+    takes_keywords,
+)
+from .tensors import (
+    BARE_ALLOCATORS,
+    PLAIN_TENSORS,
+    assert_on_device,
+    base_of,
+    copy_each,
+    has_no_values,
+    is_unwritten,
+    map_instances,
+    non_owning_alias,
+    scaled_mm,
+    tensor_without_memory,
+    untracked_view,
+    version_if_known,
+    version_of,
+    watch_for_writes,
+)
