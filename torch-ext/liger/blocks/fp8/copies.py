@@ -89,7 +89,7 @@ class _CachedCopies(NamedTuple):
 
 
 class Store:
-    """One layer's cache of `Copies`. An entry is valid until a weight is written, and is freed with it."""
+    """One layer's FP8 copies. An entry is valid until one of its weights is written, and is freed with it."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _CachedCopies] = {}
