@@ -18,7 +18,7 @@ from .calls import Call, Ref
 from .checkpoint import Checkpoint
 from .fusion import fuse
 from .projection import Projection, new_seed
-from .recompute import recomputing_hooks
+from .recompute import recomputed
 from .segment import Segment, segment_of
 from .stages import Normalize, Rotate, Stage, Values
 
@@ -92,7 +92,7 @@ class Plan:
 def _hooks_that_recompute(stage: Rotate, values: Values) -> torch.autograd.graph.saved_tensors_hooks | None:
     """Keeps attention from saving the rotated q and k. The segment has saved the inputs of their norms."""
     rotated = [values[y] for y in stage.ys]
-    return recomputing_hooks(rotated, lambda node: segment.recompute_rotation(node, stage))
+    return recomputed(rotated, lambda node: segment.recompute_rotation(node, stage))
 
 
 def _segment_item(stages: tuple[Stage, ...], read_later: set[int]) -> tuple[Segment, Rotate | None]:

@@ -22,7 +22,7 @@ class _ToRecompute(NamedTuple):
     view: tuple[torch.Size, tuple[int, ...], Any] | None  # the arguments of `as_strided`
 
 
-def recomputing_hooks(
+def recomputed(
     tensors: Sequence[Tensor], recompute: Callable[[Any], Sequence[Tensor]]
 ) -> torch.autograd.graph.saved_tensors_hooks | None:
     """Hooks under which autograd does not keep `tensors` or their views. Other tensors are saved as usual.
