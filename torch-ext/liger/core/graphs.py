@@ -185,8 +185,11 @@ class Graphs:
                 outcomes["replayed"] += 1
                 return graph.replay(tensors)
             if len(self._graphs) < MOST_GRAPHS:
-                self._graphs[key] = None  # a warm-up compiles and loads the kernels, which a capture may not
-                return function(settings, tensors)
+                # A warm-up compiles and loads the kernels, which a capture may not do. One that fails, as
+                # when it runs out of memory, has not reached them all, and does not count.
+                results = function(settings, tensors)
+                self._graphs[key] = None
+                return results
         return bound(function, settings, tensors)
 
     def _capture(
