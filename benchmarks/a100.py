@@ -27,7 +27,7 @@ def emulated(liger: Any) -> Iterator[None]:
 
     PTX for sm80 runs on later cards. It is an error if no GEMM was compiled, or one with a later instruction.
     """
-    names = ".core.kernels.launch", ".ops.gemm.kernel", ".ops.head.linear_cross_entropy.kernel"
+    names = ".core.kernels.launch", ".ops.gemm.ragged_kernel", ".ops.head.linear_cross_entropy.kernel"
     launch, gemm, epilogue = (importlib.import_module(name, liger.__name__) for name in names)
     stock, gemms = launch.launch, []
 

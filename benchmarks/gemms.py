@@ -46,7 +46,7 @@ def _steady(title: str, works: Mapping[str, Work]) -> dict[str, float]:
 def _bare(liger: Any, tokens: int, inner: int, columns: int) -> dict[str, float]:
     from . import gluon
 
-    ragged = importlib.import_module(".ops.gemm.kernel", liger.__name__)
+    ragged = importlib.import_module(".ops.gemm.ragged_kernel", liger.__name__)
     x, weight, y = noise(tokens, inner), noise(columns, inner, scale=inner**-0.5), noise(tokens, columns)
     groups = ragged.Groups(torch.tensor([tokens], dtype=torch.int32, device="cuda"))
     in_gluon = partial(gluon.linear, x, weight, y, processors=ragged.hardware(x.device).processors)

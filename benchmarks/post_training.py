@@ -140,7 +140,7 @@ def _sft(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
         logp, entropy, _, _, is_top1, _ = _trls_head(x, weight, target, ("entropy", "is_top1"))
         return logged(logp, entropy, is_top1)
 
-    def ours(uniform: bool, x: Tensor, weight: Tensor) -> Any:  # as `integrations/trl.py` calls it
+    def ours(uniform: bool, x: Tensor, weight: Tensor) -> Any:  # as `integrations/trl_heads.py` calls it
         options = {"differentiable": True, "uniform": uniform, "skip_ignored": False}
         stats = evaluate(x, weight, target, ("entropy", "is_top1"), **options)[0]
         return logged(stats.logp, stats.entropy, stats.is_top1)

@@ -21,8 +21,8 @@ from liger.core import recorder
 from liger.core.bound import bound
 from liger.core.kernels import launch
 from liger.core.replay import scratch
-from liger.ops.gemm.dispatch import ragged_backend
-from liger.ops.gemm.reference import Groups
+from liger.ops.gemm.ragged_dispatch import ragged_backend
+from liger.ops.gemm.ragged_reference import Groups
 from support import bodies
 from support.projections import Case, read
 
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.every_case
 @pytest.fixture(autouse=True)
 def outcomes(monkeypatch):
     """With grad mode off, each signature is recorded at its first call."""
-    monkeypatch.setattr(module, "RECURRENCES", 1)
+    monkeypatch.setattr(module, "RECORD_AT_CALL", 1)
     monkeypatch.setattr(module, "outcomes", Counter())
     module.forget()
     with torch.no_grad():
@@ -390,7 +390,7 @@ def test_the_cache_is_bounded_and_holds_no_tensor(triton_device, monkeypatch):
 def test_changing_lengths_are_recorded_only_where_that_pays(
     layers, recorded, replayed, outcomes, monkeypatch
 ):
-    monkeypatch.setattr(module, "RECURRENCES", 8)
+    monkeypatch.setattr(module, "RECORD_AT_CALL", 8)
     for tokens in range(2, 6):
         bound(chain, None, [torch.ones(tokens, 2).t()])  # a first layer whose input has other strides
         for _ in range(layers):

@@ -51,7 +51,7 @@ def test_kernels_compile_and_fit(target, scope, built):
     for facts in compiled:
         assert facts["shared"] <= SHARED_MEMORY[target], facts
         assert facts["warps"] <= 16, facts
-        if facts["kernel"] == "_exponentials" and facts["warps"] == 4:
+        if facts["kernel"] == "_logits_gemm" and facts["warps"] == 4:
             assert facts["shared"] <= 113 << 10, facts  # two programs share a processor
         if "instructions" in facts and scope == "each kernel":  # all in bf16
             assert re.search(r"wgmma\.mma_async|mma\.sync", " ".join(facts["instructions"])), facts
@@ -70,7 +70,7 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize("target", INSTRUCTIONS)
 def test_gemms_use_wide_loads_and_tensor_cores(target, built):
     compiled = offline(built, target, "gemms")
-    assert [facts["kernel"] for facts in compiled] == ["_multiply", "_outer"] * 2
+    assert [facts["kernel"] for facts in compiled] == ["_grouped_gemm", "_grouped_outer"] * 2
     for facts in compiled:
         found = " ".join(facts["instructions"])
         assert all(re.search(pattern, found) for pattern in INSTRUCTIONS[target]), facts

@@ -184,7 +184,7 @@ def test_a_checkpoint_and_its_recomputation_are_seen():
     seen = []
 
     def layer(x):
-        seen.append((torch_private.saving_is_hooked(), torch_private.in_backward()))
+        seen.append((torch_private.has_saved_tensors_hooks(), torch_private.in_backward()))
         return x.sin()
 
     checkpoint(layer, layer(torch.ones((), requires_grad=True)), use_reentrant=False).backward()

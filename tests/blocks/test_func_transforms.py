@@ -14,6 +14,7 @@ pytestmark = pytest.mark.every_case
 OPS = {
     "swiglu": lambda x: functional.swiglu(x, x),
     "rms_norm": lambda x: functional.rms_norm(x, x[0]),
+    "cross_entropy": lambda x: functional.cross_entropy(x, torch.arange(2, device=x.device)),
 }
 
 

@@ -17,8 +17,8 @@ from support.projections import SALT, Case, assert_right, mask_of, ours, read, r
 pytestmark = pytest.mark.every_case
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DROPOUT = {"lora_dropout": 0.25}
-LOW_RANK = {"low_rank._contract", "low_rank._add_up", "low_rank._expand"}
-DRAW, DEQUANTIZE = {"low_rank._draw"}, {"dequantize._dequantize"}
+LOW_RANK = {"low_rank._contract", "low_rank._reduce", "low_rank._expand"}
+DRAW, DEQUANTIZE = {"low_rank._dropout_mask"}, {"dequantize._dequantize"}
 
 #: Each case with the kernels that it launches.
 CASES = {

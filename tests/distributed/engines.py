@@ -78,7 +78,7 @@ def assert_fused_and_the_same(stock, model, inputs, steps=2):
 @before_or_after
 @pytest.mark.parametrize("tiled", [False, True], ids=["plain", "tiled"])
 def test_ddp(order, tiled, fast_mesh, monkeypatch):
-    monkeypatch.setattr(tiles, "_LEAST_TOKENS", 4)  # two tiles on one rank, and four on the other
+    monkeypatch.setattr(tiles, "_MIN_TILE_TOKENS", 4)  # two tiles on one rank, and four on the other
     stock, model = wrapped_pair(fast_mesh, order, DistributedDataParallel, switches={"tiled_mlp": tiled})
     assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
 
@@ -132,7 +132,7 @@ def test_planned_layers_that_recompute_themselves(engine, lora, fast_mesh, monke
             fully_shard(unit, mesh=fast_mesh, reshard_after_forward=True)
         return model
 
-    monkeypatch.setattr("liger.core.bound.RECURRENCES", 1)  # a replay must find the gathered weights
+    monkeypatch.setattr("liger.core.bound.RECORD_AT_CALL", 1)  # a replay must find the gathered weights
     stock = small("qwen3", fast_mesh.device_type)
     if lora:
         stock = get_peft_model(stock, LoraConfig(target_modules="all-linear", init_lora_weights=False))
@@ -270,7 +270,7 @@ def test_tiles_of_different_lengths_under_fsdp2(unit, fast_mesh, monkeypatch):
             fully_shard(layer if unit == "layer" else layer.mlp.up_proj, mesh=fast_mesh)
         return fully_shard(model, mesh=fast_mesh)
 
-    monkeypatch.setattr(tiles, "_LEAST_TOKENS", 4)
+    monkeypatch.setattr(tiles, "_MIN_TILE_TOKENS", 4)
     stock, model = wrapped_pair(fast_mesh, "before", wrap, switches={"tiled_mlp": True})
     assert_fused_and_the_same(stock, model, own_batch(fast_mesh))
 

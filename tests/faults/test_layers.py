@@ -30,7 +30,7 @@ every_kind = pytest.mark.parametrize(
 
 @pytest.fixture(autouse=True)
 def _replay_at_once(monkeypatch):
-    monkeypatch.setattr(bound, "RECURRENCES", 1)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     bound.forget()
     yield
     bound.forget()

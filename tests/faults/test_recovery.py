@@ -38,7 +38,7 @@ class RunsOut(TorchDispatchMode):
 @pytest.fixture
 def after_each_failure(monkeypatch):
     """Yields a work's results after it has failed at one place, for places all along it."""
-    monkeypatch.setattr(registry, "_is_watched", lambda *_: False)  # a mode does not see inside an op
+    monkeypatch.setattr(registry, "_needs_dispatcher", lambda *_: False)  # a mode does not see inside an op
 
     def results(work, places):
         with RunsOut(-1) as counter:
@@ -137,7 +137,7 @@ def test_memory_stays_flat_over_changing_lengths(where, steps, reference_device,
     from liger.core import bound
     from liger.core.kernels import launch
 
-    monkeypatch.setattr("liger.blocks.recompute._LEAST_BYTES", 0)
+    monkeypatch.setattr("liger.blocks.recompute._MIN_BYTES", 0)
     monkeypatch.setattr(launch, "_compiled", {})
     model = small("qwen3", where, torch.bfloat16, hidden_size=64, head_dim=16)
     liger.apply(model, scratch_bytes=1 << 17)

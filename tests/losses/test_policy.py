@@ -146,7 +146,7 @@ def test_liger_kernels_score_centering(correction, triton_device, launches):
     inputs["num_items_in_batch"] = 40
     theirs = None if correction is None else home.ISCorrection(*correction)
     ours = run(through_module("score_centering", correction=theirs, temperature=1.05), inputs)
-    assert launches["token_stats._add_up"]
+    assert launches["token_stats._moment_sums"]
     peer = through_module("score_centering", home, correction=theirs, temperature=1.05)
     torch.testing.assert_close(ours, run(peer, inputs), rtol=1e-4, atol=1e-5)
 

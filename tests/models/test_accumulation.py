@@ -52,7 +52,7 @@ def down(model):
 )
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_the_sums_are_right_and_replayed(dtype, autocast, checkpointed, device, added, monkeypatch):
-    monkeypatch.setattr(bound, "RECURRENCES", 1)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     (stock, ours), batches = pair(device, dtype), [*IDS, IDS[0] + 1]
     if checkpointed:
         ours.activation_checkpointing_enable()

@@ -20,7 +20,7 @@ def test_apply_reaches_the_kernels(family, triton_device, launches):
     stock, model = pair(family, triton_device, **MIXTURE, swiglu_limit=0.7, layer_types=["full_attention"])
     assert liger.apply(model).left == ()
     assert_same_step(step(model), step(stock))
-    assert (launches["gemm._multiply"], launches["experts._activation"]) == (4, 2)
+    assert (launches["gemm._grouped_gemm"], launches["experts._activation"]) == (4, 2)
 
 
 def test_by_the_name_of_a_back_end(tmp_path, triton_device, launches):

@@ -25,7 +25,7 @@ PROJECTIONS = {f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "do
 def device(monkeypatch):
     """The GPU if there is one, and otherwise the PyTorch path: whole models are slow to interpret."""
     monkeypatch.setattr("liger.core.dispatch._INTERPRET", False)
-    monkeypatch.setattr(bound, "RECURRENCES", 1)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
@@ -33,7 +33,7 @@ def device(monkeypatch):
 def casts(monkeypatch):
     """Gets an entry whenever weights are cast, as in each pass without cached copies. Replays are off."""
     found, stack = [], op.stack
-    monkeypatch.setattr(bound, "RECURRENCES", 10**6)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 10**6)
     monkeypatch.setattr(op, "stack", lambda *arguments: found.append(None) or stack(*arguments))
     return found
 
@@ -233,8 +233,8 @@ def test_what_would_be_slower_stays_and_is_named(device, monkeypatch):
     assert_identical(step(model), step(plain))
     assert {outcomes(model)[name] for name in PROJECTIONS} == {"it is too narrow for FP8 to be faster"}
 
-    monkeypatch.setattr(choice, "fewest_tokens", lambda *_: 20)
-    monkeypatch.setattr(choice, "fewest_tokens_for_cpu", lambda *_: 10)
+    monkeypatch.setattr(choice, "min_tokens_for_gpu_gain", lambda *_: 20)
+    monkeypatch.setattr(choice, "min_tokens_to_hide_cpu", lambda *_: 10)
     liger.apply(model := model_on(device, intermediate_size=80), fp8=True)  # a plan of its own
     for length, reason in ((6, "FP8 would not be faster with fewer than 20 tokens"), (10, None)):
         step(model, batch(device, length))
@@ -243,7 +243,7 @@ def test_what_would_be_slower_stays_and_is_named(device, monkeypatch):
 
 def test_a_policy_and_its_reference_change_precision_at_the_same_length(device, monkeypatch):
     monkeypatch.setattr(choice, "why_no_fp8", lambda device: None)
-    monkeypatch.setattr(choice, "_PER_FEATURE", 0)
+    monkeypatch.setattr(choice, "_BYTES_PER_FEATURE", 0)
     policy = model_on(device, intermediate_size=96)  # a plan of its own
     reasons = set()
     for model in (policy, copy.deepcopy(policy).requires_grad_(False), with_lora(copy.deepcopy(policy))):

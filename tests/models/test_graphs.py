@@ -17,7 +17,7 @@ BATCHES = [(60, 50, 40, 33), (9, 4, 7), (60, 58, 9), (9, 5, 7)]
 
 @pytest.fixture
 def replays(monkeypatch):
-    monkeypatch.setattr(graphs, "_COPIED_ALONE", 1 << 14)
+    monkeypatch.setattr(graphs, "_OWN_COPY_BYTES", 1 << 14)
     graphs.outcomes.clear()
     return graphs.outcomes
 
@@ -137,7 +137,7 @@ def test_a_batch_without_padding_is_replayed_too(replays):
 
 @pytest.mark.gpu
 def test_beyond_the_cap_it_launches(replays, monkeypatch):
-    monkeypatch.setattr(graphs, "MOST_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "MAX_GRAPHS", 2)
     assert_alike(models := both(), steps, replays)
     assert replays["captured"] == 2
     assert "2 graphs are the most" in reason_left(models[1], "cuda_graphs")

@@ -281,7 +281,7 @@ def test_switching_transformers_kernels_off_leaves_ours_on(pretrained, launches)
 
 @pytest.mark.parametrize("tiled", [False, True], ids=["planned", "tiled"])
 def test_functional_call(tiled, monkeypatch, reference_device):
-    monkeypatch.setattr("liger.blocks.tiled._LEAST_TOKENS", 4)
+    monkeypatch.setattr("liger.blocks.tiled._MIN_TILE_TOKENS", 4)
     stock, model = pair("llama")
     liger.apply(model, tiled_mlp=tiled)
     found = []
@@ -303,7 +303,7 @@ class FromTheThirdToken(nn.Module):
 
 @pytest.mark.parametrize("how", ["adapter", "hook"])
 def test_what_depends_on_the_position_is_not_cut_into_tiles(how, monkeypatch, reference_device):
-    monkeypatch.setattr("liger.blocks.tiled._LEAST_TOKENS", 4)
+    monkeypatch.setattr("liger.blocks.tiled._MIN_TILE_TOKENS", 4)
     stock, model = pair("llama", num_hidden_layers=1)
     liger.apply(model, tiled_mlp=True)
     for mlp in (m.model.layers[0].mlp for m in (stock, model)):

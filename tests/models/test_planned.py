@@ -16,7 +16,7 @@ from support.models import assert_planned, assert_same_step, batch, pair, small,
 
 @pytest.fixture(autouse=True)
 def _recompute_at_any_size(monkeypatch):
-    monkeypatch.setattr(recompute, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(recompute, "_MIN_BYTES", 0)
 
 
 class Ops(TorchDispatchMode):
@@ -226,7 +226,7 @@ def test_forward_has_the_same_bits_with_and_without_gradients(device):
 def test_a_tensor_that_changes_after_it_was_saved_is_noticed():
     x = torch.ones(3, requires_grad=True)
     q, other = 2 * x, 3 * x
-    with recompute.recomputed([q], lambda node: [torch.full((3,), 2.0)]):
+    with recompute.recomputing_hooks([q], lambda node: [torch.full((3,), 2.0)]):
         unchanged = q[1:].square()
         changed, spoiled = q.add_(1).square(), other.square()
     other.add_(1)

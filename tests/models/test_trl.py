@@ -244,7 +244,7 @@ def test_every_output_of_the_seam(inputs, weight_dtype, launches):
     inputs["weight"] = inputs["weight"].to(weight_dtype)
     liger.apply_to_trl()
     ours = run(partial(through, utils._ChunkedLogProbFunction, outputs=outputs, score_ids=ids), inputs)
-    assert launches["token_stats._add_up"]
+    assert launches["token_stats._moment_sums"]
     stock = run(partial(through, ChunkedLogProbFunction, outputs=outputs, score_ids=ids), inputs)
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
 

@@ -9,8 +9,10 @@ import transformers
 from torch import nn
 
 import liger
-from liger.blocks import packing, stages
+from liger.blocks import packing
+from liger.blocks import projection as projection_block
 from liger.integrations.unpad import readers
+from liger.ops.attention import op as attention_op
 from support import families, sweep
 from support.checkpoints import KINDS, gradients
 from support.models import assert_same_step, padded_batch, pair, reason_left, small, step, with_lora
@@ -21,17 +23,17 @@ sides = pytest.mark.parametrize("side", ["right", "left"])
 @pytest.fixture
 def rows(monkeypatch):
     """The numbers of tokens that the layers' projections were run on."""
-    seen, forward = set(), stages.projection.forward
-    monkeypatch.setattr(stages.projection, "forward", lambda *a: seen.add(len(a[2])) or forward(*a))
-    monkeypatch.setattr("liger.core.bound.RECURRENCES", 1 << 30)
+    seen, forward = set(), projection_block.forward
+    monkeypatch.setattr(projection_block, "forward", lambda *a: seen.add(len(a[2])) or forward(*a))
+    monkeypatch.setattr("liger.core.bound.RECORD_AT_CALL", 1 << 30)
     return seen
 
 
 @pytest.fixture
 def attended(monkeypatch):
     """The settings of each call of variable-length attention."""
-    seen, forward = [], stages.attention.forward
-    monkeypatch.setattr(stages.attention, "forward", lambda *a: seen.append(a[-1]) or forward(*a))
+    seen, forward = [], attention_op.forward
+    monkeypatch.setattr(attention_op, "forward", lambda *a: seen.append(a[-1]) or forward(*a))
     return seen
 
 

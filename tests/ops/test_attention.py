@@ -24,7 +24,7 @@ def test_against_float64(window, head_size, offset):
     bounds = torch.tensor([0, 1, 131, 131, 150, 150, 150], dtype=torch.int32, device=device)
     packed = 0.5 * torch.randn(150, 8 * head_size + offset, device=device, dtype=dtype)
     xs = packed[:, offset:].unflatten(1, (8, head_size)).split((4, 2, 2), 1)
-    dy, settings = torch.randn_like(xs[0]), attention.Attention(0.3, window, 256)
+    dy, settings = torch.randn_like(xs[0]), attention.AttentionSettings(0.3, window, 256)
     assert attention.serves(dy.device, dtype, head_size)
     results = attention.forward(*xs, bounds, settings)
     found = [results[0], *attention.backward(dy, *xs, results, bounds, settings)]

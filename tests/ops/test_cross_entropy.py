@@ -34,7 +34,7 @@ def check(inputs, factors=None, op=linear_cross_entropy, **options):
 def test_the_route_taken(dtype, smoothing, triton_device, launches):
     check(make(triton_device, dtype), label_smoothing=smoothing)
     fused = dtype == torch.bfloat16 and not smoothing and on_hopper(triton_device)
-    assert ("gemm._exponentials" in launches) == fused
+    assert ("gemm._logits_gemm" in launches) == fused
     assert ("cross_entropy._statistics" in launches) != fused
 
 
@@ -242,10 +242,10 @@ def test_a_row_masked_with_the_lowest_number(dtype, device):
 
 
 def test_shifted_logits_are_not_copied(triton_device):
-    from liger.core.kernels.launch import as_long_rows
+    from liger.core.kernels.launch import strided_rows
 
     shifted = torch.ones(2, 5, 8, device=triton_device)[:, :-1]
-    assert as_long_rows(shifted)[0] is shifted
+    assert strided_rows(shifted)[0] is shifted
 
 
 @pytest.mark.gpu

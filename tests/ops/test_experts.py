@@ -70,7 +70,7 @@ def test_frozen_experts_cost_no_gradient(triton_device, launches):
     inputs = to(experts_inputs((9,), 24), triton_device, torch.bfloat16)
     frozen = ["up_weight", "down_weight", "up_bias", "down_bias"]
     assert_right(experts, formulas.experts, inputs, frozen=frozen)
-    assert (launches["gemm._multiply"], launches["gemm._outer"]) == (4, 0)
+    assert (launches["gemm._grouped_gemm"], launches["gemm._grouped_outer"]) == (4, 0)
 
 
 def test_a_nan_stays_with_its_token_and_its_experts(device):

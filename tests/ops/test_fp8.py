@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from liger.ops.fp8 import op, producers
-from liger.ops.fp8.reference import Scaled
+from liger.ops.fp8.reference import Fp8Matrix
 from liger.ops.glu import op as glu
 from liger.ops.norm import op as norm
 from liger.ops.norm.reference import NormSettings
@@ -89,7 +89,7 @@ def test_a_weights_gradient_keeps_every_term_of_a_long_sum_of_one_sign():
 
 
 def products(x, weight, dy):
-    narrow, stacked = op.cast(x, []), Scaled(*op.stack(weight, [], True))
+    narrow, stacked = op.cast(x, []), Fp8Matrix(*op.stack(weight, [], True))
     transposed = op.transposed_stack(weight, [], stacked.scales.amax())
     return (
         op.multiply(*narrow, stacked, None, BF16),
@@ -192,5 +192,5 @@ def test_the_last_rows_of_more_than_2_to_the_31_elements(alone):
     assert_cast_of(glu.forward(x[-16:], x[-16:], "silu"), data[-16:], scales[-16:])
     data, scales = op.cast(x, [])
     assert_cast_of(x[-16:], data[-16:], scales[-16:])
-    dw = op.weight_gradient(data[:, :16], scales, Scaled(data, scales), FP32)
+    dw = op.weight_gradient(data[:, :16], scales, Fp8Matrix(data, scales), FP32)
     assert error(dw, rounded(x[-16:])[:, :16].T @ rounded(x[-16:])) < 2**-8

@@ -14,8 +14,8 @@ from benchmarks import a100
 from liger import functional
 from liger.core import gemm
 from liger.core.kernels.launch import cdiv, hardware
-from liger.ops.gemm import dispatch, epilogues, kernel, launch, loaders, loop, schedule
-from liger.ops.gemm.reference import TILE, Groups, LowRankTerm
+from liger.ops.gemm import epilogues, launch, loaders, main_loop, ragged_dispatch, ragged_kernel, schedule
+from liger.ops.gemm.ragged_reference import TILE, Groups, LowRankTerm
 from support import formulas
 from support.compare import assert_right
 from support.table import OPS, every_dtype, experts_inputs, to
@@ -33,7 +33,7 @@ def card(request, triton_device, launches, monkeypatch):
     own, wanted = hardware(triton_device), CARDS[request.param]
     if triton_device.type == "cuda" and any(wanted[name] > getattr(own, name) for name in wanted):
         pytest.skip(f"this card cannot run the code for {request.param}")
-    monkeypatch.setattr(kernel, "hardware", lambda device: own._replace(**wanted))
+    monkeypatch.setattr(ragged_kernel, "hardware", lambda device: own._replace(**wanted))
     lowered = triton_device.type == "cuda" and request.param == "sm80"  # or its stores would ask for TMA
     with a100.emulated(liger) if lowered else contextlib.nullcontext():
         yield triton_device
@@ -62,7 +62,7 @@ def test_each_group_is_multiplied_by_its_weights(transposed, splits, dtype, card
     a = integers(3 * TILE, 75, like=like)
     weights = integers(3, 21, 75, like=like).mT if transposed else integers(3, 75, 21, like=like)
     out = integers(splits, len(a), 21, like=like if splits == 1 else like.float())
-    kernel.multiply(a, weights, groups, out)
+    ragged_kernel.multiply(a, weights, groups, out)
     for rows, weight in zip(groups.spans(), weights):
         assert torch.equal(out[:, rows].double().sum(0), a[rows].double() @ weight.double())
 
@@ -74,7 +74,7 @@ def test_a_low_rank_term_in_the_other_layout_joins_the_sum(transposed, card):
     a, thin, out = (integers(3 * TILE, width, like=like) for width in (75, 5, 77))
     weights = integers(3, 77, 75, like=like).mT if transposed else integers(3, 75, 77, like=like)
     low = integers(3, 5, 77, like=like) if transposed else integers(3, 77, 5, like=like).mT
-    kernel.multiply(a, weights, groups, out[None], LowRankTerm(thin, low))
+    ragged_kernel.multiply(a, weights, groups, out[None], LowRankTerm(thin, low))
     for rows, weight, small in zip(groups.spans(), weights.double(), low.double()):
         assert torch.equal(out[rows].double(), a[rows].double() @ weight + thin[rows].double() @ small)
 
@@ -88,7 +88,7 @@ def test_each_groups_outer_product_is_stored_or_added(add, dtype, card):
     out = integers(3, 37, 75, like=like.to(dtype))
     products = torch.stack([a[rows].double().T @ b[rows].double() for rows in groups.spans()])
     expected = out + products if add else products
-    kernel.outer(a, b, groups, out, add)
+    ragged_kernel.outer(a, b, groups, out, add)
     assert torch.equal(out.double(), expected)
 
 
@@ -96,9 +96,9 @@ def test_the_epilogue_in_the_main_loops_docstring_runs(triton_device, tmp_path):
     if triton_device.type != "cpu" and not hardware(triton_device).hopper:
         pytest.skip("the example's tiling is Hopper's")
     source = tmp_path / "example.py"  # Triton reads a kernel from its file
-    source.write_text(textwrap.dedent(loop.__doc__[loop.__doc__.index("    @triton.jit") :]))
+    source.write_text(textwrap.dedent(main_loop.__doc__[main_loop.__doc__.index("    @triton.jit") :]))
     names = {**vars(schedule), **vars(loaders), **vars(epilogues), **vars(launch)}
-    example = runpy.run_path(str(source), {**names, "main_loop": loop.main_loop, "cdiv": cdiv})
+    example = runpy.run_path(str(source), {**names, "main_loop": main_loop.main_loop, "cdiv": cdiv})
 
     like = torch.empty(0, dtype=torch.bfloat16, device=triton_device)
     a, w, out = integers(130, 75, like=like), integers(264, 75, like=like), integers(130, 264, like=like)
@@ -106,7 +106,7 @@ def test_the_epilogue_in_the_main_loops_docstring_runs(triton_device, tmp_path):
     assert torch.equal(out.double(), (a.double() @ w.double().T).relu())
 
 
-SERVED = {name: op for name, op in OPS.items() if "gemm._outer" in op.kernels}
+SERVED = {name: op for name, op in OPS.items() if "gemm._grouped_outer" in op.kernels}
 
 
 @pytest.mark.parametrize("op", SERVED.values(), ids=SERVED)
@@ -118,7 +118,7 @@ def test_the_ops_on_each_card(op, dtype, card):
 @pytest.mark.parametrize("op", SERVED.values(), ids=SERVED)
 @pytest.mark.every_case
 def test_below_sm80_the_library_multiplies(op, triton_device, launches, monkeypatch):
-    for module in (gemm, dispatch):
+    for module in (gemm, ragged_dispatch):
         monkeypatch.setattr(module, "before_ampere", lambda device: True)
     op.check(op.inputs(triton_device, torch.float16))
     assert launches

@@ -38,14 +38,14 @@ def test_a_thin_terms_gradients_read_those_of_the_logits_once(triton_device, lau
     inputs = adapted(triton_device, torch.bfloat16, 5, vocabulary=304)
     check("adapted_cross_entropy", inputs, ["x", "weight", "bias"], skip_ignored=True)
     assert launches["low_rank._contract"] == 1
-    assert not launches["gemm._outer"]
+    assert not launches["gemm._grouped_outer"]
 
 
 @pytest.mark.long
 def test_a_thin_term_over_a_real_vocabulary(triton_device, launches):
     inputs = adapted(triton_device, torch.bfloat16, vocabulary=65552)
     check("adapted_cross_entropy", inputs, ["x", "weight", "bias"], skip_ignored=True)
-    assert launches["low_rank._add_up"] == 1
+    assert launches["low_rank._reduce"] == 1
 
 
 OPTIONS = {

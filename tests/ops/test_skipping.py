@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from liger.core.reading import Reading
+from liger.core.async_scalar import AsyncScalar
 from support.budget import budget
 from support.compare import assert_identical, run
 from support.table import OPS, RAGGED, to
@@ -24,7 +24,7 @@ HEADS = {
 }
 
 
-def count_after_waiting(reading, if_arrived=Reading.if_arrived):
+def count_after_waiting(reading, if_arrived=AsyncScalar.if_arrived):
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return if_arrived(reading)
@@ -45,7 +45,7 @@ def test_few_tokens_count(op, options, dtype, device, launches, request, monkeyp
     spoiled = {**inputs, "x": inputs["x"].masked_fill(~counted[:, None], math.nan)}
     expected, counts = ours.check(inputs), []
     for arrived in (lambda _: None, count_after_waiting):
-        monkeypatch.setattr(Reading, "if_arrived", arrived)
+        monkeypatch.setattr(AsyncScalar, "if_arrived", arrived)
         launches.clear()
         torch.use_deterministic_algorithms(True, warn_only=True)  # what is skipped then holds NaN
         try:
@@ -61,8 +61,8 @@ def test_few_tokens_count(op, options, dtype, device, launches, request, monkeyp
 @pytest.mark.gpu
 def test_a_reading_is_not_waited_for():
     number = torch.tensor(7, device="cuda")
-    count_after_waiting(Reading(number + 1))  # the first pinned allocation waits
+    count_after_waiting(AsyncScalar(number + 1))  # the first pinned allocation waits
     torch.cuda._sleep(2_000_000_000)
-    reading = Reading(number + 1)
+    reading = AsyncScalar(number + 1)
     assert reading.if_arrived() is None
     assert count_after_waiting(reading) == 8

@@ -118,7 +118,7 @@ def test_one_graph_for_every_length(triton_device, launches):
     "engine", ["plain", "checkpointing", pytest.param("compile", marks=pytest.mark.long), "ddp"]
 )
 def test_the_switch_of_apply(engine, monkeypatch, mesh, triton_device, launches):
-    monkeypatch.setattr(tiles, "_LEAST_TOKENS", 6)
+    monkeypatch.setattr(tiles, "_MIN_TILE_TOKENS", 6)
     stock, model = pair("llama", triton_device, num_hidden_layers=1)
     assert liger.apply(model, tiled_mlp=True).left == ()
     if engine == "checkpointing":

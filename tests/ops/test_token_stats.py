@@ -176,7 +176,7 @@ def test_logits_are_computed_again_only_when_they_must_be(
     inputs = make(triton_device, dtype)
     run(floats_of(partial(token_stats, stats=stats, scratch_bytes=budget(inputs, chunk))), inputs, frozen)
     # A pass that finds the statistics launches the fused GEMM twice; one that knows them, once.
-    fused = launches["gemm._exponentials"] - launches["linear_cross_entropy._finish"]
+    fused = launches["gemm._logits_gemm"] - launches["linear_cross_entropy._finish"]
     assert launches["cross_entropy._statistics"] + fused == passes
 
 
@@ -247,14 +247,14 @@ def test_backward_multiplies_no_token_if_the_gradient_is_uniform(
     monkeypatch.setattr(chunks, "run", counted)
     run(expecting_a_uniform_gradient(LOSSES[loss], inputs, 5, skip_ignored=False)[0], inputs)
     assert multiplied == [(9, True, True), (again, False, True)]
-    assert launches["gemm._outer"]
+    assert launches["gemm._grouped_outer"]
 
 
 @both_routes
 def test_a_statistic_that_is_not_asked_for_launches_nothing(dtype, triton_device, launches):
     inputs = make(triton_device, dtype)
     fused = dtype == torch.bfloat16 and on_hopper(triton_device)
-    extra = "linear_cross_entropy._moments" if fused else "token_stats._add_up"
+    extra = "linear_cross_entropy._moments" if fused else "token_stats._moment_sums"
     token_stats(**inputs, stats=())
     plain = set(launches)
     token_stats(**inputs)

@@ -32,7 +32,7 @@ class LiveLogits(TorchDispatchMode):
         self.live, self.peak = {}, 0
 
     def __enter__(self):
-        self.inside = mock.patch.object(registry, "_is_watched", lambda args, plain: args[0].is_meta)
+        self.inside = mock.patch.object(registry, "_needs_dispatcher", lambda args, plain: args[0].is_meta)
         self.inside.start()  # a dispatch mode does not see inside a registered op
         return super().__enter__()
 

@@ -11,7 +11,7 @@ from liger.core import checks
 from liger.core.dispatch import backend
 from liger.core.torch_private import untraced
 from liger.ops.experts.op import mixture
-from liger.ops.experts.reference import Gate, LowRank
+from liger.ops.experts.reference import ExpertGate, ExpertLowRank
 from liger.ops.head.token_stats.op import evaluate
 
 _ANY = torch.nn.Module()
@@ -73,8 +73,8 @@ def adapted_experts(
     factors = {"up_a": up_a, "up_b": up_b, "down_a": down_a, "down_b": down_b}
     for name, factor in factors.items():
         checks.floating(name, factor, ("x", x))
-    adapters = {"up_adapter": LowRank(up_a, up_b), "down_adapter": LowRank(down_a, down_b)}
-    return mixture(x, index, weights, up_weight, down_weight, up_bias, down_bias, Gate(), **adapters)
+    adapters = {"up_adapter": ExpertLowRank(up_a, up_b), "down_adapter": ExpertLowRank(down_a, down_b)}
+    return mixture(x, index, weights, up_weight, down_weight, up_bias, down_bias, ExpertGate(), **adapters)
 
 
 def token_nll(x, weight, target, bias=None, *, scratch_bytes=None):

@@ -182,5 +182,5 @@ def mend():
     _patch_once_a_launch()
     _spare_bookkeeping()
     _return_compiled_kernels()
-    launch.STAND_IN = launch.Hardware(processors=2, hopper=True, tma=True)
+    launch.CPU_HARDWARE = launch.Hardware(processors=2, hopper=True, tma=True)
     np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked

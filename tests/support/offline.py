@@ -43,7 +43,7 @@ def kernels_in_source(hopper, fp8=True):
         if hopper or not re.search("linear_cross_entropy|(logits|dense|fused)_kernel", str(source))
     )
     found = set(
-        re.findall(r"(?:launch|launch_often|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts))
+        re.findall(r"(?:launch|launch_cached|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts))
     )
     return found if fp8 else found - {"_cast", "_transpose", "_balance", "_glu_to_fp8"}
 
@@ -85,7 +85,7 @@ def compile_only(liger, target):
     liger.core.dispatch._INTERPRET = True
     launch = importlib.import_module(".core.kernels.launch", liger.__name__)
     major = int(target[2:]) // 10 if target.startswith("sm") else 0
-    launch.STAND_IN = launch.Hardware(132, nvidia=major > 0, hopper=major == 9, tma=major >= 9)
+    launch.CPU_HARDWARE = launch.Hardware(132, nvidia=major > 0, hopper=major == 9, tma=major >= 9)
     return compiled
 
 
@@ -136,7 +136,7 @@ def projections(liger, widths, rank=16, dropout=0.0, dtype=torch.bfloat16, autoc
 
 def gemms(liger):
     """Each ragged GEMM in 16 bits: at a width that fills vectors, and at a vocabulary that does not."""
-    ragged = importlib.import_module(".ops.gemm.kernel", liger.__name__)
+    ragged = importlib.import_module(".ops.gemm.ragged_kernel", liger.__name__)
     groups = ragged.Groups(*(torch.zeros(n, dtype=torch.int32) for n in (1, 4, 4, 4)))
     rows, weights = torch.empty(512, 1024, dtype=torch.bfloat16), torch.empty(4, 1024, 1024).bfloat16()
     ragged.multiply(rows, weights.mT, groups, rows[None])

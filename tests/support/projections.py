@@ -1,4 +1,4 @@
-"""Real PEFT and bitsandbytes modules, and a group of them run through `blocks/projection.py`."""
+"""Real PEFT and bitsandbytes modules, and a group of them run through `blocks/projection/`."""
 
 import copy
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from liger.blocks import projection
-from liger.core.autograd import autocast_dtype, distinct
+from liger.core.autograd import autocast_dtype, function_inputs
 from liger.core.torch_private import untraced
 from liger.integrations.projections import describe, tensors_of
 from liger.ops.low_rank import reference
@@ -45,9 +45,9 @@ def read(modules, x):
 
 def ours(modules, x, residual=None, seed=None):
     group, tensors = read(modules, x)
-    if seed is None and any(member.draws for member in group.projections):
+    if seed is None and any(member.has_dropout for member in group.projections):
         seed = projection.new_seed(x.device)
-    return Projected.apply(group, seed, *distinct(x, residual, *tensors))
+    return Projected.apply(group, seed, *function_inputs(x, residual, *tensors))
 
 
 def stock(modules, x, residual=None, seed=None):
@@ -140,7 +140,7 @@ def with_our_masks(model, x, seed):
     group, _ = read(model.values(), x)
     model = copy.deepcopy(model)
     for i, (module, member) in enumerate(zip(model.values(), group.projections)):
-        if member.draws:
+        if member.has_dropout:
             given = GivenMask(mask_of(group, seed, i, x.shape), member.adapter.dropout)
             module.lora_dropout[member.adapter.name] = given
     return model

@@ -289,7 +289,7 @@ def both(formula):
 
 NORM = {*both("norm"), "tiles._sum_rows"}
 ON_LOGITS = {"cross_entropy._statistics", "cross_entropy._gradient"}
-RAGGED = {"gemm._multiply", "gemm._outer"}
+RAGGED = {"gemm._grouped_gemm", "gemm._grouped_outer"}
 DIVERGENCE, DISTIL = {"divergence._divergence"}, {"linear_divergence._distil"}
 DISTIL_OPTIONS = {"beta": 0.3, "temperature": 2.0, "softcap": 5.0, "teacher_logit_scale": 0.7}
 HEAD_OPTIONS = {"label_smoothing": 0.1, "z_loss": 0.01, "softcap": 5.0, "logit_scale": 0.7}

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from .core.torch_private import untraced
-from .integrations import experts, planned
+from .integrations import experts, planned_layer
 from .nn.causal_loss import LigerForCausalLMLoss
 from .ops.rope.op import rope
 from .recognition import attention as known_attention
@@ -26,7 +26,7 @@ from .recognition import gated_norm as known_gated_norm
 from .recognition import glu as known_glu
 from .recognition import norm as known_norm
 from .recognition import rope as known_rope
-from .recognition.verdict import noted
+from .recognition.verdict import resolve_recipe
 
 __all__ = [
     "LigerDyT",
@@ -175,7 +175,7 @@ class LigerExperts(_Layer):
     @_same_as(experts.forward)
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if not known_experts.is_candidate(self):
-            untraced(noted, self, _why_not_experts, _experts_op)
+            untraced(resolve_recipe, self, _why_not_experts, _experts_op)
             return _stock(self, hidden_states, top_k_index, top_k_weights)
         return experts.forward(self, hidden_states, top_k_index, top_k_weights)
 
@@ -191,9 +191,9 @@ class LigerRotaryAttention(_Layer):
 class LigerPlannedLayer(_Layer):
     """For `PlannedLayer`: a whole decoder layer, fused with those of its children that run on our layers."""
 
-    @_same_as(planned.forward)
+    @_same_as(planned_layer.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return planned.forward(self, *args, **kwargs)
+        return planned_layer.forward(self, *args, **kwargs)
 
 
 def liger_rotary_pos_emb(
@@ -219,7 +219,7 @@ class liger_rotary_pos_emb_layer(_Layer):
     def forward(
         self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        recipe = untraced(noted, self, known_rope.recipe_of, known_rope.op_of)
+        recipe = untraced(resolve_recipe, self, known_rope.recipe_of, known_rope.op_of)
         arguments = (q, k, cos, sin) if unsqueeze_dim is None else (q, k, cos, sin, unsqueeze_dim)
         if isinstance(recipe, str) or not recipe.serves(*arguments):
             return _stock(self, *arguments)
@@ -244,6 +244,6 @@ class LigerForCausalLMLossLayer(_Layer):
     ) -> Tensor:
         arguments = (logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
         head = (hidden_states, lm_head_weight, lm_head_bias)
-        if isinstance(untraced(noted, self, known_loss.recipe_of, known_loss.op_of), str):
+        if isinstance(untraced(resolve_recipe, self, known_loss.recipe_of, known_loss.op_of), str):
             return _stock(self, *arguments, *head, **kwargs)
         return LigerForCausalLMLoss(*arguments, *head, **kwargs)

@@ -50,7 +50,7 @@ class Slot(Ref):
 
 
 @dataclass(frozen=True)
-class Item(Slot):
+class ResultItem(Slot):
     """An entry of the tuple that a call returned, such as attention's weights. None if that is too short."""
 
     index: int
@@ -71,7 +71,7 @@ class Method(Slot):
 
 
 @dataclass(frozen=True)
-class Member(Ref):
+class LayerAttribute(Ref):
     """A child module, a parameter or a buffer, by its attribute path from the layer."""
 
     path: tuple[str, ...]
@@ -84,7 +84,7 @@ class Member(Ref):
 
 
 @dataclass(frozen=True)
-class Lookup(Ref):
+class RegistryLookup(Ref):
     """`registry.method(*args)`, looked up in each run because the registered function may be replaced."""
 
     registry: Any
@@ -96,7 +96,7 @@ class Lookup(Ref):
 
 
 @dataclass(frozen=True)
-class Several(Ref):
+class TupleRef(Ref):
     """A tuple of values."""
 
     items: tuple[Ref, ...]
@@ -109,7 +109,7 @@ class Several(Ref):
 
 
 @dataclass(frozen=True)
-class Named(Several):
+class DictRef(TupleRef):
     """A new dictionary, from `names` to `items`."""
 
     names: tuple[str, ...]
@@ -130,7 +130,7 @@ class Call:
 
     @property
     def inputs(self) -> tuple[int, ...]:
-        return Several((self.function, *self.args, *(ref for _, ref in self.kwargs))).slots()
+        return TupleRef((self.function, *self.args, *(ref for _, ref in self.kwargs))).slots()
 
     @property
     def outputs(self) -> tuple[int, ...]:

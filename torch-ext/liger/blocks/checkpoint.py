@@ -54,7 +54,7 @@ class Checkpoint:
     list of tensors from a segment, or one tensor from other code. Backward asks for entries by number, and
     the first one that is missing starts the recomputation.
 
-    With `collects`, the entries of the first forward pass are held until `settle`, which may keep them.
+    With `collects`, the entries of the first forward pass are held until `apply_lease`, which may keep them.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class Checkpoint:
         """All tensors in the entries that are held."""
         return [tensor for entry in self._entries.values() for tensor in _tensors_in(entry)]
 
-    def settle(self, lease: Lease) -> None:
+    def apply_lease(self, lease: Lease) -> None:
         """Call this after forward. It drops what the lease from the activation budget does not cover."""
         self._lease, self.wants_tensors = lease, False
         if lease.keep != Keep.ALL:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.autograd import autocast_dtype
 from ..core.tensors import wide_dtype
-from ..ops.norm.op import Norm
+from ..ops.norm.op import NormSpec
 
 
 class NormRecipe(NamedTuple):
@@ -42,7 +42,7 @@ class NormRecipe(NamedTuple):
             )
         return dtype.is_floating_point
 
-    def of(self, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Norm:
+    def to_norm(self, weight: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> NormSpec:
         """The op's arguments, for these parameters and an input of that dtype."""
         eps = torch.finfo(wide_dtype(dtype)).eps if self.eps is None else self.eps
         # A cast to an fp32 weight's dtype does not round.
@@ -50,4 +50,4 @@ class NormRecipe(NamedTuple):
         mode, offset = "none" if unrounded else self.casting_mode, self.offset
         if self.rounds_offset and weight is not None:
             weight, offset = offset + weight, 0
-        return Norm(weight, bias, eps, offset, self.center, mode, self.follows_autocast)
+        return NormSpec(weight, bias, eps, offset, self.center, mode, self.follows_autocast)

@@ -18,14 +18,14 @@ from .calls import Call, Ref
 from .checkpoint import Checkpoint
 from .fusion import fuse
 from .projection import Projection, new_seed
-from .recompute import recomputed
+from .recompute import recomputing_hooks
 from .segment import Segment, segment_of
 from .stages import Normalize, Rotate, Stage, Values
 
 Step = Union[Stage, Call]
 
 
-class Source(NamedTuple):
+class ParameterSource(NamedTuple):
     """A child module whose parameters the stages read. Each call of the layer fetches them into `slots`."""
 
     path: tuple[str, ...]  # of the child, in the layer
@@ -47,7 +47,7 @@ class Plan:
     """
 
     items: tuple[PlanItem, ...]
-    sources: tuple[Source, ...]
+    sources: tuple[ParameterSource, ...]
     seed: int | None  # the slot of the dropout seed, if an adapter has dropout
     result: Ref  # what the layer returns
     steps: tuple[Step, ...]  # as they were traced, before fusion
@@ -92,7 +92,7 @@ class Plan:
 def _hooks_that_recompute(stage: Rotate, values: Values) -> torch.autograd.graph.saved_tensors_hooks | None:
     """Keeps attention from saving the rotated q and k. The segment has saved the inputs of their norms."""
     rotated = [values[y] for y in stage.ys]
-    return recomputed(rotated, lambda node: segment.recompute_rotation(node, stage))
+    return recomputing_hooks(rotated, lambda node: segment.recompute_rotation(node, stage))
 
 
 def _segment_item(stages: tuple[Stage, ...], read_later: set[int]) -> tuple[Segment, Rotate | None]:
@@ -105,7 +105,7 @@ def _segment_item(stages: tuple[Stage, ...], read_later: set[int]) -> tuple[Segm
     return segment_of(stages, outputs, passed_on), next(rotations, None)
 
 
-def plan_of(steps: Sequence[Step], sources: Sequence[Source], seed: int | None, result: Ref) -> Plan:
+def plan_of(steps: Sequence[Step], sources: Sequence[ParameterSource], seed: int | None, result: Ref) -> Plan:
     """Cuts the traced steps into segments at the calls, and fuses the stages within each segment."""
     reader_counts = Counter([*(slot for step in steps for slot in step.inputs), *result.slots()])
     groups: list[list[Stage] | Call] = []

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.torch_private import base_of, saving_can_be_hooked, saving_is_hooked, version_of
+from ..core.torch_private import allows_saved_tensors_hooks, base_of, has_saved_tensors_hooks, version_of
 
 # With smaller tensors a step is bound by CPU overhead, to which the hooks and the launches would add.
-_LEAST_BYTES = 32 << 20
+_MIN_BYTES = 32 << 20
 
 
 class _ToRecompute(NamedTuple):
@@ -22,7 +22,7 @@ class _ToRecompute(NamedTuple):
     view: tuple[torch.Size, tuple[int, ...], Any] | None  # the arguments of `as_strided`
 
 
-def recomputed(
+def recomputing_hooks(
     tensors: Sequence[Tensor], recompute: Callable[[Any], Sequence[Tensor]]
 ) -> torch.autograd.graph.saved_tensors_hooks | None:
     """Hooks under which autograd does not keep `tensors` or their views. Other tensors are saved as usual.
@@ -32,10 +32,10 @@ def recomputed(
     """
     if (
         torch.compiler.is_compiling()
-        or tensors[0].nbytes < _LEAST_BYTES
+        or tensors[0].nbytes < _MIN_BYTES
         or not tensors[0].requires_grad
-        or saving_is_hooked()
-        or not saving_can_be_hooked()
+        or has_saved_tensors_hooks()
+        or not allows_saved_tensors_hooks()
     ):
         return None
     node = tensors[0].grad_fn

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..core import activity
-from ..core.modules import foreign_forward
+from ..core.modules import has_foreign_forward
 from ..core.torch_private import (
     buffers_of,
     has_forward_pre_hooks,
@@ -28,7 +28,7 @@ from ..core.torch_private import (
 # More would save little, and each tile rounds a 16-bit weight's gradient once more.
 _MAX_TILES = 8
 # Each tile costs one more accumulation of the weights' gradients, which only a long tile's GEMMs amortise.
-_LEAST_TOKENS = 2048
+_MIN_TILE_TOKENS = 2048
 #: The Python modules whose code is known to treat each token independently of its position.
 _TOKEN_WISE = re.compile(
     r"torch\.nn\.modules\.(linear|dropout|activation|container|module)$|transformers\.(activations|integrations\.)"
@@ -42,7 +42,7 @@ def _why_not_tiled(module: nn.Module, checks_hooks: bool) -> str | None:
         code = [type(child).forward]
         if checks_hooks:
             code += [hook for hooks in hooks_of(child) for hook in hooks.values()]
-            code += [child.forward] if foreign_forward(child) else []
+            code += [child.forward] if has_foreign_forward(child) else []
         for function in code:
             function = getattr(function, "func", function)  # unwraps a `functools.partial`
             defined_in = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
@@ -69,7 +69,7 @@ def _tile_count(module: nn.Module, x: Tensor) -> int:
     if _may_communicate(module):  # every rank must run the same collectives, whatever its sequence length
         return _MAX_TILES
     count, tokens = 1, x.shape[:-1].numel()
-    while 2 * count <= min(_MAX_TILES, x.shape[-2]) and tokens >= 2 * count * _LEAST_TOKENS:
+    while 2 * count <= min(_MAX_TILES, x.shape[-2]) and tokens >= 2 * count * _MIN_TILE_TOKENS:
         count *= 2
     return count
 

@@ -17,7 +17,7 @@ from torch import nn
 from .torch_private import in_backward, untraced
 
 
-class Part(NamedTuple):
+class ChildOutcome(NamedTuple):
     """The outcome for a child of a planned layer. The layer records it, because the child is not called."""
 
     path: str  # of the child, in the layer
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     step: int
     reason: str | None
     training: bool
-    parts: tuple[Part, ...]
+    parts: tuple[ChildOutcome, ...]
 
 
 class _Steps:
@@ -46,7 +46,7 @@ class _Steps:
 _outcomes: weakref.WeakKeyDictionary[nn.Module, dict[str, Outcome]] = weakref.WeakKeyDictionary()
 
 
-def record(module: nn.Module, op: str, reason: str | None, parts: tuple[Part, ...] = ()) -> None:
+def record(module: nn.Module, op: str, reason: str | None, parts: tuple[ChildOutcome, ...] = ()) -> None:
     """Logs the outcome of this call of `module`. Code that Dynamo may trace has to use `note` instead."""
     if _Steps.paused or in_backward():  # a checkpoint's recomputation only repeats what forward has logged
         return
@@ -78,7 +78,7 @@ def at_each_step(callback: Callable[[nn.Module], None]) -> None:
 
 
 @contextlib.contextmanager
-def unnoted() -> Iterator[None]:
+def paused() -> Iterator[None]:
     """Pauses the log for a probe: its calls belong to no step, and its backward pass ends none."""
     before, _Steps.paused = _Steps.paused, True
     try:

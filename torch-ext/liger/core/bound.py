@@ -30,7 +30,7 @@ T = TypeVar("T")
 #: A recording costs about as much CPU time as this many replays save, so a shape is recorded at this call.
 #: If the previous shape had this many calls, a new one is recorded at its second call already: the layers of
 #: a model then share each new number of tokens.
-RECURRENCES = 12
+RECORD_AT_CALL = 12
 _MAX_CACHE_ENTRIES = 1024
 _PLAIN_TYPES = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
@@ -109,7 +109,7 @@ def _slow_path(
     shape.calls += 1
     _insert(_latest, (function, settings), shape)
     # One call early, because a signature has to be seen twice before it is recorded.
-    if shape.calls < RECURRENCES - 1 and shape.previous_shape_calls < RECURRENCES:
+    if shape.calls < RECORD_AT_CALL - 1 and shape.previous_shape_calls < RECORD_AT_CALL:
         return function(settings, tensors)
 
     full_key = (function, settings, global_settings(first.device.type), _guarded_metadata(tensors))
@@ -119,7 +119,7 @@ def _slow_path(
         shape.replay = signature.replay
         outcomes["replayed"] += 1
         return results
-    if signature.recorded or signature.calls < min(2, RECURRENCES):
+    if signature.recorded or signature.calls < min(2, RECORD_AT_CALL):
         return function(settings, tensors)
     with LaunchRecorder(tensors) as recorder:
         results = function(settings, tensors)

@@ -8,7 +8,7 @@ from typing import Any
 from .torch_private import dictionary_version
 
 
-class Versions:
+class DictSnapshot:
     """A snapshot of dictionaries. Any write counts as a change, unless one was empty and is empty again."""
 
     def __init__(self, dictionaries: Iterable[dict[Any, Any]]) -> None:
@@ -18,6 +18,6 @@ class Versions:
         self._empty, self._filled = [d for d in unique if not d], list(filter(None, unique))
         self._versions = list(map(dictionary_version, self._filled))
 
-    def hold(self) -> bool:
+    def is_unchanged(self) -> bool:
         """Whether all are unchanged since the snapshot."""
         return not any(self._empty) and list(map(dictionary_version, self._filled)) == self._versions

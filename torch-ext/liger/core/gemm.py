@@ -15,7 +15,7 @@ def before_ampere(device: torch.device) -> bool:
     return nvidia and torch.cuda.get_device_properties(device).major < 8
 
 
-def has_wide_products(a: Tensor) -> bool:
+def supports_fp32_output(a: Tensor) -> bool:
     """Whether `torch.mm` accepts `out_dtype=torch.float32` for 16-bit operands such as `a`.
 
     It does only on NVIDIA GPUs of sm80 or later, and for fp16 only while `allow_fp16_accumulation` is off.
@@ -28,12 +28,12 @@ def has_wide_products(a: Tensor) -> bool:
 def multiply(a: Tensor, b: Tensor, out: Tensor, add: bool = False) -> Tensor:
     """out = a @ b, or with `add` out += a @ b. It ignores autocast.
 
-    `out` may be fp32 for 16-bit operands. Without `has_wide_products`, the product is then rounded to 16 bits
-    first. Call this only inside a registered op, because Dynamo cannot trace it.
+    `out` may be fp32 for 16-bit operands. Without `supports_fp32_output`, the product is then rounded to 16
+    bits first. Call this only inside a registered op, because Dynamo cannot trace it.
     """
     if out.dtype == a.dtype:
         return out.addmm_(a, b) if add else torch.mm(a, b, out=out)
-    if has_wide_products(a):
+    if supports_fp32_output(a):
         if add:
             return torch.addmm(out, a, b, out_dtype=out.dtype, out=out)
         return torch.mm(a, b, out_dtype=out.dtype, out=out)

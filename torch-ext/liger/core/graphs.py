@@ -24,10 +24,10 @@ from .torch_private import copy_each, global_settings, non_owning_alias
 #: `function(settings, tensors)`, with the rules of `bound`.
 PureFunction = Callable[[Any, Sequence[Optional[Tensor]]], Sequence[Optional[Tensor]]]
 
-MOST_GRAPHS = 256
+MAX_GRAPHS = 256
 #: A tensor of this many bytes gets a `copy_` of its own. A foreach copy reaches less than half the bandwidth,
 #: and from this size on that costs more than one more launch.
-_COPIED_ALONE = 6 << 20
+_OWN_COPY_BYTES = 6 << 20
 
 #: Counts the calls that were "replayed" or "captured".
 outcomes: Counter[str] = Counter()
@@ -46,7 +46,7 @@ def _copy_groups(tensors: dict[int, Tensor]) -> list[_CopyGroup]:
     for position, tensor in tensors.items():
         if tensor.numel():
             is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
-            key = position if tensor.nbytes >= _COPIED_ALONE else (tensor.dtype, is_dense)
+            key = position if tensor.nbytes >= _OWN_COPY_BYTES else (tensor.dtype, is_dense)
             group = groups.setdefault(key, _CopyGroup([], []))
             group.positions.append(position)
             group.tensors.append(tensor)
@@ -148,7 +148,7 @@ class Graphs:
         if had_graphs:
             torch.cuda.empty_cache()
 
-    def refusal(self, tokens: int) -> str | None:
+    def begin_pass(self, tokens: int) -> str | None:
         """Call this once for each forward pass of the model. Returns why it must not use graphs, or None.
 
         A batch above the pool's capacity could not reuse the pool's blocks, and would add its own beside
@@ -162,8 +162,8 @@ class Graphs:
                 return "the batch is larger than most"
             self._rebuilds += 1
             self.release(tokens)
-        if len(self._graphs) >= MOST_GRAPHS and tokens not in self._token_counts:
-            return f"its size is new, and {MOST_GRAPHS} graphs are the most that are kept"
+        if len(self._graphs) >= MAX_GRAPHS and tokens not in self._token_counts:
+            return f"its size is new, and {MAX_GRAPHS} graphs are the most that are kept"
         self._token_counts.add(tokens)
         return self.failure
 
@@ -184,7 +184,7 @@ class Graphs:
                     self._last_stream = stream
                 outcomes["replayed"] += 1
                 return graph.replay(tensors)
-            if len(self._graphs) < MOST_GRAPHS:
+            if len(self._graphs) < MAX_GRAPHS:
                 # A warm-up compiles and loads the kernels, which a capture may not do. One that fails, as
                 # when it runs out of memory, has not reached them all, and does not count.
                 results = function(settings, tensors)

@@ -21,14 +21,14 @@ def has_hooks(module: nn.Module) -> bool:
     return any(hooks_of(module))
 
 
-def why_every_call_counts() -> str | None:
+def active_global_patch() -> str | None:
     """The global patch, if any, that may change the result of every module, even a plain `Linear`."""
     if is_module_call_patched():
         return "nn.Module.__call__ has been replaced"
     return "a TorchFunctionMode is active" if has_function_mode() else None
 
 
-def is_plain(value: Any) -> bool:
+def is_plain_tensor(value: Any) -> bool:
     """Whether `value` is an ordinary tensor. A subclass, such as a quantised weight, overrides ops."""
     return type(value) in PLAIN_TENSORS
 
@@ -42,7 +42,7 @@ def is_defined_in(function: Any, python_module: str, name: str) -> bool:
     return code is not None and code.co_name == name and function.__globals__.get("__name__") == python_module
 
 
-def forward_slot(module: nn.Module) -> str:
+def forward_attribute(module: nn.Module) -> str:
     """The name of the attribute that holds the module's real `forward`.
 
     accelerate's hooks replace `forward` with a wrapper, which calls `_old_forward`.
@@ -50,15 +50,15 @@ def forward_slot(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def own_forward(module: nn.Module) -> Any:
+def instance_forward(module: nn.Module) -> Any:
     """The `forward` that is set on this instance, unbound if it is a method. None if it uses its class's."""
-    forward = vars(module).get(forward_slot(module))
+    forward = vars(module).get(forward_attribute(module))
     function = getattr(forward, "__func__", forward)
     return None if function is type(module).forward else function
 
 
 def _is_foreign(module: nn.Module) -> bool:
-    function = own_forward(module)
+    function = instance_forward(module)
     if function is None:
         return False
     # A project may have an unrelated module that is also named `kernels`.
@@ -68,6 +68,6 @@ def _is_foreign(module: nn.Module) -> bool:
     return defined_in.split(".")[0] not in {name.split(".")[0] for name in trusted}
 
 
-def foreign_forward(module: nn.Module) -> bool:
+def has_foreign_forward(module: nn.Module) -> bool:
     """Whether a `forward` is set on this instance that is neither ours nor another Hub kernel's."""
     return untraced(_is_foreign, module)

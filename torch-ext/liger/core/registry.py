@@ -27,7 +27,7 @@ from .torch_private import (
     count_dispatch_modes,
     count_function_modes,
     current_device_index,
-    in_forward_mode,
+    in_forward_ad,
     in_func_transform,
     is_jit_tracing,
 )
@@ -74,7 +74,7 @@ def _schema(parameters: dict[str, Any], returns: Any) -> str:
     return f"({', '.join(arguments)}) -> ({', '.join(map(_schema_type, results or [returns]))})"
 
 
-def _is_watched(args: tuple[Any, ...], plain_types: frozenset[Any]) -> bool:
+def _needs_dispatcher(args: tuple[Any, ...], plain_types: frozenset[Any]) -> bool:
     """Whether a call must go through the dispatcher, for a compiler, a tracer, a mode or a subclass."""
     if torch.compiler.is_compiling() or args[0].is_meta:
         return True
@@ -140,10 +140,10 @@ def _register(name: str, run: Function, fake: Function) -> Function:
         torch.library.register_autograd(qualified, no_backward)
 
     def call(*args: Any) -> Any:
-        if in_forward_mode():
+        if in_forward_ad():
             _refuse_tangents(name, args)
         # Short batches are bound by CPU overhead, so skip the dispatcher whenever nothing depends on it.
-        if not _is_watched(args, plain_types):
+        if not _needs_dispatcher(args, plain_types):
             return run_on_device(*args)
         result = registered(*[v for arg, t in zip(args, tuple_types) for v in ((arg,) if t is None else arg)])
         return returns(*result) if returns_named_tuple else result

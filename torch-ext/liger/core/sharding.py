@@ -22,7 +22,9 @@ def _check_same_mesh(name: str, value: Any, other_name: str, other: Any) -> None
         )
 
 
-def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[str, Any], whole: bool) -> Any:
+def run_on_shards(
+    function: Callable[..., Any], rows: dict[str, Any], vectors: dict[str, Any], whole: bool
+) -> Any:
     """Runs a row-wise op, `function(*rows, *vectors)`, on each rank's shard, and wraps its results again.
 
     Both dictionaries hold `DTensor`s by argument name. `rows` have one shape, and all get the placements of
@@ -62,14 +64,14 @@ def by_rows(function: Callable[..., Any], rows: dict[str, Any], vectors: dict[st
     return tuple(map(as_dtensor, result)) if isinstance(result, tuple) else as_dtensor(result)
 
 
-def splits_vocabulary(value: Any, dim: int) -> bool:
+def is_vocab_parallel(value: Any, dim: int) -> bool:
     """Whether `value` is vocabulary-parallel: a `DTensor` on a 1-D mesh that is sharded along `dim`."""
     return is_dtensor(value) and len(value.placements) == 1 and value.placements[0].is_shard(dim)
 
 
-def vocabulary_part(name: str, value: Any, dim: int) -> tuple[Tensor, str]:
+def local_vocabulary_shard(name: str, value: Any, dim: int) -> tuple[Tensor, str]:
     """This rank's shard of a `DTensor` whose vocabulary is dimension `dim`, and its process group's name."""
-    if not splits_vocabulary(value, dim):
+    if not is_vocab_parallel(value, dim):
         raise TypeError(
             f"{name} is a DTensor with placements {value.placements}, "
             f"expected a local tensor, or (Shard(dim={dim}),) to split the vocabulary"
@@ -80,14 +82,14 @@ def vocabulary_part(name: str, value: Any, dim: int) -> tuple[Tensor, str]:
     return value.to_local(), value.device_mesh.get_group().group_name
 
 
-def split_head(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
+def local_head_shards(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor | None, str]:
     """Unwraps the arguments of a vocabulary-parallel head. Backward sums dX over the ranks.
 
     Returns all of x, this rank's shards of the weight and of the bias, and the process group's name.
     """
     from torch.distributed.tensor import DTensor, Partial, Replicate
 
-    shard, group = vocabulary_part("weight", weight, 0)
+    shard, group = local_vocabulary_shard("weight", weight, 0)
     if bias is not None:
         _check_same_mesh("bias", bias, "weight", weight)
         bias = bias.redistribute(placements=weight.placements).to_local()
@@ -97,6 +99,6 @@ def split_head(x: Any, weight: Any, bias: Any) -> tuple[Tensor, Tensor, Tensor |
     return x.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()]), shard, bias, group
 
 
-def in_full(value: Any) -> Any:
+def all_gathered(value: Any) -> Any:
     """All-gathers a small argument, such as the labels, if it is a `DTensor`."""
     return value.full_tensor() if is_dtensor(value) else value

@@ -2,13 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Optional
-
 import torch
 from torch import Tensor
-
-#: A tensor that may be absent, such as a gradient that nobody needs.
-Maybe = Optional[Tensor]
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -18,7 +18,7 @@ from ..recognition.bytecode import updates_in_place
 from ..recognition.layer_plans import LayerPlan
 from ..recognition.sandbox import COULD_NOT_RUN
 from ..recognition.verdict import forget_shared
-from . import experts, head, liger_kernel_conflict, plan_selection, planned, swaps, trainers, trl
+from . import experts, head, liger_kernel_conflict, plan_selection, planned_layer, swaps, trainers, trl
 from . import fp8 as fp8_layers
 from . import unpad as unpadding
 from .apply_options import SWITCHED_OFF, ApplyOptions, parse_options
@@ -44,7 +44,7 @@ def _swap_forward(
         return SWITCHED_OFF
     if isinstance(recipe, str):
         return recipe
-    if swaps.foreign_forward(module):
+    if swaps.has_foreign_forward(module):
         return "its forward has been replaced"
     swaps.put_forward(module, forward)
     return None
@@ -100,9 +100,9 @@ def _candidate_layers(model: nn.Module) -> list[nn.Module]:
 
 def _swap_layer(layer: nn.Module, enabled: bool, predicted: LayerPlan | str) -> None:
     """Make this a planned layer, unless the trace on made-up arguments has shown that it cannot be one."""
-    reason = _swap_forward(layer, enabled, predicted, planned.forward)
+    reason = _swap_forward(layer, enabled, predicted, planned_layer.forward)
     if reason is not None and reason.startswith(COULD_NOT_RUN):  # it may well run on its real arguments
-        reason = _swap_forward(layer, enabled, None, planned.forward)
+        reason = _swap_forward(layer, enabled, None, planned_layer.forward)
         reason = reason or "only its first call can tell: see liger.report"
     vars(layer)[DECIDED] = {"fusions": reason}
     if reason is None and not isinstance(predicted, str):
@@ -150,7 +150,9 @@ def _swap_decoders(model: nn.Module, options: ApplyOptions, trainer: Any) -> Non
         return
     decoders = [module for module in model.modules() if unpadding.is_candidate(module)]
     for decoder in decoders:
-        reason = unpadding.swap(decoder, planned.forward, switches["unpad"], switches["cuda_graphs"], trainer)
+        reason = unpadding.swap(
+            decoder, planned_layer.forward, switches["unpad"], switches["cuda_graphs"], trainer
+        )
         decisions_of(decoder).update(dict.fromkeys(wanted, reason))
     if not decoders:
         reason = "it has no decoder of transformers' with a list of layers"
@@ -158,7 +160,7 @@ def _swap_decoders(model: nn.Module, options: ApplyOptions, trainer: Any) -> Non
 
 
 def _swap_heads_for_any_loss(model: nn.Module, options: ApplyOptions, trainer: Any) -> None:
-    reasons = head.serve_any_loss(model, options.head_options)
+    reasons = head.enable_any_loss(model, options.head_options)
     if trainer is None and not reasons and not any(map(head.is_candidate, model.modules())):
         reasons = {model: "it has no Linear that is as wide as the vocabulary of one of its embeddings"}
     for module, reason in reasons.items():
@@ -169,7 +171,7 @@ def _share_budget(model: nn.Module, activation_bytes: float | str) -> None:
     """Give one activation budget to the planned layers of the largest list, which is the decoder's."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     largest = max(lists, key=lambda items: sum(p.numel() for p in items.parameters()), default=())
-    layers = [m for m in largest if getattr(swaps.own_forward(m), "swap", None) is planned.forward]
+    layers = [m for m in largest if getattr(swaps.instance_forward(m), "swap", None) is planned_layer.forward]
     budget = Budget(None if isinstance(activation_bytes, str) else activation_bytes)  # the string is "auto"
     for position, layer in enumerate(layers):
         vars(layer)[SHARE] = BudgetShare(budget, len(layers) - position)
@@ -270,12 +272,12 @@ def apply(
     trainer = model
     if fp8:
         fp8_layers.warn_of_precomputed_reference(trainer)
-    trainers.release(trainer)
-    if fused_linear_cross_entropy and (reason := trainers.serve_head(trainer)) is not None:
+    trainers.detach(trainer)
+    if fused_linear_cross_entropy and (reason := trainers.replace_trl_head(trainer)) is not None:
         options = options._replace(enabled={**options.enabled, FUSED: False}, why_head_is_off=reason)
     apply_to_trained = functools.partial(_apply_to_model, options=options, trainer=trainer)
-    trainers.serve(trainer, apply_to_trained)
-    head.serve_trainers_loss(trainer, options.any_loss and options.enabled[FUSED])
+    trainers.attach(trainer, apply_to_trained)
+    head.prepare_trainer_loss(trainer, options.any_loss and options.enabled[FUSED])
     trained, *others = trainers.models_of(trainer)
     for other in others:
         _apply_to_model(other, options, trainer, trained=False)
@@ -291,7 +293,9 @@ def _remove_swaps(model: nn.Module) -> None:
 
 def is_applied(module: nn.Module) -> bool:
     """Whether the user's own `apply`, and not one that `kernelize` ran, has decided on this one module."""
-    return swaps.BY_NAME not in vars(module) and (DECIDED in vars(module) or swaps.is_held(module))
+    return swaps.BY_NAME not in vars(module) and (
+        DECIDED in vars(module) or swaps.is_protected_from_kernelize(module)
+    )
 
 
 def _revert_model(model: nn.Module) -> None:
@@ -309,6 +313,6 @@ def revert(model: Any) -> None:
     _check_target(model)
     if isinstance(model, nn.Module):
         return _revert_model(model)
-    trainers.release(model)
+    trainers.detach(model)
     for each in trainers.models_of(model):
         _revert_model(each)

@@ -19,7 +19,7 @@ from ..blocks.budget import Budget, Keep, Lease, bytes_of
 from ..blocks.checkpoint import Checkpoint, generators_of
 from ..blocks.stages import Attend, Values
 from ..core import activity
-from ..core.torch_private import saving_is_hooked
+from ..core.torch_private import has_saved_tensors_hooks
 from .plan_run import PlanRun
 
 ACTIVATION_BYTES = "activation_bytes"
@@ -36,7 +36,7 @@ class BudgetShare(NamedTuple):
 
 def _generators_to_restore(function: Callable[..., Any], x: Tensor) -> list[torch.Generator] | None:
     """The generators whose state a recomputation must restore; None unless `function` is the stock one."""
-    if torch.compiler.is_compiling() or type(function) is not functools.partial or saving_is_hooked():
+    if torch.compiler.is_compiling() or type(function) is not functools.partial or has_saved_tensors_hooks():
         return None
     options: dict[str, Any] = {"preserve_rng_state": True, **function.keywords}
     reentrant, preserves_rng = options.pop("use_reentrant", True), options.pop("preserve_rng_state")
@@ -101,7 +101,7 @@ def _run_with_own_recomputation(
     result = run(values[0], checkpoint)
     if share is not None:
         nbytes = bytes_of(checkpoint.collected(), besides=(*values.values(), *layer.parameters()))
-        checkpoint.settle(_lease(plan_run, share, {Keep.ALL: nbytes}, padded_tokens))
+        checkpoint.apply_lease(_lease(plan_run, share, {Keep.ALL: nbytes}, padded_tokens))
     return result
 
 

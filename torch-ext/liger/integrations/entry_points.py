@@ -61,7 +61,7 @@ def _apply(model: nn.Module, switches: dict[str, Any]) -> Report:
     """`apply`, after which the model's calls may also carry options for the loss, as in liger-kernel."""
     report = apply(model, **switches)
     mark_applied_by_entry_point(model)
-    head.serve_loss_keywords(model)
+    head.enable_loss_keywords(model)
     return report
 
 

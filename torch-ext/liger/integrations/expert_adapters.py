@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core.modules import has_hooks, is_defined_in, is_plain, own_forward
+from ..core.modules import has_hooks, instance_forward, is_defined_in, is_plain_tensor
 from ..core.torch_private import children_of, has_global_hooks, is_module_call_patched
-from ..ops.experts.reference import LowRank
+from ..ops.experts.reference import ExpertLowRank
 from ..recognition.experts import ExpertsRecipe
 from . import swaps
 from .accelerate_private import is_only_placed
@@ -64,7 +64,7 @@ def names_in_use(wrapper: nn.Module) -> list[str]:
 
 def swap_under_placement(module: nn.Module) -> Callable[..., Any] | None:
     """`swaps.swap_of`, but it also looks beneath the hook that accelerate adds for a `device_map`."""
-    if is_only_placed(module) and not hasattr(forward := own_forward(module), "__wrapped__"):
+    if is_only_placed(module) and not hasattr(forward := instance_forward(module), "__wrapped__"):
         return getattr(forward, "swap", None)
     return swaps.swap_of(module)
 
@@ -74,7 +74,7 @@ def has_other_forward(module: nn.Module, ours: Callable[..., Any] | None = None)
     if "forward" not in vars(module) or (ours is not None and swap_under_placement(module) is ours):
         return False
     is_bare = is_only_placed(module) or getattr(vars(module)["forward"], "__self__", None) is module
-    return not is_bare or own_forward(module) is not None
+    return not is_bare or instance_forward(module) is not None
 
 
 def why_patched(wrapper: nn.Module) -> str | None:
@@ -110,7 +110,7 @@ def _why_unfit(wrapper: Any, name: str, weight: Tensor) -> str | None:
     (a, b), scale = _factors(wrapper, name), wrapper.scaling[name]
     if not isinstance(scale, (int, float)):
         return f"its scaling is a {type(scale).__name__}"
-    if not all(is_plain(t) and t.dim() == 2 and t.device == weight.device for t in (a, b)):
+    if not all(is_plain_tensor(t) and t.dim() == 2 and t.device == weight.device for t in (a, b)):
         return "its adapters are sharded, or not on the device of their weights"
     if weight.dim() == 3 and (len(weight) == 1 or len(weight) != wrapper.num_experts):
         return "it has a single expert, or another number of them than its adapters"
@@ -146,31 +146,31 @@ def describe(
     return tuple(found)
 
 
-def _low_rank(wrapper: Any, adapter: ExpertAdapter) -> LowRank:
+def _low_rank(wrapper: Any, adapter: ExpertAdapter) -> ExpertLowRank:
     """The factors by expert. PEFT has two matrices: A's rows are expert-major, B's columns rank-major."""
     a, b = _factors(wrapper, adapter.name)
     a = a.unflatten(0, (wrapper.num_experts, -1))
     b = b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     a, b = (b.mT, a.mT) if adapter.transposed else (a, b)
-    return LowRank(a, b if adapter.scale == 1 else b * adapter.scale)
+    return ExpertLowRank(a, b if adapter.scale == 1 else b * adapter.scale)
 
 
-def _concatenated(terms: list[LowRank]) -> LowRank | None:
+def _concatenated(terms: list[ExpertLowRank]) -> ExpertLowRank | None:
     """Several active adapters are equal to one whose rank is the sum of theirs."""
     if len(terms) < 2:
         return terms[0] if terms else None
-    return LowRank(torch.cat([term.a for term in terms], 1), torch.cat([term.b for term in terms], 2))
+    return ExpertLowRank(torch.cat([term.a for term in terms], 1), torch.cat([term.b for term in terms], 2))
 
 
 class ExpertOperands(NamedTuple):
     parameters: list[Any]  # as from `ExpertsRecipe.parameters`
-    low_ranks: list[LowRank | None]  # for the two weights
+    low_ranks: list[ExpertLowRank | None]  # for the two weights
 
 
 def operands(chain: list[Any], recipe: ExpertsRecipe, adapters: tuple[ExpertAdapter, ...]) -> ExpertOperands:
     """The tensors for `recipe.run`. A bias is small, so an adapter on it is simply merged."""
     parameters: Any = recipe.parameters(chain[-1])
-    terms: tuple[list[LowRank], ...] = [], []
+    terms: tuple[list[ExpertLowRank], ...] = [], []
     for adapter in adapters:
         wrapper, target = chain[adapter.depth], adapter.target
         if target < 2:

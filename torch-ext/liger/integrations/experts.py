@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import activity
-from ..core.modules import is_defined_in, is_plain
+from ..core.modules import is_defined_in, is_plain_tensor
 from ..core.torch_private import children_of, untraced
 from ..recognition import experts as experts_recognition
 from ..recognition.experts import ExpertsRecipe
@@ -192,7 +192,7 @@ def _decide_for_block(block: nn.Module, device: torch.device | None) -> dense_ex
 
 def _forward_of_block(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     inputs = (*args, *kwargs.values())
-    device = inputs[0].device if len(inputs) == 1 and is_plain(inputs[0]) else None
+    device = inputs[0].device if len(inputs) == 1 and is_plain_tensor(inputs[0]) else None
     recipe = untraced(_decide_for_block, block, device)
     return (
         type(block).forward(block, *args, **kwargs) if isinstance(recipe, str) else recipe.run(block, *inputs)

@@ -18,11 +18,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..blocks.fp8 import choice, copies
-from ..blocks.fp8.plan import Site, sites_of, with_fp8
+from ..blocks.fp8.plan import ProjectionSite, sites_of, with_fp8
 from ..blocks.plan import Plan
 from ..core import activity
 from ..core.autograd import needs_grad
-from ..core.torch_private import has_no_values, is_under_fsdp
+from ..core.torch_private import is_meta_or_fake, is_under_fsdp
 from ..recognition.layer_plans import LayerPlan, is_projection
 from ..recognition.signature import AUTOCAST_FIELD, SignatureKey
 from .plan_run import PlanRun
@@ -43,7 +43,7 @@ class _FP8State:
 
     def __init__(self, forced: bool, keeps_copies: bool) -> None:
         self.forced, self.keeps_copies = forced, keeps_copies
-        self.store = copies.Store()
+        self.store = copies.CopyCache()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> _FP8State:
         return _FP8State(self.forced, self.keeps_copies)
@@ -65,9 +65,9 @@ def check_devices(model: nn.Module, forced: bool) -> None:
             _check_device(device, forced)
 
 
-def _why_at_any_length(site: Site, autocast: torch.dtype | None, forced: bool) -> str | None:
-    reason = choice.why_unfit(site.stage.projections, autocast)
-    if reason is None and not forced and choice.fewest_tokens(site.stage.projections) == math.inf:
+def _why_at_any_length(site: ProjectionSite, autocast: torch.dtype | None, forced: bool) -> str | None:
+    reason = choice.why_unsupported(site.stage.projections, autocast)
+    if reason is None and not forced and choice.min_tokens_for_gpu_gain(site.stage.projections) == math.inf:
         return "it is too narrow for FP8 to be faster"
     return reason
 
@@ -79,11 +79,11 @@ def _reasons_at_any_length(plan: Plan, autocast: torch.dtype | None, forced: boo
     return plan.variants[key]
 
 
-def _report_parts(plan: Plan, reasons: Reasons) -> tuple[activity.Part, ...]:
+def _report_parts(plan: Plan, reasons: Reasons) -> tuple[activity.ChildOutcome, ...]:
     """The report's entry for each projection, cached on the plan."""
     if (FP8, reasons) not in plan.variants:
         plan.variants[FP8, reasons] = tuple(
-            activity.Part(".".join(path), FP8, reason)
+            activity.ChildOutcome(".".join(path), FP8, reason)
             for site, reason in zip(sites_of(plan), reasons)
             for path in site.paths
         )
@@ -135,12 +135,12 @@ def select_compiled_plan(layer: nn.Module, signature: SignatureKey, compiling: b
     return found._replace(plan=with_fp8(found.plan, tuple(None if reason else False for reason in reasons)))
 
 
-def _why_no_copies(layer: nn.Module, site: Site, weights: Sequence[Tensor]) -> str | None:
+def _why_no_copies(layer: nn.Module, site: ProjectionSite, weights: Sequence[Tensor]) -> str | None:
     if any(member.quantization is not None for member in site.stage.projections):
         return "they would take four times the memory of its 4-bit weights"
     if is_under_fsdp(layer):
         return "they would undo the sharding of its weights"
-    if has_no_values(weights[0]):
+    if is_meta_or_fake(weights[0]):
         return "its weights have no values"
     if not all(map(copies.can_be_copied, weights)):
         return "its weights share their memory, or are not in PyTorch's"
@@ -150,8 +150,8 @@ def _why_no_copies(layer: nn.Module, site: Site, weights: Sequence[Tensor]) -> s
 def _fewest_tokens(plan: Plan) -> list[float]:
     """For each site, the number of tokens from which FP8 is faster, in GPU time and in CPU overhead."""
     if (key := (FP8, "tokens")) not in plan.variants:
-        for_cpu, groups = choice.fewest_tokens_for_cpu(plan), [s.stage.projections for s in sites_of(plan)]
-        plan.variants[key] = [max(for_cpu, choice.fewest_tokens(group)) for group in groups]
+        for_cpu, groups = choice.min_tokens_to_hide_cpu(plan), [s.stage.projections for s in sites_of(plan)]
+        plan.variants[key] = [max(for_cpu, choice.min_tokens_for_gpu_gain(group)) for group in groups]
     return plan.variants[key]
 
 
@@ -167,11 +167,13 @@ def _reasons_for_call(plan_run: PlanRun, forced: bool) -> Reasons:
 
 
 class _CopiesFound(NamedTuple):
-    found: copies.Copies | None
+    found: copies.WeightCopies | None
     remark: str | None  # for the report: why there are none, or why they had to be made again
 
 
-def _copies_of(plan_run: PlanRun, state: _FP8State, site: Site, weights: Sequence[Tensor]) -> _CopiesFound:
+def _copies_of(
+    plan_run: PlanRun, state: _FP8State, site: ProjectionSite, weights: Sequence[Tensor]
+) -> _CopiesFound:
     """The cached copies of a site's weights, which this makes if it may.
 
     Only a pass that will have a backward makes any. A model that never has one may be a moving average of
@@ -214,7 +216,7 @@ def convert(plan_run: PlanRun) -> PlanRun:
             values.update(zip(site.copies, (*found.stacked, *found.transposed)))
             replaced += site.weights
         copied.append(None if reason else found is not None)
-    values.update(zip(replaced, copies.stand_ins([values[slot] for slot in replaced])))
+    values.update(zip(replaced, copies.gradient_proxies([values[slot] for slot in replaced])))
     if remarks:
         activity.record(layer, COPIES, next(filter(None, remarks), None))
     return plan_run._replace(plan=with_fp8(plan, tuple(copied)), values=values)

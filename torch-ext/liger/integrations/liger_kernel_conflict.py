@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..core import activity
-from ..core.modules import own_forward
+from ..core.modules import instance_forward
 
 _PACKAGE = "liger_kernel"
 
@@ -33,7 +33,7 @@ def _is_patched(module: nn.Module) -> bool:
     while hasattr(forward, "__wrapped__") and not _is_from_liger_kernel(forward):
         forward = forward.__wrapped__
     rotation = getattr(forward, "__globals__", {}).get("apply_rotary_pos_emb")
-    return any(map(_is_from_liger_kernel, (own_forward(module), forward, rotation)))
+    return any(map(_is_from_liger_kernel, (instance_forward(module), forward, rotation)))
 
 
 def _warn_if_patched(running: nn.Module) -> None:
@@ -53,7 +53,7 @@ def _warn_if_patched(running: nn.Module) -> None:
 
 def watch(model: nn.Module) -> None:
     """From now on, check the model at the start of each step."""
-    swapped = {type(module): module for module in model.modules() if own_forward(module) is not None}
+    swapped = {type(module): module for module in model.modules() if instance_forward(module) is not None}
     _watched[model] = [weakref.ref(module) for module in swapped.values() if not _is_patched(module)]
     activity.at_each_step(_warn_if_patched)
 

@@ -2,7 +2,7 @@
 
 Hooks, adapters and patches come and go between steps, and each changes which children a plan may compute
 itself. Reading them all is slow, so the selection is cached behind a `QuickGuard`.
-`recognition/layer_plans.py` makes the plans, and `planned.py` runs the selected one.
+`recognition/layer_plans.py` makes the plans, and `planned_layer.py` runs the selected one.
 """
 
 from __future__ import annotations
@@ -16,8 +16,14 @@ import torch
 from torch import nn
 
 from ..core import activity
-from ..core.modules import has_hooks, own_forward, why_every_call_counts
-from ..core.torch_private import children_of, has_global_hooks, in_backward, is_compiled, saving_is_hooked
+from ..core.modules import active_global_patch, has_hooks, instance_forward
+from ..core.torch_private import (
+    children_of,
+    has_global_hooks,
+    has_saved_tensors_hooks,
+    in_backward,
+    is_compiled,
+)
 from ..recognition import attention, glu, norm
 from ..recognition.layer_plans import ChildRoles, LayerPlan, PlanCache, is_projection, plan_cache_of
 from ..recognition.quick_guard import QuickGuard
@@ -133,7 +139,7 @@ def _current_plan(
 ) -> LayerPlan | str:
     if has_global_hooks():
         return "a hook is registered for all modules"
-    if reason := why_every_call_counts():
+    if reason := active_global_patch():
         return reason
     key = signature, compiling, collected_outputs()
     if selection.quick_guard is not None and selection.quick_guard.holds():
@@ -154,7 +160,7 @@ def select_plan(layer: nn.Module, signature: SignatureKey, compiling: bool) -> L
     selection = vars(layer).get(_SELECTION)
     if selection is None or selection.state is not vars(layer):
         selection = vars(layer)[_SELECTION] = _Selection(layer)
-    hooked = not compiling and saving_is_hooked()
+    hooked = not compiling and has_saved_tensors_hooks()
     # `torch.utils.checkpoint` recomputes the layer in backward, and expects the same saved tensors. So reuse
     # the forward pass's plan there, even if a hook has been added or removed in between.
     if hooked and in_backward() and signature in selection.under_hooks:
@@ -200,5 +206,6 @@ def predict_plan(layer: nn.Module) -> LayerPlan | str:
 def structure_of(layer: nn.Module) -> tuple[Any, ...]:
     """A key that is equal for layers that will probably get the same plan."""
     return tuple(
-        (name, type(module), has_hooks(module), own_forward(module)) for name, module in layer.named_modules()
+        (name, type(module), has_hooks(module), instance_forward(module))
+        for name, module in layer.named_modules()
     )

@@ -16,14 +16,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..blocks.projection import Adapter, Projection, Quantization, describe_linear, linear_tensors, why_called
-from ..core.modules import is_defined_in, is_plain
+from ..blocks.projection import (
+    Adapter,
+    Projection,
+    Quantization,
+    describe_linear,
+    linear_tensors,
+    why_must_be_called,
+)
+from ..core.modules import is_defined_in, is_plain_tensor
 from ..core.torch_private import children_of, parameters_of
-from ..ops.dequantize.reference import GROUP
+from ..ops.dequantize.reference import BLOCKS_PER_GROUP
 from .peft_private import active_adapters, is_disabled
 
 _LORA, _LORA_4BIT, _4BIT = "peft.tuners.lora.layer", "peft.tuners.lora.bnb", "bitsandbytes.nn.modules"
-#: The releases whose `forward` is known to compute what `blocks/projection.py` does.
+#: The releases whose `forward` is known to compute what `blocks/projection/` does.
 _KNOWN_RELEASES = {"peft": ("0.17.", "0.18.", "0.19.", "0.20.", "0.21.", "0.22."), "bitsandbytes": ("0.51.",)}
 #: The dtypes of what `_scales` returns, without and with double quantisation.
 _SCALE_DTYPES = {False: [torch.float32] * 2, True: [torch.float32, torch.uint8, *[torch.float32] * 3]}
@@ -92,7 +99,7 @@ def _scales(state: Any) -> tuple[Tensor, ...]:
 
 
 def _describe_4bit(module: nn.Module) -> Projection | str:
-    if reason := why_unknown("bitsandbytes") or why_called(module, _4BIT):
+    if reason := why_unknown("bitsandbytes") or why_must_be_called(module, _4BIT):
         return reason
     if not is_defined_in(
         sys.modules["bitsandbytes"].matmul_4bit, "bitsandbytes.autograd._functions", "matmul_4bit"
@@ -102,8 +109,8 @@ def _describe_4bit(module: nn.Module) -> Projection | str:
     weight, bias = parameters.get("weight"), parameters.get("bias")
     if weight is None or "bias" not in parameters:
         return "has a weight or a bias that is not a parameter"
-    if not (type(weight) is sys.modules[_4BIT].Params4bit or is_plain(weight)) or not (
-        bias is None or is_plain(bias)
+    if not (type(weight) is sys.modules[_4BIT].Params4bit or is_plain_tensor(weight)) or not (
+        bias is None or is_plain_tensor(bias)
     ):
         return "has a parameter of a tensor subclass"
     state = _quant_state(module)
@@ -115,7 +122,7 @@ def _describe_4bit(module: nn.Module) -> Projection | str:
         or state.quant_type not in ("nf4", "fp4")
         or state.blocksize % 8
         or state.__dict__.get("packing_format_for_cpu")
-        or (double and state.state2.blocksize != GROUP)
+        or (double and state.state2.blocksize != BLOCKS_PER_GROUP)
         or [getattr(t, "dtype", None) for t in _scales(state)] != _SCALE_DTYPES[double]
     ):
         return "stores its 4-bit weight in a layout that liger does not know"
@@ -129,7 +136,7 @@ def _dropout_of(module: nn.Module) -> float | str:
     """The probability with which an adapter's dropout module drops now, or why it must be called."""
     cls = type(module)
     if cls is nn.Identity:
-        return why_called(module, "torch.nn.modules.linear") or 0.0
+        return why_must_be_called(module, "torch.nn.modules.linear") or 0.0
     if cls is not nn.Dropout:
         return f"is a {cls.__name__}"
     attributes = module.__dict__
@@ -137,7 +144,7 @@ def _dropout_of(module: nn.Module) -> float | str:
         return "works in place, or calls a patched F.dropout"
     if not 0 <= attributes["p"] <= 1:
         return f"has a probability of {attributes['p']}"
-    return why_called(module, "torch.nn.modules.dropout") or (
+    return why_must_be_called(module, "torch.nn.modules.dropout") or (
         float(attributes["p"]) if attributes["training"] else 0.0
     )
 
@@ -145,7 +152,7 @@ def _dropout_of(module: nn.Module) -> float | str:
 def _describe_lora(module: nn.Module, compiling: bool) -> Projection | str:
     """A batch that mixes adapters needs no check here: PEFT passes their names through a hook."""
     python_module = type(module).__module__
-    if reason := why_unknown("peft") or why_called(module, python_module):
+    if reason := why_unknown("peft") or why_must_be_called(module, python_module):
         return reason
     attributes, children = module.__dict__, children_of(module)
     base = _describe_base(children["base_layer"], compiling)

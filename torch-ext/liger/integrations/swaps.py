@@ -19,11 +19,11 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..core import activity
-from ..core.modules import foreign_forward, forward_slot, own_forward
+from ..core.modules import forward_attribute, has_foreign_forward, instance_forward
 from ..core.torch_private import REPLICATE
 from .loader_private import REPOSITORY
 
-__all__ = ["foreign_forward", "own_forward"]
+__all__ = ["has_foreign_forward", "instance_forward"]
 
 #: The attribute that holds a `_Swap` for each method that we have replaced on a module.
 _RECORD = "_liger_swaps"
@@ -42,10 +42,10 @@ class _Swap(NamedTuple):
 
 def _attribute_for(module: nn.Module, name: str) -> str:
     """The attribute to replace for this method. Under accelerate's hook, `forward` is `_old_forward`."""
-    return forward_slot(module) if name == "forward" else name
+    return forward_attribute(module) if name == "forward" else name
 
 
-def put(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
+def put_method(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """Bind `function` to this module as its method `name`, and record how to undo that."""
     state, attribute = vars(module), _attribute_for(module, name)
     record = state.setdefault(_RECORD, {})
@@ -54,7 +54,7 @@ def put(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     # A swapped module must also control how it is replicated, copied and pickled.
     for copying, ours in ((REPLICATE, _replicate), ("__getstate__", _getstate)):
         if copying not in record:
-            put(module, copying, ours)
+            put_method(module, copying, ours)
 
 
 @functools.lru_cache(1024)
@@ -63,7 +63,7 @@ def _forward_wrapper(function: Callable[..., Any], stock: Callable[..., Any]) ->
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Another library may have wrapped this function, and would go on calling it after `revert`.
-        return (function if holds(self, "forward") else type(self).forward)(self, *args, **kwargs)
+        return (function if has_swap(self, "forward") else type(self).forward)(self, *args, **kwargs)
 
     # transformers and others inspect the signature. `functools.wraps` would also set `__wrapped__`, through
     # which accelerate would unwrap to the stock forward. `swap` is what `swap_of` reads.
@@ -73,7 +73,7 @@ def _forward_wrapper(function: Callable[..., Any], stock: Callable[..., Any]) ->
 
 def put_forward(module: nn.Module, function: Callable[..., Any]) -> None:
     """Make `function(module, ...)` this module's `forward`."""
-    put(module, "forward", _forward_wrapper(function, type(module).forward))
+    put_method(module, "forward", _forward_wrapper(function, type(module).forward))
 
 
 def swap_of(module: nn.Module) -> Callable[..., Any] | None:
@@ -87,7 +87,7 @@ def swap_of(module: nn.Module) -> Callable[..., Any] | None:
     return getattr(forward, "swap", None)
 
 
-def holds(module: nn.Module, name: str) -> bool:
+def has_swap(module: nn.Module, name: str) -> bool:
     """Whether we have swapped the module's method `name`."""
     return name in getattr(module, _RECORD, ())
 
@@ -99,9 +99,9 @@ def why_lost(module: nn.Module) -> str | None:
     a model that contains the one that it was given.
     """
     swap = vars(module).get(_RECORD, {}).get("forward")
-    if swap is None or vars(module).get(forward_slot(module)) == swap.ours:
+    if swap is None or vars(module).get(forward_attribute(module)) == swap.ours:
         return None
-    if swap_of(module) is not None or foreign_forward(module):
+    if swap_of(module) is not None or has_foreign_forward(module):
         return None
     return "its forward was reset, as by train() or eval() of a model around ours: give liger the whole model"
 
@@ -182,8 +182,8 @@ def _replicate(module: nn.Module) -> nn.Module:
     """Rebind our methods on an `nn.DataParallel` replica, where they would stay bound to the original."""
     replica = getattr(type(module), REPLICATE)(module)
     for name, function in undo(replica).items():
-        if not holds(replica, name):
-            put(replica, name, function)
+        if not has_swap(replica, name):
+            put_method(replica, name, function)
     return replica
 
 
@@ -197,8 +197,8 @@ def _swaps_suspended(model: nn.Module) -> Iterator[None]:
     finally:
         for module, functions in zip(tagged, taken):
             for name, function in functions.items():
-                if not holds(module, name):
-                    put(module, name, function)
+                if not has_swap(module, name):
+                    put_method(module, name, function)
 
 
 def _keeping_swaps(method: str) -> Callable[..., Any]:
@@ -223,10 +223,10 @@ def protect_from_kernelize(model: nn.Module) -> None:
     """
     for module in model.modules():
         for method in _KERNELIZING:
-            if hasattr(type(module), method) and not holds(module, method):
-                put(module, method, _keeping_swaps(method))
+            if hasattr(type(module), method) and not has_swap(module, method):
+                put_method(module, method, _keeping_swaps(method))
 
 
-def is_held(module: nn.Module) -> bool:
+def is_protected_from_kernelize(module: nn.Module) -> bool:
     """Whether `protect_from_kernelize` has wrapped a method of this module."""
     return any(method in vars(module).get(_RECORD, ()) for method in _KERNELIZING)

@@ -34,7 +34,7 @@ def is_fused_forward(function: Any) -> bool:
     return is_defined_in(function, LOG_PROBS.module, LOG_PROBS.caller)
 
 
-def seam_of(frame: FrameType) -> PatchPoint | None:
+def patch_point_of(frame: FrameType) -> PatchPoint | None:
     """The fused head that the function running in `frame` calls, or None if it is not one of TRL's two."""
     for patch_point in (LOG_PROBS, DIVERGENCE):
         # After a graph break, Dynamo continues a function under a longer name.

@@ -19,7 +19,7 @@ from .completions import global_token_mean, in_top_share, sequence_means, token_
 _CLIPPED = ("grpo", "bnpo", "dr_grpo", "dapo", "luspo")
 
 
-class Grpo(NamedTuple):
+class GrpoSettings(NamedTuple):
     """The hyperparameters, under the names of the arguments of `nn.LigerFusedLinearGRPOLoss`."""
 
     loss_type: str
@@ -58,7 +58,7 @@ class Grpo(NamedTuple):
             )
 
 
-class Batch(NamedTuple):
+class GrpoBatch(NamedTuple):
     """The loss's inputs. All but `tokens` are (sequences, tokens) or (sequences, 1), and finite if masked."""
 
     logp: Tensor  # of each sampled token under the policy; the loss's gradient flows only through this
@@ -76,7 +76,7 @@ def _where(condition: Tensor, yes: float, no: float, like: Tensor) -> Tensor:
     return torch.full_like(like, no).masked_fill(condition, yes)
 
 
-def _vespo_weights(batch: Batch, settings: Grpo) -> Tensor:
+def _vespo_weights(batch: GrpoBatch, settings: GrpoSettings) -> Tensor:
     """VESPO's φ(W) = Wᵏ exp(λ (1 - W)), where W is the whole sequence's importance weight. No gradient."""
     mask = batch.mask if batch.engine_ratio is None else batch.mask * (batch.engine_ratio > 0)
     low, high = math.log(1e-8), 20
@@ -91,7 +91,7 @@ def _vespo_weights(batch: Batch, settings: Grpo) -> Tensor:
     return (k * log_w - decay * torch.expm1(log_w)).exp() * (mask != 0)
 
 
-def _surrogate(batch: Batch, settings: Grpo) -> tuple[Tensor, Tensor]:
+def _surrogate(batch: GrpoBatch, settings: GrpoSettings) -> tuple[Tensor, Tensor]:
     """The objective to maximise for each token, and whether its importance ratio was clipped."""
     log_ratio, advantages = batch.logp - batch.old_logp, batch.advantages
     if settings.importance_sampling_level == "sequence":
@@ -112,7 +112,7 @@ def _surrogate(batch: Batch, settings: Grpo) -> tuple[Tensor, Tensor]:
     return torch.minimum(capped * advantages, ratio.clamp(low, high) * advantages), clipped
 
 
-def _average(losses: Tensor, batch: Batch, settings: Grpo) -> Tensor:
+def _average(losses: Tensor, batch: GrpoBatch, settings: GrpoSettings) -> Tensor:
     sequences = max(batch.mask.shape[0], 1)
     if settings.loss_type in ("grpo", "sapo"):
         return sequence_means(losses, batch.mask).sum() / sequences
@@ -146,7 +146,7 @@ class TokenTerms(NamedTuple):
     clipped: Tensor
 
 
-def token_terms(batch: Batch, settings: Grpo) -> TokenTerms:
+def token_terms(batch: GrpoBatch, settings: GrpoSettings) -> TokenTerms:
     surrogate, clipped = _surrogate(batch, settings)
     if batch.entropy is not None:
         surrogate = surrogate * in_top_share(batch.entropy, batch.mask != 0, settings.top_entropy_quantile)
@@ -160,7 +160,7 @@ def token_terms(batch: Batch, settings: Grpo) -> TokenTerms:
     return TokenTerms(settings.beta * kl - surrogate, kl.detach(), clipped)
 
 
-def grpo(batch: Batch, settings: Grpo) -> tuple[Tensor, tuple[Tensor, ...]]:
+def grpo(batch: GrpoBatch, settings: GrpoSettings) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The loss, and the metrics: the mean KL unless beta is 0, and the share of tokens that were clipped."""
     losses, *metrics = token_terms(batch, settings)
     means = tuple(token_mean(metric, batch.mask) for metric in metrics if metric is not None)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..ops.cross_entropy import op as cross_entropy
-from ..ops.cross_entropy.terms import Result
+from ..ops.cross_entropy.terms import CrossEntropyResult
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import as_count
 from .cross_entropy import ExtraOutputs, cross_entropy_output
@@ -48,7 +48,7 @@ def LigerForCausalLMLoss(
     )
     class_weight = kwargs.get("ce_weight")
 
-    def finish(result: Result, target: Tensor) -> Tensor:
+    def finish(result: CrossEntropyResult, target: Tensor) -> Tensor:
         """Fills `metrics_out`, and returns the loss."""
         if metrics is not None:
             extras = ExtraOutputs(z_loss=False, token_accuracy=True, predicted_tokens=True)

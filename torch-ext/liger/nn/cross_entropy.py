@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..ops.cross_entropy import op as cross_entropy
-from ..ops.cross_entropy.terms import CrossEntropySettings, Result
+from ..ops.cross_entropy.terms import CrossEntropyResult, CrossEntropySettings
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
 from ..ops.logits.labels import to_device_of
 from .options import Configured
@@ -45,7 +45,7 @@ def cross_entropy_settings(
 
 
 def cross_entropy_output(
-    result: Result, target: Tensor, reduction: str, extras: ExtraOutputs
+    result: CrossEntropyResult, target: Tensor, reduction: str, extras: ExtraOutputs
 ) -> Tensor | CrossEntropyOutput:
     """The op's result in liger-kernel's form: the bare loss, unless an extra output is wanted."""
     (loss, z_losses, predicted), reduced = result, reduction != "none"

@@ -16,7 +16,7 @@ from .. import functional as ops
 from ..core import checks
 from ..ops.cross_entropy import op as cross_entropy
 from ..ops.head.linear_cross_entropy import op as linear_cross_entropy
-from ..ops.head.token_stats.split import split_token_stats
+from ..ops.head.token_stats.vocab_parallel import vocab_parallel_token_stats
 from ..ops.hyper_connection import op as hyper
 from .cross_entropy import CrossEntropyOutput, ExtraOutputs, cross_entropy_output, cross_entropy_settings
 from .linear_divergence import LigerFusedLinearJSD, LigerFusedLinearKLDivLoss
@@ -69,7 +69,7 @@ def liger_fused_linear_scaled_cross_entropy_tp(
 ) -> Tensor | tuple[Tensor, Tensor]:  # fmt: skip
     """Each token's loss, and its entropy if asked. The vocabulary is sharded evenly over `tp_group`."""
     options = {"temperature": temperature, "accum_dtype": accum_dtype}
-    logp, entropy = split_token_stats(
+    logp, entropy = vocab_parallel_token_stats(
         input, weight, target, tp_group, return_entropy, ignore_index, **options
     )
     return -logp if entropy is None else (-logp, entropy)
@@ -247,7 +247,7 @@ def liger_mhc_coeffs(
     """A hyper-connection's mixing weights: h_pre, h_post and h_res."""
     options = hyper.checked_options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
     scales = stack_scales(alpha_pre, alpha_post, alpha_res)
-    return tuple(hyper.before(x, phi, b, scales, options, collapses=False))
+    return tuple(hyper.before_layer(x, phi, b, scales, options, collapses=False))
 
 
 def liger_mhc_pre(x: Tensor, h_pre: Tensor) -> Tensor:
@@ -273,7 +273,7 @@ def liger_mhc_forward(
 ) -> Tensor | tuple[Tensor, tuple[Tensor, ...]]:  # fmt: skip
     options = hyper.checked_options(tmax, rms_eps, pre_eps, sinkhorn_eps, post_mult)
     scales = stack_scales(alpha_pre, alpha_post, alpha_res)
-    pre, post, residual, collapsed, x = hyper.before(x, phi, b, scales, options, collapses=True)
+    pre, post, residual, collapsed, x = hyper.before_layer(x, phi, b, scales, options, collapses=True)
     expanded = hyper.expand(x, layer(collapsed), post, residual)
     return (expanded, (pre, post, residual)) if return_coeffs else expanded
 

@@ -15,11 +15,11 @@ from torch import Tensor
 
 from ..core import checks
 from ..ops.divergence.op import REDUCTIONS
-from ..ops.divergence.reference import Measure
-from ..ops.head.arguments import Memory
+from ..ops.divergence.reference import DivergenceSpec
+from ..ops.head.arguments import MemorySettings
 from ..ops.head.linear_divergence.op import (
+    DistillationHead,
     DistillationSettings,
-    Head,
     evaluate,
     fused_kl_div_loss,
     linear_jsd,
@@ -107,14 +107,14 @@ class LigerFusedLinearKLDivLoss(Configured):
         target: Tensor,
         shift_labels: Tensor | None = None,
     ) -> Tensor:
-        sides = Head(student_input, student_weight), Head(_detached(target), None)
+        sides = DistillationHead(student_input, student_weight), DistillationHead(_detached(target), None)
         settings = DistillationSettings(
             self.ignore_index, self.reduction, self.temperature, fp32_logits=bool(self.fp32_logits)
         )
-        memory = Memory.of(self.scratch_bytes, self.accum_dtype, 2)
-        return evaluate("linear_kl_div", *sides, shift_labels, Measure("kl", eps=self.eps), settings, memory)[
-            0
-        ]
+        memory = MemorySettings.of(self.scratch_bytes, self.accum_dtype, 2)
+        return evaluate(
+            "linear_kl_div", *sides, shift_labels, DivergenceSpec("kl", eps=self.eps), settings, memory
+        )[0]
 
 
 @dataclass(eq=False, repr=False)
@@ -139,7 +139,7 @@ class _HardAndSoft(Configured):
         checks.number("weight_soft_loss", self.weight_soft_loss)
         self._soft_loss()
 
-    def _soft_loss(self) -> tuple[Measure, float]:
+    def _soft_loss(self) -> tuple[DivergenceSpec, float]:
         """The divergence between the student and the teacher, and a factor that multiplies it."""
         raise NotImplementedError
 
@@ -157,13 +157,15 @@ class _HardAndSoft(Configured):
         checks.floating("teacher_weight", teacher_weight)
         measure, factor = self._soft_loss()
         hard_weight = self.weight_hard_loss if self.weight_hard_loss or self.return_soft_hard_loss else None
-        student = Head(student_input, student_weight, student_bias)
-        teacher = Head(_detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias))
+        student = DistillationHead(student_input, student_weight, student_bias)
+        teacher = DistillationHead(
+            _detached(teacher_input), _detached(teacher_weight), _detached(teacher_bias)
+        )
         weights = self.weight_soft_loss * factor, hard_weight
         settings = DistillationSettings(
             self.ignore_index, "batchmean", self.temperature, *weights, bool(self.fp32_logits)
         )
-        memory = Memory.of(self.scratch_bytes, None, 2)
+        memory = MemorySettings.of(self.scratch_bytes, None, 2)
         loss, soft, hard = evaluate(
             type(self).__name__,
             student,
@@ -185,12 +187,12 @@ class LigerFusedLinearJSDLoss(_HardAndSoft):
     detached. `compiled` and `chunk_size` have no effect.
     """
 
-    def _soft_loss(self) -> tuple[Measure, float]:
-        return Measure.jsd(checks.number("beta", self.beta, 0, 1)), 1.0
+    def _soft_loss(self) -> tuple[DivergenceSpec, float]:
+        return DivergenceSpec.jsd(checks.number("beta", self.beta, 0, 1)), 1.0
 
 
 class LigerFusedLinearCosineSimilarityLoss(_HardAndSoft):
     """As `LigerFusedLinearJSDLoss`, with `beta * (1 - the cosine between the logits)` as the soft part."""
 
-    def _soft_loss(self) -> tuple[Measure, float]:
-        return Measure("cosine"), checks.number("beta", self.beta)
+    def _soft_loss(self) -> tuple[DivergenceSpec, float]:
+        return DivergenceSpec("cosine"), checks.number("beta", self.beta)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..core import checks
 from ..losses.completions import global_token_mean, token_mean
-from ..losses.grpo import Batch, Grpo, grpo
+from ..losses.grpo import GrpoBatch, GrpoSettings, grpo
 from ..losses.score_centering import ISCorrection, SampledTokens, score_centering
 from ..ops.logits.labels import as_count, classes_per_token
 from .sequences import SequenceLoss, as_constant, checked_operands, checked_token_ids
@@ -41,6 +41,19 @@ class Completions:
     def count(self, items: Tensor | int | None) -> Tensor | None:
         """`num_items_in_batch` as a tensor on the batch's device."""
         return None if items is None else as_count(items, self.mask)
+
+    def grpo_batch(
+        self, logp: Tensor, entropy: Tensor | None, old_logp: Tensor | None, ref_logp: Tensor | None,
+        advantages: Tensor, vllm_is_ratio: Tensor | None, num_items_in_batch: Tensor | int | None,
+    ) -> GrpoBatch:  # fmt: skip
+        """The inputs of the GRPO objective. `old_logp` and `ref_logp` have been through `per_token`."""
+        advantages = self.per_token_or_sequence("advantages", advantages)
+        ratio = None if vllm_is_ratio is None else self.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
+        # On-policy, the importance ratio is 1. Without a reference, the KL term is 0.
+        old, ref = (logp.detach() if other is None else other for other in (old_logp, ref_logp))
+        return GrpoBatch(
+            logp, old, ref, entropy, advantages, self.mask, ratio, self.count(num_items_in_batch)
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -74,9 +87,9 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
     top_entropy_quantile: float = 1.0
     ignore_index = MASKED
 
-    def _check(self) -> Grpo:
+    def _check(self) -> GrpoSettings:
         checks.positive("temperature", self.temperature)
-        settings = Grpo(*(getattr(self, name) for name in Grpo._fields))
+        settings = GrpoSettings(*(getattr(self, name) for name in GrpoSettings._fields))
         settings.check()
         return settings
 
@@ -99,10 +112,7 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
         operands = checked_operands(_input, lin_weight, bias)
         settings = self._check()
         completions = Completions(_input, selected_token_ids, attention_mask)
-        advantages = completions.per_token_or_sequence("advantages", advantages)
-        ratio = old = ref = None
-        if vllm_is_ratio is not None:
-            ratio = completions.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
+        old = ref = None
         if old_per_token_logps is not None:
             old = completions.per_token("old_per_token_logps", old_per_token_logps)
         if self.use_ref_model and settings.beta != 0:
@@ -114,10 +124,9 @@ class LigerFusedLinearGRPOLoss(SequenceLoss):
                 else completions.per_token("ref_per_token_logps", ref_per_token_logps)
             )
         stats = self._token_stats(operands, completions.target, entropy=settings.top_entropy_quantile < 1)[0]
-        # On-policy, the importance ratio is 1. Without a reference, the KL term is 0.
-        old, ref = (stats.logp.detach() if logp is None else logp for logp in (old, ref))
-        tokens = completions.count(num_items_in_batch)
-        batch = Batch(stats.logp, old, ref, stats.entropy, advantages, completions.mask, ratio, tokens)
+        batch = completions.grpo_batch(
+            stats.logp, stats.entropy, old, ref, advantages, vllm_is_ratio, num_items_in_batch
+        )
         return grpo(batch, settings)
 
 

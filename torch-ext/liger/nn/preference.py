@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core import checks
 from ..losses import preference
 from ..losses.completions import sequence_means
-from ..ops.head.arguments import Operands
+from ..ops.head.arguments import LinearOperands
 from .sequences import SequenceLoss, as_constant, checked_operands, checked_token_ids
 
 _Result = tuple[Tensor, tuple[Tensor, ...]]
@@ -57,7 +57,7 @@ class _Preference(SequenceLoss):
             sequence_means(logp, target != self.ignore_index)[:, 0] if self.average_log_prob else logp.sum(1)
         )
 
-    def _score(self, operands: Operands, target: Tensor) -> _SequenceScores:
+    def _score(self, operands: LinearOperands, target: Tensor) -> _SequenceScores:
         x, weight, bias = operands
         logp, lengths = self._token_stats(operands, target)[0].logp, (target != self.ignore_index).sum(1)
         with torch.no_grad():  # the head is linear, so the mean logit is the product of the means
@@ -249,11 +249,11 @@ class LigerFusedLinearORPOLoss(_Paired):
             # Append the chosen sequences again, with `nll_target` as their labels. A second call of the head
             # would hold a second gradient of the weight.
             target = torch.cat((target, _halves(_paired_target("nll_target", nll_target, x))[0]))
-            scores = self._score((torch.cat((x, _halves(x)[0])), weight, bias), target)
+            scores = self._score(LinearOperands(torch.cat((x, _halves(x)[0])), weight, bias), target)
             nll = _mean_nll(scores, slice(count, None))
             scores = _SequenceScores(*(t[:count] for t in scores))
         else:
-            scores = self._score((x, weight, bias), target)
+            scores = self._score(LinearOperands(x, weight, bias), target)
         has_tokens = torch.minimum(*_halves(scores.lengths)) > 0  # an empty sequence has no odds
         ratios = torch.where(has_tokens, torch.sub(*_halves(preference.log_odds(scores.logps))), 0)
         losses = preference.logistic(ratios) * has_tokens

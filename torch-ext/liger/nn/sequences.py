@@ -25,7 +25,9 @@ def as_constant(name: str, value: Any, x: Tensor, *shapes: tuple[int, ...]) -> T
     return to_device_of(x, value.detach()).to(wide_dtype(x.dtype))
 
 
-def checked_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> arguments.Operands:
+def checked_operands(
+    x: Tensor, weight: Tensor, bias: Tensor | None, side: str = ""
+) -> arguments.LinearOperands:
     """The head's operands for `x` of (sequences, tokens, hidden). `side` prefixes their names in errors."""
     checks.floating(f"{side}x", x)
     weight, bias = arguments.cast_to(x, weight, bias)
@@ -54,7 +56,7 @@ class SequenceLoss(Configured):
 
     def _token_stats(
         self: Any,
-        operands: arguments.Operands,
+        operands: arguments.LinearOperands,
         target: Tensor,
         entropy: bool = False,
         score_ids: Tensor | None = None,

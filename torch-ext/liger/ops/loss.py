@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..core.autograd import distinct, first_derivative_only
+from ..core.autograd import first_derivative_only, function_inputs
 from ..core.dispatch import backend
 from ..core.registry import op
 
@@ -96,4 +96,4 @@ class _Loss(torch.autograd.Function):
 
 def differentiate(plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
     """Runs the op under autograd. Returns the differentiable loss, and then the op's extra outputs."""
-    return _Loss.apply(plan, *distinct(weights, *tensors))
+    return _Loss.apply(plan, *function_inputs(weights, *tensors))

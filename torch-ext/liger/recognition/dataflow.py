@@ -20,10 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from ..blocks import calls
-from ..blocks.calls import Call, Constant, Ref, Several, Slot
+from ..blocks.calls import Call, Constant, Ref, Slot, TupleRef
 from ..blocks.plan import Step
-from ..blocks.stages import Add, Columns, Features, Rearrange, Scale, Split, Values
-from ..core.torch_private import saving_is_hooked
+from ..blocks.stages import Add, FeatureLayout, Rearrange, Scale, Split, SplitPart, Values
+from ..core.torch_private import has_saved_tensors_hooks
 from .op_monitor import VIEW_OPS, NotRecognised, Operation, OpMonitor, TokenCount, flat_items, is_noop_dropout
 from .signature import TensorArgument
 
@@ -38,7 +38,9 @@ class TracedValue(NamedTuple):
     """What a stand-in tensor stands for."""
 
     slot: int
-    features: Features | None  # None if the shape is known only at run time, as for a called child's result
+    features: (
+        FeatureLayout | None
+    )  # None if the shape is known only at run time, as for a called child's result
     argument: TensorArgument | None = None  # its description, if it is an argument of the layer
     may_alias: int | None = None  # a slot that may be the same tensor, since a call may return its input
     copied_by: str | None = None  # "contiguous" or "clone", if the code has call a copy that no stage needs
@@ -117,7 +119,7 @@ def _ambient_modes() -> tuple[Any, ...]:
     attention = torch.backends.cuda
     return (
         [(torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")],
-        saving_is_hooked(),
+        has_saved_tensors_hooks(),
         (attention.flash_sdp_enabled(), attention.mem_efficient_sdp_enabled(), attention.cudnn_sdp_enabled()),
     )
 
@@ -149,7 +151,7 @@ class DataflowMonitor(OpMonitor):
 
     def stand_in(self, value: TracedValue) -> Tensor:
         """A stand-in for a whole slot whose features are known."""
-        features = cast(Features, value.features)
+        features = cast(FeatureLayout, value.features)
         indices = self._indices(features.sizes)
         return self.track(indices.transpose(1, 2) if features.heads_first else indices, value)
 
@@ -187,19 +189,21 @@ class DataflowMonitor(OpMonitor):
                 start = int(rows.flatten()[0])
                 stop = start + rows.shape[-1]
                 if stop <= width and torch.equal(rows, self._indices((width,))[..., start:stop]):
-                    wanted = Features(tuple(ordered.shape[leading:]), heads_first and not any_order)
+                    wanted = FeatureLayout(tuple(ordered.shape[leading:]), heads_first and not any_order)
                     return self._select_columns(value, start, stop, wanted)
         raise NotRecognised("it rearranges a tensor in a way that no stage has")
 
-    def _select_columns(self, value: TracedValue, start: int, stop: int, wanted: Features) -> TracedValue:
-        features = cast(Features, value.features)
+    def _select_columns(
+        self, value: TracedValue, start: int, stop: int, wanted: FeatureLayout
+    ) -> TracedValue:
+        features = cast(FeatureLayout, value.features)
         if stop - start < (width := math.prod(features.sizes)):
-            flat = self._rearranged(value, Features((width,)))
-            value = TracedValue(self.new_slot(), Features((stop - start,)))
-            self.steps.append(Split(flat.slot, width, (Columns(start, stop, value.slot),)))
+            flat = self._rearranged(value, FeatureLayout((width,)))
+            value = TracedValue(self.new_slot(), FeatureLayout((stop - start,)))
+            self.steps.append(Split(flat.slot, width, (SplitPart(start, stop, value.slot),)))
         return self._rearranged(value, wanted)
 
-    def _rearranged(self, value: TracedValue, wanted: Features) -> TracedValue:
+    def _rearranged(self, value: TracedValue, wanted: FeatureLayout) -> TracedValue:
         if value.features is None or value.features == wanted:
             return value
         self.steps.append(Rearrange(value.slot, slot := self.new_slot(), value.features, wanted))
@@ -226,7 +230,7 @@ class DataflowMonitor(OpMonitor):
             found = self.value_of(value)
             return found if isinstance(found, Ref) else self._slot_for_callee(value)
         if type(value) is tuple:
-            return Several(tuple(map(self.ref, value)))
+            return TupleRef(tuple(map(self.ref, value)))
         if value is None or type(value) in (bool, int, float, str, torch.dtype):
             return Constant(value)
         if isinstance(value, TokenCount):
@@ -315,7 +319,7 @@ class DataflowMonitor(OpMonitor):
             return self.unshaped_stand_in(slot, tensor)
         heads_first = tensor.shape[: len(self.tokens)] != self.tokens
         sizes = (tensor.transpose(1, 2) if heads_first else tensor).shape[len(self.tokens) :]
-        return self.stand_in(TracedValue(slot, Features(tuple(sizes), heads_first)))
+        return self.stand_in(TracedValue(slot, FeatureLayout(tuple(sizes), heads_first)))
 
     def _in_place(self, operation: Operation) -> Tensor:
         """Plan an in-place operation out of place, which is right if nothing else sees the old tensor."""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.torch_private import buffers_of, parameters_of
-from ..ops.experts.reference import Gate
+from ..ops.experts.reference import ExpertGate
 from . import experts, glu, probe, router
 from .guards import Guard, shape_of
 from .op_monitor import CAST_OPS, NotRecognised, flat_items
@@ -59,7 +59,7 @@ def _recognise_stack(module: nn.Module, _: Guard | None = None) -> experts.Exper
     for names, transposed in itertools.product(itertools.permutations(shapes), (False, True)):
         up, down = ((e, b, a) if transposed else (e, a, b) for e, a, b in map(shapes.__getitem__, names))
         if up == (down[0], 2 * down[2], down[1]):
-            recipe = experts.ExpertsRecipe(Gate(), False, names, transposed)
+            recipe = experts.ExpertsRecipe(ExpertGate(), False, names, transposed)
             return probe.run_trials(functools.partial(_probe_stack, module, recipe), _STACK_OPERATIONS)
     return "its weights are not those of gated MLPs"
 
@@ -81,7 +81,9 @@ def _probe_stack(
         [trial.run(trial.with_weights(sandboxed, **weights_by_name), sandboxed, [x])], [x]
     )
     for activation in ("silu", "gelu_tanh", "gelu"):
-        ours = functools.partial(_stack_reference, sandboxed, found := recipe._replace(gate=Gate(activation)))
+        ours = functools.partial(
+            _stack_reference, sandboxed, found := recipe._replace(gate=ExpertGate(activation))
+        )
         if probe.agree(expected, probe.outputs_and_grads([ours(x)], [x])):
             trial.with_weights(sandboxed, **{name: w.to(trial.half) for name, w in weights_by_name.items()})
             agrees = probe.agree_in_16_bits(trial, sandboxed, sandboxed, ours, [x])

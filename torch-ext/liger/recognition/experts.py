@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ..core.autograd import autocast_dtype
-from ..core.modules import has_hooks, is_plain
+from ..core.modules import has_hooks, is_plain_tensor
 from ..core.torch_private import buffers_of, parameters_of
 from ..ops.experts.op import mixture
-from ..ops.experts.reference import Gate, LowRank
+from ..ops.experts.reference import ExpertGate, ExpertLowRank
 from . import glu, probe
 from .guards import Guard
 from .verdict import verdict
@@ -27,7 +27,7 @@ _OPERATIONS = glu.ACTIVATIONS | {"clamp", "relu"}
 
 
 class ExpertsRecipe(NamedTuple):
-    gate: Gate
+    gate: ExpertGate
     calls_gate: bool  # whether the module's own gate function runs between our GEMMs
     names: tuple[str, ...]  # of the two weights, and then of their biases if it has any
     transposed: bool  # whether the weights are stored as (experts, in_features, out_features)
@@ -36,7 +36,7 @@ class ExpertsRecipe(NamedTuple):
         """The two weights as (experts, out, in) and their two biases; or why our op cannot take them."""
         found = [getattr(module, name) for name in self.names]
         for t in found:
-            if not is_plain(t):
+            if not is_plain_tensor(t):
                 return f"a weight of it is a {type(t).__name__}, not a plain tensor"
             if not t.is_floating_point() or t.itemsize < 2:
                 return f"a weight of it is in {t.dtype}"
@@ -44,7 +44,7 @@ class ExpertsRecipe(NamedTuple):
         return [*weights, *(found[2:] or (None, None))]
 
     def run(
-        self, module: Any, parameters: list[Any], adapters: Sequence[LowRank | None],
+        self, module: Any, parameters: list[Any], adapters: Sequence[ExpertLowRank | None],
         x: Tensor, index: Tensor, weights: Tensor,
     ) -> Tensor:  # fmt: skip
         """Compute the experts with our op. `index` and `weights` are the router's, of shape (tokens, k)."""
@@ -83,13 +83,13 @@ def _guard(module: Any) -> Guard:
     return Guard(module, (gate, "has_gate", "has_bias"), lambda path: path.split(".")[0] == "act_fn")
 
 
-def recognise(module: Any, _: Guard | None = None) -> Gate | str:
+def recognise(module: Any, _: Guard | None = None) -> ExpertGate | str:
     if any(name.startswith("act_fn.") for name, _ in module.named_parameters()):
         return "its activation is trained"
     return probe.run_trials(lambda trial: _probe(module, trial), _OPERATIONS)
 
 
-def _probe(module: Any, trial: probe.Trial) -> Gate | str:
+def _probe(module: Any, trial: probe.Trial) -> ExpertGate | str:
     sandboxed = trial.sandbox_copy(module)
     x = trial.rows_of_all_magnitudes(64).view(-1, 64).requires_grad_()
     expected = probe.outputs_and_grads([trial.run(sandboxed, _gate_of(sandboxed), [x])], [x])
@@ -100,7 +100,7 @@ def _probe(module: Any, trial: probe.Trial) -> Gate | str:
         ("halves", "interleaved") if module.has_gate else ("ungated",),
         ("silu", "gelu_tanh", "gelu", "relu_squared"),
     ):  # fmt: skip
-        gate = Gate(activation, layout, float(limit), late, float(alpha), lift)
+        gate = ExpertGate(activation, layout, float(limit), late, float(alpha), lift)
         if probe.agree(expected, probe.outputs_and_grads([gate(x)], [x])):
             agrees = probe.agree_in_16_bits(trial, sandboxed, _gate_of(sandboxed), gate.__call__, [x])
             return gate if agrees else "its gate casts in a way that we do not have"
@@ -120,6 +120,6 @@ def recipe_of(module: Any, probes: bool = True) -> ExpertsRecipe | str:
     if isinstance(activation := getattr(module, "act_fn", None), nn.Module) and has_hooks(activation):
         return "its act_fn has a hook"  # between our GEMMs, the hook would see padding rows
     gate = verdict(module, recognise, _guard) if probes else None
-    if calls_gate := not isinstance(gate, Gate):
-        gate = Gate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0)
+    if calls_gate := not isinstance(gate, ExpertGate):
+        gate = ExpertGate("identity", "halves" if module.has_gate else "ungated", math.inf, False, 1.0, 0.0)
     return ExpertsRecipe(gate, calls_gate, tuple(names), bool(module.is_transposed))

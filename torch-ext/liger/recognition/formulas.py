@@ -17,7 +17,7 @@ from ..core.sharding import is_dtensor
 from ..core.torch_private import children_of, untraced
 from . import norm, probe
 from .guards import Guard, shape_of
-from .verdict import noted, verdict
+from .verdict import resolve_recipe, verdict
 
 
 class _Formula(NamedTuple):
@@ -110,7 +110,7 @@ def recipe_of(module: nn.Module) -> FormulaRecipe | str:
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """Replaces a recognised module's `forward`. The input may come by position or under any keyword."""
-    recipe, inputs = untraced(noted, module, recipe_of, op_of), (*args, *kwargs.values())
+    recipe, inputs = untraced(resolve_recipe, module, recipe_of, op_of), (*args, *kwargs.values())
     if not isinstance(recipe, str) and len(inputs) == 1:
         x = inputs[0]
         if not is_dtensor(x) and x.is_floating_point() and (recipe.op != "group_norm" or x.is_contiguous()):

@@ -20,7 +20,7 @@ from ..ops.norm.op import rms_norm
 from . import norm, probe
 from .guards import Guard
 from .op_monitor import VIEW_OPS
-from .verdict import noted, verdict
+from .verdict import resolve_recipe, verdict
 
 _OPERATIONS = norm.OPERATIONS | VIEW_OPS | {"silu", "sigmoid", "squeeze", "unsqueeze"}
 
@@ -99,7 +99,7 @@ def op_of(module: nn.Module, found: GatedNormRecipe | str) -> str:
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """Replaces a gated norm's `forward`."""
-    recipe = untraced(noted, module, recipe_of, op_of)
+    recipe = untraced(resolve_recipe, module, recipe_of, op_of)
     if not isinstance(recipe, str):
         inputs = [*args, *(value for name, value in kwargs.items() if name != "gate")]
         inputs += [kwargs["gate"]] if "gate" in kwargs else []

@@ -19,7 +19,7 @@ from ..core.torch_private import children_of, untraced
 from ..ops.glu import reference
 from . import probe
 from .guards import Guard
-from .verdict import noted, verdict
+from .verdict import resolve_recipe, verdict
 
 ACTIVATIONS = probe.ARITHMETIC | {
     *"silu gelu sigmoid tanh erf chunk split split_with_sizes tensor_split getitem".split()
@@ -136,7 +136,7 @@ def op_of(module: nn.Module, found: GLURecipe | str) -> str:
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """Replaces a gated MLP's `forward`. The input may come by position or under any keyword."""
-    recipe = untraced(noted, module, recipe_of, op_of)
+    recipe = untraced(resolve_recipe, module, recipe_of, op_of)
     if isinstance(recipe, str) or len(args) + len(kwargs) != 1:
         return type(module).forward(module, *args, **kwargs)
     return recipe.run(module, *args, *kwargs.values())
@@ -144,7 +144,7 @@ def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 
 def tiled_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """`forward` for `tiled_mlp`: it runs over tiles of the tokens, and saves only its input."""
-    recipe = untraced(noted, module, recipe_of, op_of)
+    recipe = untraced(resolve_recipe, module, recipe_of, op_of)
     if isinstance(recipe, str) or len(args) + len(kwargs) != 1:
         return type(module).forward(module, *args, **kwargs)
     return tiled(recipe.run, module, (*args, *kwargs.values())[0], trusts_hooks=False)

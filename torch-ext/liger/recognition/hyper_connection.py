@@ -17,27 +17,27 @@ from torch import Tensor, nn
 
 from ..core import activity
 from ..core.autograd import autocast_dtype
-from ..core.modules import is_plain
+from ..core.modules import is_plain_tensor
 from ..core.torch_private import children_of, untraced
-from ..ops.hyper_connection.op import before
-from ..ops.hyper_connection.reference import Options
+from ..ops.hyper_connection.op import before_layer
+from ..ops.hyper_connection.reference import HyperSettings
 from . import norm, probe
 from .guards import Guard, shape_of
 from .op_monitor import VIEW_OPS
-from .verdict import noted, verdict
+from .verdict import resolve_recipe, verdict
 
 OP = "hyper_connections"
 _OPERATIONS = norm.OPERATIONS | VIEW_OPS | {"linear", "sigmoid", "softmax", "sum", "unbind", "unsqueeze"}
 
 
 class HyperConnectionRecipe(NamedTuple):
-    options: Options
+    options: HyperSettings
     names: tuple[str, ...]  # of phi, which is stored as a Linear's weight, of the bias and of the scales
 
     def run(self, module: Any, x: Tensor) -> tuple[Tensor, ...]:
         """Compute the recognised module with our op."""
         weight, bias, scales = (getattr(module, name) for name in self.names)
-        return tuple(before(x, weight.T, bias, scales, self.options, True)[1:4])
+        return tuple(before_layer(x, weight.T, bias, scales, self.options, True)[1:4])
 
 
 def is_candidate(module: nn.Module) -> bool:
@@ -106,7 +106,7 @@ def _probe(
     for count, eps, pre_eps, sinkhorn_eps, factor in itertools.product(
         counts, epsilons, epsilons, epsilons, sorted(factors)
     ):
-        recipe = HyperConnectionRecipe(Options(count, eps, pre_eps, sinkhorn_eps, float(factor)), names)
+        recipe = HyperConnectionRecipe(HyperSettings(count, eps, pre_eps, sinkhorn_eps, float(factor)), names)
         # In float64 our op runs its PyTorch reference, and launches no kernel.
         if probe.agree(
             expected, evaluate(functools.partial(recipe.run, sandboxed), torch.float64), within=1e-4
@@ -131,7 +131,9 @@ def _why_not_this_call(
     module: nn.Module, recipe: HyperConnectionRecipe, inputs: tuple[Any, ...]
 ) -> str | None:
     parameters = [getattr(module, name) for name in recipe.names]
-    if len(inputs) != 1 or not all(is_plain(t) and t.is_floating_point() for t in (*inputs, *parameters)):
+    if len(inputs) != 1 or not all(
+        is_plain_tensor(t) and t.is_floating_point() for t in (*inputs, *parameters)
+    ):
         return "its input or a parameter is not a plain floating-point tensor"
     if inputs[0].dim() != 4 or any(t.itemsize not in (2, 4) for t in (*inputs, *parameters)):
         return "its input is not (batch, tokens, streams, features), or a tensor is in neither 16 nor 32 bits"
@@ -142,7 +144,7 @@ def _why_not_this_call(
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Replaces a recognised module's `forward`."""
-    recipe, inputs = untraced(noted, module, recipe_of, op_of), (*args, *kwargs.values())
+    recipe, inputs = untraced(resolve_recipe, module, recipe_of, op_of), (*args, *kwargs.values())
     if not isinstance(recipe, str):
         if (reason := _why_not_this_call(module, recipe, inputs)) is None:
             return recipe.run(module, *inputs)

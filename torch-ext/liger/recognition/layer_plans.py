@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import nn
 
-from ..blocks.calls import Call, Constant, Item, Several
+from ..blocks.calls import Call, Constant, ResultItem, TupleRef
 from ..blocks.norms import NormRecipe
 from ..blocks.plan import Plan
 from ..blocks.segment import Segment
@@ -50,7 +50,7 @@ _MAX_PLANS = 64
 class LayerPlan(NamedTuple):
     plan: Plan
     checkpointed: bool  # whether the layer runs under activation checkpointing
-    report_parts: tuple[activity.Part, ...]  # what `liger.report` says of its children
+    report_parts: tuple[activity.ChildOutcome, ...]  # what `liger.report` says of its children
 
 
 def is_projection(module: Any) -> bool:
@@ -161,9 +161,9 @@ def plan_cache_of(layer: nn.Module) -> PlanCache | str:
 
 def _ignoring_extra_results(value: Any) -> Any:
     """A comparable form of a trace, in which each call's results after the first are None."""
-    if isinstance(value, Item):
+    if isinstance(value, ResultItem):
         return Constant(None)
-    if isinstance(value, (Call, Several, Plan)):
+    if isinstance(value, (Call, TupleRef, Plan)):
         return [_ignoring_extra_results(getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, tuple):
         return [
@@ -260,16 +260,18 @@ def _fuses_anything(plan: Plan) -> bool:
     return any(isinstance(stage, Project) or (adds and isinstance(stage, Normalize)) for stage in stages)
 
 
-def _report_parts(layer: nn.Module, found: Trace, roles: dict[Path, ChildRole]) -> tuple[activity.Part, ...]:
+def _report_parts(
+    layer: nn.Module, found: Trace, roles: dict[Path, ChildRole]
+) -> tuple[activity.ChildOutcome, ...]:
     """The report's entries for the children: those that the plan computes, and those it has to call."""
     read = {source.path for source in found.plan.sources}
-    entries = [activity.Part(".".join(path), "rope", None) for path in found.rotated]
+    entries = [activity.ChildOutcome(".".join(path), "rope", None) for path in found.rotated]
     for path, role in roles.items():
         name = ".".join(path)
         if isinstance(role, NormRecipe) and path in read:
-            entries.append(activity.Part(name, norm.op_of(layer, role), None))
+            entries.append(activity.ChildOutcome(name, norm.op_of(layer, role), None))
         elif isinstance(role, GatedMLP) and (*path, role.recipe.projections[0]) in read:
-            entries.append(activity.Part(name, glu.op_of(layer, role.recipe), None))
+            entries.append(activity.ChildOutcome(name, glu.op_of(layer, role.recipe), None))
         elif isinstance(role, str) and role:
-            entries.append(activity.Part(name, "fusions", f"it is called as it is, because {role}"))
+            entries.append(activity.ChildOutcome(name, "fusions", f"it is called as it is, because {role}"))
     return tuple(entries)

@@ -15,7 +15,7 @@ from ..ops.norm import reference
 from ..ops.norm.op import CASTING_MODES, norm
 from . import probe
 from .guards import Guard, shape_of
-from .verdict import noted, verdict
+from .verdict import resolve_recipe, verdict
 
 OPERATIONS = probe.ARITHMETIC | {
     *"mean sum var std norm linalg_vector_norm sqrt rsqrt reciprocal layer_norm rms_norm".split()
@@ -79,7 +79,7 @@ def recognise(module: nn.Module, _: Guard | None = None) -> NormRecipe | str:
 
 
 def _reference(recipe: NormRecipe, sandboxed: nn.Module, x: Tensor) -> Tensor:
-    operands = recipe.of(*weight_and_bias(sandboxed), x.dtype)
+    operands = recipe.to_norm(*weight_and_bias(sandboxed), x.dtype)
     return reference.norm(x, operands.weight, operands.bias, operands.settings(x, x.dtype))
 
 
@@ -149,10 +149,12 @@ def op_of(module: nn.Module, found: NormRecipe | str) -> str:
 
 def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     """Replaces a norm's `forward`. The input may come by position or under any keyword."""
-    recipe, inputs = untraced(noted, module, recipe_of, op_of), (*args, *kwargs.values())
+    recipe, inputs = untraced(resolve_recipe, module, recipe_of, op_of), (*args, *kwargs.values())
     if not isinstance(recipe, str):
         weight, bias = weight_and_bias(module)
         if len(inputs) == 1 and isinstance(x := inputs[0], Tensor) and recipe.serves(x, weight):
-            return norm(x.clone() if COPIES_INPUT in vars(module) else x, recipe.of(weight, bias, x.dtype))
+            return norm(
+                x.clone() if COPIES_INPUT in vars(module) else x, recipe.to_norm(weight, bias, x.dtype)
+            )
         activity.note(module, op_of(module, recipe), "our op does not round as it does in these dtypes")
     return type(module).forward(module, *args, **kwargs)

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..core.torch_private import call_instead
+from ..core.torch_private import redirect_calls
 from .op_monitor import CAST_OPS, NotRecognised, Operation, OpMonitor, flat_items, is_noop_dropout
 from .sandbox import Snapshot, autocast, run_isolated, sandbox_copy
 
@@ -113,7 +113,7 @@ class Trial:
             if name not in stand_ins:
                 return sandbox_copy(inner)
             sandboxed = sandbox_copy(inner, lambda *_: None)
-            call_instead(sandboxed, lambda x: self._run_stand_in(stand_ins[name], x))
+            redirect_calls(sandboxed, lambda x: self._run_stand_in(stand_ins[name], x))
             return sandboxed
 
         sandboxed = sandbox_copy(module, child)

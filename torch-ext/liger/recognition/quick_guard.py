@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.dictionaries import Versions
+from ..core.dictionaries import DictSnapshot
 from ..core.torch_private import children_of, hooks_of, parameters_of
 from .guards import ABSENT, Guard
 
@@ -63,7 +63,7 @@ class QuickGuard:
         unique = {(id(owner), name): owner for owner, name in attributes}
         self._owners, self._names = list(unique.values()), [name for _, name in unique]
         self._lists, self._tensors = lists, tensors
-        self._versions = Versions(dictionaries)
+        self._versions = DictSnapshot(dictionaries)
         self._metadata = list(map(_METADATA, tensors))
         self._lengths = list(map(len, lists))
         self._objects = self._objects_now()
@@ -76,7 +76,7 @@ class QuickGuard:
 
     def holds(self) -> bool:
         return (
-            self._versions.hold()
+            self._versions.is_unchanged()
             and list(map(len, self._lists)) == self._lengths
             and all(map(operator.is_, self._objects_now(), self._objects))
             and list(map(_METADATA, self._tensors)) == self._metadata

@@ -11,7 +11,7 @@ from typing import TypeVar
 import torch
 from torch import nn
 
-from ..core.torch_private import buffers_of, call_instead, children_of, parameters_of
+from ..core.torch_private import buffers_of, children_of, parameters_of, redirect_calls
 from .op_monitor import NotRecognised
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def sandbox_copy(
         children_of(sandboxed)[name] = (
             None if child is None else copy_child(name, child) if copy_child else sandbox_copy(child)
         )
-    call_instead(sandboxed, sandboxed.forward)  # bypasses global module hooks too
+    redirect_calls(sandboxed, sandboxed.forward)  # bypasses global module hooks too
     return sandboxed
 
 

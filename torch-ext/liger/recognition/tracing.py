@@ -13,12 +13,31 @@ from typing import Any, NamedTuple, Union
 import torch
 from torch import Tensor, nn
 
-from ..blocks.calls import AttentionCall, Constant, Item, Lookup, Member, Method, Named, Ref, Slot
+from ..blocks.calls import (
+    AttentionCall,
+    Constant,
+    DictRef,
+    LayerAttribute,
+    Method,
+    Ref,
+    RegistryLookup,
+    ResultItem,
+    Slot,
+)
 from ..blocks.norms import NormRecipe
-from ..blocks.plan import Plan, Source, plan_of
+from ..blocks.plan import ParameterSource, Plan, plan_of
 from ..blocks.projection import Projection
-from ..blocks.stages import Columns, Features, Gate, Normalize, Project, Rotate, Scale, Split
-from ..core.torch_private import buffers_of, call_instead, parameters_of
+from ..blocks.stages import (
+    FeatureLayout,
+    GatedActivation,
+    Normalize,
+    Project,
+    Rotate,
+    Scale,
+    Split,
+    SplitPart,
+)
+from ..core.torch_private import buffers_of, parameters_of, redirect_calls
 from . import attention, glu
 from .bytecode import globals_of, with_globals
 from .dataflow import AnyLayerIndex, DataflowMonitor, OpaqueArgument, TracedValue
@@ -95,7 +114,7 @@ class Tracer:
         self.roles, self.names_in_code, self.signature, self.tokens = roles, names_in_code, signature, tokens
         self.forms = iter(forms)
         self.inside: Path = ()  # the inlined child that is running, or in which the trace has failed
-        self.sources: dict[Path, Source] = {}
+        self.sources: dict[Path, ParameterSource] = {}
         self.seed: int | None = None  # the slot of the seed for the adapters' dropout
         self.rotated: list[Path] = []
         self.checkpointed: tuple[int, int] | None = None  # the range of steps inside the checkpoint function
@@ -138,7 +157,7 @@ class Tracer:
             return OpaqueArgument(Slot(slot), argument[1], **update)
         tensor = TensorArgument(*argument)
         if slot == 0:
-            return flow.stand_in(TracedValue(0, Features((self.signature.width,)), tensor))
+            return flow.stand_in(TracedValue(0, FeatureLayout((self.signature.width,)), tensor))
         return flow.track(torch.empty((1,) * tensor.rank, device="cpu"), TracedValue(slot, None, tensor))
 
     def _unmonitored(self, function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
@@ -159,19 +178,19 @@ class Tracer:
             return self._sandbox_tree(inner, (*path, name)) if traced or name in self.names_in_code else None
 
         sandboxed = sandbox_copy(module, child)
-        self.flow.members[id(sandboxed)] = Member(path)
+        self.flow.members[id(sandboxed)] = LayerAttribute(path)
         for name, tensor in {**parameters_of(sandboxed), **buffers_of(sandboxed)}.items():
             if tensor is not None:
-                self.flow.members[id(tensor)] = Member((*path, name))
+                self.flow.members[id(tensor)] = LayerAttribute((*path, name))
         if self.any_index and type(vars(sandboxed).get(LAYER_INDEX)) is int:
-            vars(sandboxed)[LAYER_INDEX] = AnyLayerIndex(Member((*path, LAYER_INDEX)), int)
+            vars(sandboxed)[LAYER_INDEX] = AnyLayerIndex(LayerAttribute((*path, LAYER_INDEX)), int)
         vars(sandboxed)[CHECKPOINT_FUNCTION] = functools.partial(self._checkpoint, path)
         if path and type(module).__call__ is not nn.Module.__call__:
             raise NotRecognised(f"its {'.'.join(path)} has a __call__ of its own")
         if isinstance(role, Inlined):
-            call_instead(sandboxed, functools.partial(self._inline, path, sandboxed))
+            redirect_calls(sandboxed, functools.partial(self._inline, path, sandboxed))
         elif path:
-            call_instead(sandboxed, self._unmonitored(self._call_child, path))
+            redirect_calls(sandboxed, self._unmonitored(self._call_child, path))
         return sandboxed
 
     def _checkpoint(self, path: Path, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
@@ -214,7 +233,7 @@ class Tracer:
             raise NeedsResultForm(options)
         if form is None:
             return first
-        further = [Item(result, index) if present else None for index, present in enumerate(form, 1)]  # type: ignore[arg-type]
+        further = [ResultItem(result, index) if present else None for index, present in enumerate(form, 1)]  # type: ignore[arg-type]
         return (first, *(item and self.flow.track(torch.empty(1, device="cpu"), item) for item in further))
 
     def _call_child(self, path: Path, /, *args: Any, **kwargs: Any) -> Any:
@@ -237,20 +256,22 @@ class Tracer:
                 TracedValue(y, placed.features._replace(sizes=(*placed.features.sizes[:-1], width)))
             )
         given = flow.traced_value(x).slot
-        call = flow.call(Member(path), args, kwargs)
+        call = flow.call(LayerAttribute(path), args, kwargs)
         return self._next_result(_CHILD_FORMS, call.result, flow.unshaped_stand_in(call.tensors[0], x, given))
 
     def _parameter_slots(self, path: Path, projection: Projection | None) -> tuple[int, ...]:
         """The slots for a child's tensors, which are filled from the module in each call."""
         if path not in self.sources:
             count = 2 if projection is None else projection.tensor_count
-            self.sources[path] = Source(path, projection, tuple(self.flow.new_slot() for _ in range(count)))
+            self.sources[path] = ParameterSource(
+                path, projection, tuple(self.flow.new_slot() for _ in range(count))
+            )
         return self.sources[path].slots
 
     def _project(self, path: Path, projection: Projection, x: int) -> int:
-        if projection.draws and self.seed is None:
+        if projection.has_dropout and self.seed is None:
             self.seed = self.flow.new_slot()
-        y, seed = self.flow.new_slot(), self.seed if projection.draws else None
+        y, seed = self.flow.new_slot(), self.seed if projection.has_dropout else None
         self.flow.steps.append(Project(x, (y,), (projection,), self._parameter_slots(path, projection), seed))
         return y
 
@@ -266,11 +287,11 @@ class Tracer:
         sides = [self._project(*member, x) for member in inner]
         if len(sides) == 1 and recipe.gate_factor != 1:  # the gate must be split off to be scaled
             width, halves = mlp.projections[0].out_features, [flow.new_slot(), flow.new_slot()]
-            columns = Columns(0, width // 2, halves[0]), Columns(width // 2, width, halves[1])
+            columns = SplitPart(0, width // 2, halves[0]), SplitPart(width // 2, width, halves[1])
             flow.steps.append(Split(sides[0], width, columns))
             sides = halves
         gate, up = self._scaled(sides[0], recipe.gate_factor), sides[1] if len(sides) == 2 else None
-        flow.steps.append(Gate(gate, up, product := flow.new_slot(), recipe.activation))
+        flow.steps.append(GatedActivation(gate, up, product := flow.new_slot(), recipe.activation))
         return self._scaled(self._project(*down, product), recipe.output_factor)
 
     def _rotate(self, rotary: attention.RotaryStandIn, /, *args: Any, **kwargs: Any) -> Any:
@@ -312,7 +333,7 @@ class Tracer:
         def passed_on(value: Any) -> Any:  # `cache_kwargs`, which a cache only reads
             if type(value) is not dict:
                 return value
-            return OpaqueArgument(Named(tuple(map(self.flow.ref, value.values())), tuple(value)))
+            return OpaqueArgument(DictRef(tuple(map(self.flow.ref, value.values())), tuple(value)))
 
         given = (
             (keys, values, *map(passed_on, args)),
@@ -330,7 +351,7 @@ class Tracer:
         sizes = {x.shape[-1] for x in (q, k, v)}
         flow.steps[-1] = AttentionCall(**vars(call), head_size=sizes.pop() if len(sizes) == 1 else None)
         rows = flow.stand_in(
-            TracedValue(flow.as_tokens(call.tensors[0]), Features((q.shape[1] * v.shape[-1],)))
+            TracedValue(flow.as_tokens(call.tensors[0]), FeatureLayout((q.shape[1] * v.shape[-1],)))
         )
         heads = flow.track(rows.unflatten(-1, (q.shape[1], -1)), flow.traced_value(rows))
         return self._next_result(_ATTENTION_FORMS, call.result, heads)
@@ -344,7 +365,7 @@ class _RegistryStandIn:
 
     def _lookup(self, method: str, *args: Any) -> Any:
         return self._stand_in(
-            Lookup(self._real, method, tuple(self._real_defaults.get(id(a), a) for a in args))
+            RegistryLookup(self._real, method, tuple(self._real_defaults.get(id(a), a) for a in args))
         )
 
     get_interface = functools.partialmethod(_lookup, "get_interface")

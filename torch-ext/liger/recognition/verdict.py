@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..core import activity
-from ..core.modules import foreign_forward, has_hooks
+from ..core.modules import has_foreign_forward, has_hooks
 from ..core.torch_private import has_global_hooks, is_module_call_patched
 from .guards import Guard
 
@@ -109,7 +109,7 @@ def verdict(module: nn.Module, recognise: Recognise, make_guard: Callable[[Any],
     for child in current.guard.followed:
         if has_hooks(child) or has_global_hooks() or is_module_call_patched():
             return f"its {type(child).__name__} has a hook"
-        if "forward" in vars(child) and foreign_forward(child):
+        if "forward" in vars(child) and has_foreign_forward(child):
             return f"the forward of its {type(child).__name__} has been replaced"
     return current.found
 
@@ -119,7 +119,9 @@ def unshared_verdict(module: nn.Module, recognise: Recognise, make_guard: Callab
     return _current_verdict(module, recognise, make_guard, False).found
 
 
-def noted(module: nn.Module, recipe_of: Callable[[Any], Any], op_of: Callable[[Any, Any], str]) -> Any:
+def resolve_recipe(
+    module: nn.Module, recipe_of: Callable[[Any], Any], op_of: Callable[[Any, Any], str]
+) -> Any:
     """`recipe_of(module)` for a call that is about to run, recorded for `liger.report`.
 
     A layer that was bound by the Hub's loader has not been through `apply`, so the user has seen no report.

@@ -21,7 +21,7 @@ from ..projection import Projection
 _SAVED_PER_PRODUCT = 1 / 275
 #: The memory traffic that FP8 adds: for each weight, which is cast in forward and in backward; and in each
 #: GEMM, for each input and output feature of a token.
-_BYTES_PER_WEIGHT, _PER_FEATURE = 6, 1.5
+_BYTES_PER_WEIGHT, _BYTES_PER_FEATURE = 6, 1.5
 #: The FLOPs from which a layer's forward GEMMs take longer than the CPU needs to launch the layer. The first
 #: is from the benchmark `fp8-sizes`. The second is from the trainer's, where a layer on packed tokens is a
 #: single segment. Both were measured on an H200.
@@ -41,7 +41,7 @@ def why_no_fp8(device: torch.device) -> str | None:
     return None
 
 
-def why_unfit(group: Sequence[Projection], autocast: torch.dtype | None) -> str | None:
+def why_unsupported(group: Sequence[Projection], autocast: torch.dtype | None) -> str | None:
     """Why a group of projections cannot run in FP8, or None. One member that cannot rules out all."""
     for member in group:
         if member.in_features % MULTIPLE or member.out_features % MULTIPLE or not member.out_features:
@@ -53,15 +53,15 @@ def why_unfit(group: Sequence[Projection], autocast: torch.dtype | None) -> str 
     return None
 
 
-def fewest_tokens(group: Sequence[Projection]) -> float:
+def min_tokens_for_gpu_gain(group: Sequence[Projection]) -> float:
     """The number of tokens from which FP8 saves GPU time, by a rough cost model of Hopper. It may be inf."""
     widths = group[0].in_features, sum(member.out_features for member in group)
     # For each weight and token, over the three GEMMs: y, dx and dW.
-    gain = 3 * (_SAVED_PER_PRODUCT - sum(_PER_FEATURE / width for width in widths))
+    gain = 3 * (_SAVED_PER_PRODUCT - sum(_BYTES_PER_FEATURE / width for width in widths))
     return math.inf if gain <= 0 else math.ceil(_BYTES_PER_WEIGHT / gain)
 
 
-def fewest_tokens_for_cpu(plan: Plan) -> int:
+def min_tokens_to_hide_cpu(plan: Plan) -> int:
     """The number of tokens below which CPU overhead bounds the layer, so that FP8 would only add launches."""
     projections = [source.projection for source in plan.sources if source.projection is not None]
     weights = sum([member.in_features * member.out_features for member in projections])

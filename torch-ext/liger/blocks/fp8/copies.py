@@ -16,14 +16,14 @@ from torch import Tensor, nn
 from ...core.autograd import needs_grad
 from ...core.torch_private import is_unwritten, outside_checkpoints, version_if_known, watch_for_writes
 from ...ops.fp8 import op as fp8
-from ...ops.fp8.reference import Scaled
+from ...ops.fp8.reference import Fp8Matrix
 
 
-class Copies(NamedTuple):
+class WeightCopies(NamedTuple):
     """The stacked weights of a group of projections, in FP8. Each field takes one byte for a parameter."""
 
-    stacked: Scaled  # for forward
-    transposed: Scaled  # for dx
+    stacked: Fp8Matrix  # for forward
+    transposed: Fp8Matrix  # for dx
 
 
 #: For each storage, a token that is replaced whenever the storage may have been written. The mark alone is
@@ -65,7 +65,7 @@ class _GradientProxies(torch.autograd.Function):
         return gradients
 
 
-def stand_ins(weights: Sequence[Tensor]) -> list[Tensor | None]:
+def gradient_proxies(weights: Sequence[Tensor]) -> list[Tensor | None]:
     """What a segment gets in place of weights that have copies: a proxy if one is trained, and else None.
 
     It must not get the weights. A bound launch takes the data pointer of every input, and that would remove
@@ -76,31 +76,31 @@ def stand_ins(weights: Sequence[Tensor]) -> list[Tensor | None]:
     return [next(proxies) if needs_grad(weight) else None for weight in weights]
 
 
-def _as_parameters(scaled: Sequence[Tensor]) -> Scaled:
+def _as_parameters(scaled: Sequence[Tensor]) -> Fp8Matrix:
     """Activation offloaders leave a saved tensor on the device if it is an `nn.Parameter`."""
-    return Scaled(*(nn.Parameter(tensor, requires_grad=False) for tensor in scaled))
+    return Fp8Matrix(*(nn.Parameter(tensor, requires_grad=False) for tensor in scaled))
 
 
 class _CachedCopies(NamedTuple):
     fingerprints: list[Hashable]
     storages: list[weakref.ref[torch.UntypedStorage]]  # held for their callbacks, which drop this entry
-    copies: Copies
+    copies: WeightCopies
     trained: bool
 
 
-class Store:
+class CopyCache:
     """One layer's FP8 copies. An entry is valid until one of its weights is written, and is freed with it."""
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, _CachedCopies] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Store:
-        return Store()
+    def __deepcopy__(self, memo: dict[int, Any]) -> CopyCache:
+        return CopyCache()
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def find(self, key: Hashable, weights: Sequence[Tensor]) -> Copies | None:
+    def find(self, key: Hashable, weights: Sequence[Tensor]) -> WeightCopies | None:
         """The copies under `key`, if they are still those of `weights`. Stale ones are dropped."""
         entry = self._entries.get(key)
         if entry is not None and entry.fingerprints == [_fingerprint(weight) for weight in weights]:
@@ -108,7 +108,7 @@ class Store:
         self.drop(key)
         return None
 
-    def make(self, key: Hashable, weights: Sequence[Tensor]) -> Copies:
+    def make(self, key: Hashable, weights: Sequence[Tensor]) -> WeightCopies:
         """Casts the weights, and caches the result under `key`."""
         fingerprints, (first, *others) = [_fingerprint(weight) for weight in weights], weights
         with torch.no_grad(), outside_checkpoints():
@@ -125,7 +125,7 @@ class Store:
         self._entries[key] = _CachedCopies(
             fingerprints,
             [weakref.ref(weight.untyped_storage(), on_weight_freed) for weight in weights],
-            Copies(stacked, transposed),
+            WeightCopies(stacked, transposed),
             any(weight.requires_grad for weight in weights),
         )
         return self._entries[key].copies

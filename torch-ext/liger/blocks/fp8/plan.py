@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..plan import Plan
 from ..segment import Segment, segment_of
-from ..stages import Gate, Normalize, Project, Stage
+from ..stages import GatedActivation, Normalize, Project, Stage
 from .stages import Fp8Gate, Fp8Normalize, Fp8Project
 
 S = TypeVar("S", bound=Stage)
@@ -18,28 +18,30 @@ S = TypeVar("S", bound=Stage)
 _COPY_SLOTS = -2000
 
 
-class Site(NamedTuple):
+class ProjectionSite(NamedTuple):
     """A group of projections that share an input. They run in FP8 together or not at all."""
 
     stage: Project
     paths: tuple[tuple[str, ...], ...]  # of their modules in the layer
     weights: tuple[int, ...]  # the slots of their weights
-    copies: tuple[int, ...]  # the slots that are reserved for the four tensors of their `Copies`
+    copies: tuple[int, ...]  # the slots that are reserved for the four tensors of their `WeightCopies`
 
 
-def _site_of(stage: Project, plan: Plan) -> Site:
+def _site_of(stage: Project, plan: Plan) -> ProjectionSite:
     paths, weights = {source.slots[0]: source.path for source in plan.sources}, stage.weights
     first = _COPY_SLOTS - 4 * weights[0]
-    return Site(stage, tuple(paths[slot] for slot in weights), weights, tuple(range(first, first + 4)))
+    return ProjectionSite(
+        stage, tuple(paths[slot] for slot in weights), weights, tuple(range(first, first + 4))
+    )
 
 
-def sites_of(plan: Plan) -> tuple[Site, ...]:
+def sites_of(plan: Plan) -> tuple[ProjectionSite, ...]:
     """One for each `Project` stage of the plan, in order."""
-    if Site not in plan.variants:
+    if ProjectionSite not in plan.variants:
         segments = [item.work for item in plan.items if isinstance(item.work, Segment)]
         stages = [stage for segment in segments for stage in segment.stages if isinstance(stage, Project)]
-        plan.variants[Site] = tuple(_site_of(stage, plan) for stage in stages)
-    return plan.variants[Site]
+        plan.variants[ProjectionSite] = tuple(_site_of(stage, plan) for stage in stages)
+    return plan.variants[ProjectionSite]
 
 
 def _as_subclass(subclass: type[S], stage: Any, **new_fields: Any) -> S:
@@ -64,7 +66,7 @@ def _rewrite_segment(segment: Segment, replacements: Mapping[Stage, Fp8Project])
         subclass: type[Stage]
         if isinstance(stage, Normalize):
             subclass, producer = Fp8Normalize, producer_of(*((slot,) for slot in stage.activations))
-        elif isinstance(stage, Gate):
+        elif isinstance(stage, GatedActivation):
             subclass, producer = Fp8Gate, producer_of(stage.inputs)
         else:
             return replacements.get(stage, stage)
@@ -82,7 +84,7 @@ def with_fp8(plan: Plan, uses_copies: tuple[bool | None, ...]) -> Plan:
     True runs that site in FP8 on cached copies of its weights, False casts the weights in each pass, and None
     leaves the site as it is.
     """
-    if (Site, uses_copies) not in plan.variants:
+    if (ProjectionSite, uses_copies) not in plan.variants:
         replacements: dict[Stage, Fp8Project] = {
             site.stage: _as_subclass(Fp8Project, site.stage, copies=site.copies if has_copies else ())
             for site, has_copies in zip(sites_of(plan), uses_copies)
@@ -94,5 +96,7 @@ def with_fp8(plan: Plan, uses_copies: tuple[bool | None, ...]) -> Plan:
             else item
             for item in plan.items
         ]
-        plan.variants[Site, uses_copies] = dataclasses.replace(plan, items=tuple(items), variants={})
-    return plan.variants[Site, uses_copies]
+        plan.variants[ProjectionSite, uses_copies] = dataclasses.replace(
+            plan, items=tuple(items), variants={}
+        )
+    return plan.variants[ProjectionSite, uses_copies]

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...ops.fp8 import op as fp8
-from ...ops.fp8.reference import Scaled
+from ...ops.fp8.reference import Fp8Matrix
 from ...ops.low_rank import op as low_rank
 from ...ops.low_rank import terms
 from ..projection import Group, phases, weight_positions
@@ -29,7 +29,7 @@ from ..projection.operands import (
     unpack_optional,
     weight_of,
 )
-from .copies import Copies
+from .copies import WeightCopies
 
 
 class Fp8Operand(NamedTuple):
@@ -39,7 +39,7 @@ class Fp8Operand(NamedTuple):
     """
 
     wide: Any  # Tensor | None
-    fp8: Any  # Scaled | None
+    fp8: Any  # Fp8Matrix | None
     dtype: torch.dtype  # of the wide form
 
 
@@ -47,7 +47,7 @@ class OutputGradients(NamedTuple):
     """The gradients of a group's outputs."""
 
     wide: Sequence[Any]  # one for each member, which may be None if nothing reads it
-    fp8: Scaled | None  # all of them side by side, if they have been cast
+    fp8: Fp8Matrix | None  # all of them side by side, if they have been cast
 
 
 def trained_weights(group: Group, needs: Sequence[bool]) -> list[bool]:
@@ -66,7 +66,7 @@ def _weights(group: Group, members: Sequence[GroupMember]) -> tuple[Tensor, list
     return first, others
 
 
-def _in_fp8(x: Fp8Operand) -> Scaled:
+def _in_fp8(x: Fp8Operand) -> Fp8Matrix:
     return fp8.cast(x.wide, []) if x.fp8 is None else x.fp8
 
 
@@ -86,7 +86,7 @@ def _check(group: Group, x: Fp8Operand) -> None:
 
 
 def forward(
-    group: Group, tensors: Sequence[Any], copies: Copies | None, x: Fp8Operand, seed: Tensor | None,
+    group: Group, tensors: Sequence[Any], copies: WeightCopies | None, x: Fp8Operand, seed: Tensor | None,
     salt: int, residual: Tensor | None, needs_outputs: bool, needs_dx: bool,
 ) -> tuple[list[Tensor], list[Tensor]]:  # fmt: skip
     """Returns the outputs, and the extras: each adapter's S, then the weights' largest scale if dx needs it.
@@ -107,7 +107,7 @@ def forward(
 
     x_fp8 = _in_fp8(x)
     ys = [
-        fp8.multiply(*x_fp8, Scaled(data[rows], scales[rows]), bias_of(member, dtype), dtype)
+        fp8.multiply(*x_fp8, Fp8Matrix(data[rows], scales[rows]), bias_of(member, dtype), dtype)
         for member, rows in zip(members, _member_slices(group))
     ]
     like_x = x_fp8.data.new_empty(0, dtype=x.dtype)  # x may have no wide form
@@ -123,7 +123,7 @@ def forward(
 
 
 def input_gradient(
-    group: Group, tensors: Sequence[Any], copies: Copies | None, extras: Sequence[Tensor],
+    group: Group, tensors: Sequence[Any], copies: WeightCopies | None, extras: Sequence[Tensor],
     seed: Tensor | None, salt: int, dys: OutputGradients, needs: Sequence[bool], needs_dx: bool,
 ) -> tuple[Tensor | None, list[Tensor], OutputGradients]:  # fmt: skip
     """Returns dx, and for `parameter_gradients` its `carried` and those forms of `dys` that it reads."""

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from ...ops.fp8 import producers
-from ...ops.fp8.reference import Scaled
+from ...ops.fp8.reference import Fp8Matrix
 from ...ops.norm import op as norm
 from ...ops.norm.reference import NormSettings
 from ..projection import Group, has_adapter
-from ..stages import Gate, Normalize, Project
+from ..stages import GatedActivation, Normalize, Project
 from ..stages.base import Deferred, PassInfo, Values, add_gradient, flatten_tokens
 from ..stages.project import ParameterGradients
 from . import projection
-from .copies import Copies
+from .copies import WeightCopies
 from .projection import Fp8Operand, OutputGradients
 
 
@@ -35,14 +35,15 @@ class Fp8Value(NamedTuple):
 
 def _fp8_value(wide: Tensor | None, data: Any, scales: Any, like: Tensor, dtype: torch.dtype) -> Fp8Value:
     """Wraps a kernel's outputs. `data` and `scales` are both None or both tensors. `like` has the tokens."""
-    fp8 = None if data is None else Scaled(data, scales)
+    fp8 = None if data is None else Fp8Matrix(data, scales)
     operand = Fp8Operand(None if wide is None else flatten_tokens(wide), fp8, dtype)
     return Fp8Value(operand, tuple(like.shape[:-1]))
 
 
 @dataclass(frozen=True)
 class Fp8Project(Project):
-    #: Empty, or the slots of the weights' `Copies`: two tensors that forward reads, then two for backward.
+    #: Empty, or the slots of the weights' `WeightCopies`: two tensors that forward reads, then two for
+    #: backward.
     copies: tuple[int, ...] = ()
 
     @property
@@ -70,10 +71,10 @@ class Fp8Project(Project):
         """Whether backward runs an FP8 GEMM, for dx or for dW."""
         return self.x in info.requires_grad or self.trains_weights(info)
 
-    def _copies(self, values: Values) -> Copies | None:
+    def _copies(self, values: Values) -> WeightCopies | None:
         """A pass may lack the pair that only the other pass reads."""
         tensors: list[Any] = [values.get(slot) for slot in self.copies]
-        return Copies(Scaled(*tensors[:2]), Scaled(*tensors[2:])) if tensors else None
+        return WeightCopies(Fp8Matrix(*tensors[:2]), Fp8Matrix(*tensors[2:])) if tensors else None
 
     def _input(self, values: Values) -> tuple[Fp8Operand, tuple[int, ...]]:
         x = values[self.x]
@@ -124,7 +125,7 @@ class Fp8Normalize(Normalize):
     producer: Fp8Project | None = None  # a projection whose single output only this stage reads
 
     def _forward_op(
-        self, x: Tensor, residual: Tensor | None, n: norm.Norm, settings: NormSettings
+        self, x: Tensor, residual: Tensor | None, n: norm.NormSpec, settings: NormSettings
     ) -> tuple[Any, Tensor | None]:
         if self.consumer is None:
             return super()._forward_op(x, residual, n, settings)
@@ -154,7 +155,7 @@ class Fp8Normalize(Normalize):
 
 
 @dataclass(frozen=True)
-class Fp8Gate(Gate):
+class Fp8Gate(GatedActivation):
     """An activation that writes y in FP8 for its `consumer`, and dgate and dup in FP8 for its `producer`."""
 
     consumer: Fp8Project | None = None  # the only reader of y

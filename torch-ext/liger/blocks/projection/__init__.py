@@ -11,6 +11,6 @@
 # ruff: noqa: F401
 
 from .description import Adapter, Group, Projection, Quantization, has_adapter, weight_positions
-from .linear import describe_linear, linear_tensors, why_called
+from .linear import describe_linear, linear_tensors, why_must_be_called
 from .operands import adapters_of, new_seed
 from .phases import forward, input_gradient, needs_input, parameter_gradients

@@ -51,7 +51,7 @@ class Projection(NamedTuple):
         return (2 if self.bias else 1) + self.scale_count + adapter
 
     @property
-    def draws(self) -> bool:
+    def has_dropout(self) -> bool:
         """Whether its adapter has dropout, and so needs a seed."""
         return self.adapter is not None and self.adapter.dropout > 0
 

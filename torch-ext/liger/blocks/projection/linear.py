@@ -7,12 +7,12 @@ from types import BuiltinFunctionType
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...core.modules import has_hooks, is_defined_in, is_plain
+from ...core.modules import has_hooks, is_defined_in, is_plain_tensor
 from ...core.torch_private import parameters_of
 from .description import Projection
 
 
-def why_called(module: nn.Module, python_module: str) -> str | None:
+def why_must_be_called(module: nn.Module, python_module: str) -> str | None:
     """Why the module has to be called. None if a call would run only the `forward` from `python_module`."""
     kind = type(module)
     if has_hooks(module):
@@ -29,7 +29,7 @@ def describe_linear(module: nn.Module) -> Projection | str:
     kind = type(module)
     if kind.forward is not nn.Linear.forward:
         return f"is a {kind.__name__}, not a Linear"
-    if reason := why_called(module, "torch.nn.modules.linear"):
+    if reason := why_must_be_called(module, "torch.nn.modules.linear"):
         return reason
     if type(F.linear) is not BuiltinFunctionType:
         return "calls a patched F.linear"
@@ -39,8 +39,8 @@ def describe_linear(module: nn.Module) -> Projection | str:
     computed = kind is not nn.Linear and (hasattr(kind, "weight") or hasattr(kind, "bias"))
     if computed or weight is None or "bias" not in parameters:
         return "has a weight or a bias that is not a parameter"
-    if not is_plain(weight) or not (bias is None or is_plain(bias)):
-        return f"has a parameter that is a {type(bias if is_plain(weight) else weight).__name__}"
+    if not is_plain_tensor(weight) or not (bias is None or is_plain_tensor(bias)):
+        return f"has a parameter that is a {type(bias if is_plain_tensor(weight) else weight).__name__}"
     shape, dtype = weight.shape, weight.dtype
     if len(shape) != 2 or not (bias is None or bias.shape == shape[:1]):
         return "has a weight that is not a matrix, or a bias of another width"

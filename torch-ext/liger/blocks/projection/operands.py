@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops.dequantize.op import dequantize
 from ...ops.dequantize.reference import Scales
 from ...ops.low_rank import op as low_rank
-from ...ops.low_rank.reference import LEVELS
+from ...ops.low_rank.reference import DROPOUT_LEVELS
 from .description import Adapter, Group, Projection
 
 
@@ -128,10 +128,10 @@ def adapters_of(group: Group, seed: Tensor | None, salt: int) -> low_rank.Adapte
     factors, thresholds = [], []
     for projection in group.projections:
         adapter = projection.adapter or Adapter(0, 0.0)
-        if projection.draws and seed is None:
+        if projection.has_dropout and seed is None:
             raise ValueError("seed is None, expected one from new_seed: an adapter has dropout")
         factors.append(adapter.scale / (1 - adapter.dropout) if adapter.dropout < 1 else 0.0)
-        thresholds.append(int(adapter.dropout * LEVELS + 0.5))
+        thresholds.append(int(adapter.dropout * DROPOUT_LEVELS + 0.5))
     # A Philox stream for each member. All are multiples of 16, so that Triton compiles one kernel for them.
     streams = [16 * (salt % 65536 * 1024 + member) for member in range(len(factors))]
     return low_rank.Adapters(group.autocast, factors, seed, streams, thresholds)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core import accumulation
-from ...core.autograd import distinct, first_derivative_only
+from ...core.autograd import first_derivative_only, function_inputs
 from ...core.bound import bound
 from ..budget import Keep, Lease, bytes_of
 from ..checkpoint import Checkpoint, payload_of, placeholder_for
@@ -118,7 +118,7 @@ def run(
             keeper.pack_segment(bound(forward_pass, call._replace(returns_outputs=False), inputs))
     else:
         passed_on = [slot for slot in segment.passed_on if values[slot].requires_grad]
-        results = _SegmentFunction.apply(call, keeper, runner, *distinct(*inputs))
+        results = _SegmentFunction.apply(call, keeper, runner, *function_inputs(*inputs))
         values.update(zip((*segment.outputs, *passed_on), results))
 
 

@@ -2,13 +2,11 @@
 
 # ruff: noqa: F401
 
-from ...ops.attention import op as attention
-from .. import projection
-from .activation import Gate
+from .activation import GatedActivation
 from .arithmetic import Add, Scale
 from .attend import Attend
 from .base import PassInfo, RecomputableStage, Stage, Values
 from .normalize import Normalize
 from .project import Project
-from .reshape import Columns, Features, Rearrange, Split
+from .reshape import FeatureLayout, Rearrange, Split, SplitPart
 from .rotate import Rotate

@@ -13,7 +13,7 @@ from .base import Deferred, PassInfo, RecomputableStage, Values, add_gradient
 
 
 @dataclass(frozen=True)
-class Gate(RecomputableStage):
+class GatedActivation(RecomputableStage):
     """y = activation(gate) * up. If `up` is None, the slot `gate` holds both, side by side."""
 
     gate: int

@@ -39,10 +39,10 @@ class Attend(Stage):
     def saved_slots(self) -> tuple[int, ...]:
         return (*self.inputs, self.y)
 
-    def _operands(self, values: Values, info: PassInfo) -> tuple[list[Tensor], attention.Attention]:
+    def _operands(self, values: Values, info: PassInfo) -> tuple[list[Tensor], attention.AttentionSettings]:
         """q, k and v as (tokens, heads, head size), in autocast's dtype; and the op's settings."""
         xs = [values[slot][0].transpose(0, 1) for slot in (self.q, self.k, self.v)]
-        settings = attention.Attention(self.scale, self.window, values[self.longest].shape[1])
+        settings = attention.AttentionSettings(self.scale, self.window, values[self.longest].shape[1])
         return [x if info.autocast is None else x.to(info.autocast) for x in xs], settings
 
     def forward(self, values: Values, info: PassInfo) -> list[Tensor]:

@@ -47,9 +47,9 @@ class Normalize(RecomputableStage):
     def saved_slots(self) -> tuple[int, ...]:
         return (self.x, self.weight, self.bias)
 
-    def norm_for(self, values: Values, dtype: torch.dtype) -> norm.Norm:
+    def norm_for(self, values: Values, dtype: torch.dtype) -> norm.NormSpec:
         """The op's parameters and constants, for an x of that dtype."""
-        return self.recipe.of(values[self.weight], values[self.bias], dtype)
+        return self.recipe.to_norm(values[self.weight], values[self.bias], dtype)
 
     def recompute(self, values: Values) -> Tensor:
         x = values[self.x]
@@ -83,7 +83,7 @@ class Normalize(RecomputableStage):
     # The parts that `Fp8Normalize` overrides or shares.
 
     def _forward_op(
-        self, x: Tensor, residual: Tensor | None, n: norm.Norm, settings: NormSettings
+        self, x: Tensor, residual: Tensor | None, n: norm.NormSpec, settings: NormSettings
     ) -> tuple[Any, Tensor | None]:
         """What goes into the slot `y`, and x + residual if there is a residual."""
         return norm.forward(x, residual, n.weight, n.bias, settings)

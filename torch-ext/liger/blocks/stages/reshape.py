@@ -12,14 +12,14 @@ from torch import Tensor
 from .base import Deferred, PassInfo, Stage, UnaryStage, Values, add_gradient
 
 
-class Features(NamedTuple):
+class FeatureLayout(NamedTuple):
     """The layout of each token's features."""
 
     sizes: tuple[int, ...]  # (width,) or (heads, head size)
     heads_first: bool = False  # whether the tensor is (batch, heads, tokens, head size)
 
 
-def _rearrange(x: Tensor, before: Features, after: Features) -> Tensor:
+def _rearrange(x: Tensor, before: FeatureLayout, after: FeatureLayout) -> Tensor:
     x = x.transpose(1, 2) if before.heads_first else x
     x = x.reshape(*x.shape[: -len(before.sizes)], *after.sizes)
     return x.transpose(1, 2) if after.heads_first else x
@@ -29,8 +29,8 @@ def _rearrange(x: Tensor, before: Features, after: Features) -> Tensor:
 class Rearrange(UnaryStage):
     """Splits the features into attention heads, merges the heads, or swaps the heads with the tokens."""
 
-    before: Features
-    after: Features
+    before: FeatureLayout
+    after: FeatureLayout
 
     def forward(self, values: Values, info: PassInfo) -> list[Tensor]:
         values[self.y] = _rearrange(values[self.x], self.before, self.after)
@@ -41,7 +41,7 @@ class Rearrange(UnaryStage):
         return None
 
 
-class Columns(NamedTuple):
+class SplitPart(NamedTuple):
     """One output of a `Split`: y = x[..., start:stop]."""
 
     start: int
@@ -55,7 +55,7 @@ class Split(Stage):
 
     x: int
     width: int
-    parts: tuple[Columns, ...]
+    parts: tuple[SplitPart, ...]
 
     @property
     def inputs(self) -> tuple[int, ...]:

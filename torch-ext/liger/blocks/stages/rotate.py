@@ -12,7 +12,7 @@ from torch import Tensor
 from ...ops.norm.reference import NormSettings
 from ...ops.norm_rope import op as norm_rope
 from ...ops.rope import op as rope
-from ...ops.rope.reference import Turn
+from ...ops.rope.reference import RopeSettings
 from ..rotation import Rotation
 from .base import Deferred, PassInfo, Stage, Values, add_gradient
 from .normalize import Normalize
@@ -84,7 +84,9 @@ class Rotate(Stage):
             dtype = torch.promote_types(xs[0].dtype, xs[1].dtype)
             q, k = (x.to(dtype).transpose(1, 2) for x in xs)
             rope.check((q, k), cos, sin, 1, pairing.half_width)
-            ys = rope.turn(q, k, cos, sin, pairing, Turn(False, False, torch.promote_types(dtype, cos.dtype)))
+            ys = rope.rotate_op(
+                q, k, cos, sin, pairing, RopeSettings(False, False, torch.promote_types(dtype, cos.dtype))
+            )
             ys = [y.to(x.dtype) if self.rotation.casts_back else y for x, y in zip(xs, ys)]
         values[self.ys[0]], values[self.ys[1]] = ys
         return []
@@ -109,7 +111,7 @@ class Rotate(Stage):
         slots = [slot for slot, dy in ((self.q, dq), (self.k, dk)) if dy is not None]
         dys = [dy for dy in (dq, dk) if dy is not None]
         first, second = dys[0], dys[1].to(dys[0].dtype) if len(dys) == 2 else None
-        dxs = rope.turn(first, second, cos, sin, pairing, Turn(True, False, first.dtype))
+        dxs = rope.rotate_op(first, second, cos, sin, pairing, RopeSettings(True, False, first.dtype))
         for slot, dx in zip(slots, dxs):
             if self.norms:  # the slot is internal to this stage, so `info.requires_grad` does not list it
                 grads[slot] = dx.transpose(1, 2)

@@ -20,7 +20,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_of_any_size(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
+def accurate_exp(x: tl.tensor, FAST: tl.constexpr) -> tl.tensor:
     """eˣ whose relative error does not grow with |x|. With FAST it is just `exp`.
 
     `exp` rounds the product x log₂e, which costs about |x| ulps. This corrects for that to first order.
@@ -56,7 +56,7 @@ def log_ratio(difference: tl.tensor, total: tl.tensor, otherwise: tl.tensor) -> 
     return tl.where(s < 0.03, z * (2 + s * (2 / 3 + s * (2 / 5 + s * (2 / 7 + s * (2 / 9))))), otherwise)
 
 
-def fast_suffices(x: Tensor) -> bool:
+def allows_fast_math(x: Tensor) -> bool:
     """Whether a kernel on `x` may set FAST: on NVIDIA, for 16-bit inputs, whose rounding dwarfs its error."""
     return x.itemsize == 2 and hardware(x.device).nvidia
 

@@ -1,7 +1,7 @@
 """The host side of every kernel launch: the device's properties, the launch itself, and tensors as rows.
 
-Every kernel is launched through `launch` or `launch_often`, so that `core/recorder.py` can record it for a
-bound launch. `launch_often` is the one with little CPU overhead.
+Every kernel is launched through `launch` or `launch_cached`, so that `core/recorder.py` can record it for a
+bound launch. `launch_cached` is the one with little CPU overhead.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Hardware(NamedTuple):
 
 
 #: The GPU to assume for CPU tensors, which reach a kernel only in the interpreter and in offline compilation.
-STAND_IN = Hardware(2)
+CPU_HARDWARE = Hardware(2)
 
 
 @functools.cache
@@ -41,7 +41,7 @@ def hardware(device: torch.device) -> Hardware:
         return Hardware(properties.multi_processor_count, nvidia, hopper=major == 9, tma=major >= 9)
     if device.type == "xpu":
         return Hardware(torch.xpu.get_device_properties(device).gpu_subslice_count)
-    return STAND_IN
+    return CPU_HARDWARE
 
 
 def launch(
@@ -65,7 +65,7 @@ _compiled: dict[tuple[Hashable, ...], tuple[Launcher, Callable[[int], int]]] = {
 _MOST_CACHED = 4096
 
 
-def launch_often(
+def launch_cached(
     kernel: Any,
     grid: tuple[int, ...],
     tensors: tuple[Any, ...],
@@ -89,7 +89,7 @@ def launch_often(
     """
     if count_dispatch_modes() and (recording := recorder.current()) is not None:
         with recording.paused():
-            launcher = launch_often(
+            launcher = launch_cached(
                 kernel, grid, tensors, *values, descriptors=descriptors, key=key, **options
             )
         if launcher is None:
@@ -143,7 +143,7 @@ def dense_rows(x: Tensor | None) -> Any:
     return x if x is None or x.stride(-1) == 1 else x.contiguous()
 
 
-def as_long_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
+def strided_rows(x: Tensor) -> tuple[Tensor, int, int, int]:
     """`x` as the kernel argument of `tiles.row_start`: (tensor, rows in a group, group stride, row stride).
 
     Two strides describe `logits[:, :-1]`, which `as_rows` would copy. That copy would be among the step's

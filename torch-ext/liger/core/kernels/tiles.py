@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..tensors import Maybe
-from .launch import cdiv, launch_often
+from .launch import cdiv, launch_cached
 
 
 @triton.jit
@@ -42,7 +42,7 @@ def load_tile(
 
 @triton.jit
 def row_start(rows: tl.tensor, row: tl.tensor) -> tl.tensor:
-    """A pointer to a row of a tensor that came through `launch.as_long_rows`."""
+    """A pointer to a row of a tensor that came through `launch.strided_rows`."""
     base, group, group_stride, stride = rows
     return base + row // group * group_stride + row % group * stride
 
@@ -83,12 +83,17 @@ def _sum_rows(
         tl.store(second_out + cols, sums, cols < width)
 
 
-def partials(programs: int, out: Maybe) -> Maybe:
+def partials(programs: int, out: Tensor | None) -> Tensor | None:
     """An uninitialised fp32 buffer with a row for each program's partial sum of `out`. None if `out` is."""
     return None if out is None else out.new_empty((programs, out.numel()), dtype=torch.float32)
 
 
-def sum_partials(partial: Maybe, out: Maybe, second_partial: Maybe = None, second_out: Maybe = None) -> None:
+def sum_partials(
+    partial: Tensor | None,
+    out: Tensor | None,
+    second_partial: Tensor | None = None,
+    second_out: Tensor | None = None,
+) -> None:
     """Sums the rows of `partial` into `out`. Does nothing if `partial` is None.
 
     A second buffer of the same shape, as a bias has beside its weight, is summed in the same launch.
@@ -98,7 +103,7 @@ def sum_partials(partial: Maybe, out: Maybe, second_partial: Maybe = None, secon
     n_rows, width = partial.shape
     # With many rows, the few programs are bound by latency, so each loads a tall and narrow tile.
     rows, block = (512, 16) if n_rows > 16 else (16, 512)
-    launch_often(
+    launch_cached(
         _sum_rows, (cdiv(width, block), 1 if second_out is None else 2),
         (partial, out, second_partial, second_out), n_rows, width, rows, block, num_warps=8,
     )  # fmt: skip

@@ -9,7 +9,7 @@ import triton
 from triton import knobs
 
 #: The releases whose launch convention `Launcher` follows, and which specialise a kernel on nothing beyond
-#: the cache key of `launch_often`. Under any other release, every launch goes through Triton.
+#: the cache key of `launch_cached`. Under any other release, every launch goes through Triton.
 KNOWN_RELEASES = ("3.6", "3.7", "3.8", "3.9")
 
 

@@ -7,17 +7,17 @@ Each file wraps the private names of one part of PyTorch. The rest of the packag
 
 from .attention import flash_attention_backward, flash_attention_forward
 from .autograd import (
+    allows_saved_tensors_hooks,
+    current_saved_tensors_hooks,
     has_gradient_hooks,
+    has_saved_tensors_hooks,
     in_autograd_function,
     in_backward,
-    in_forward_mode,
+    in_forward_ad,
     in_func_transform,
-    is_watched_by_autograd,
+    is_gradient_observed,
     outside_checkpoints,
     retains_graph,
-    saving_can_be_hooked,
-    saving_hooks,
-    saving_is_hooked,
     will_accumulate,
 )
 from .dispatcher import (
@@ -29,7 +29,7 @@ from .dispatcher import (
     global_settings,
     has_function_mode,
     is_jit_tracing,
-    is_own_linear,
+    is_unpatched_linear,
     pop_dispatch_mode,
     push_dispatch_mode,
     stream_reader,
@@ -41,7 +41,7 @@ from .distributed import (
     is_data_parallel_replica,
     is_fsdp1_unit,
     is_under_fsdp,
-    local_part,
+    local_shard,
     process_group_named,
     running_ddp,
     without_wrappers,
@@ -49,18 +49,18 @@ from .distributed import (
 from .dynamo import dictionary_version, dynamo_callback, never_compiled, tensor_guard, untraced
 from .modules import (
     buffers_of,
-    call_instead,
     call_with_hooks,
     children_of,
     global_hooks,
     has_forward_pre_hooks,
     has_global_hooks,
+    hook_takes_kwargs,
     hooks_of,
     intercept_calls,
     is_compiled,
     is_module_call_patched,
     parameters_of,
-    takes_keywords,
+    redirect_calls,
 )
 from .tensors import (
     BARE_ALLOCATORS,
@@ -68,7 +68,7 @@ from .tensors import (
     assert_on_device,
     base_of,
     copy_each,
-    has_no_values,
+    is_meta_or_fake,
     is_unwritten,
     map_instances,
     non_owning_alias,

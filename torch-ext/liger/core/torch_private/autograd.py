@@ -26,7 +26,7 @@ def retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def in_forward_mode() -> bool:
+def in_forward_ad() -> bool:
     """Whether forward-mode AD is on, so that tensors may have tangents: in `dual_level` or `jvp`."""
     return forward_ad._current_level >= 0
 
@@ -44,19 +44,19 @@ def in_autograd_function() -> bool:
 # Saved-tensor hooks, by which non-reentrant checkpointing and activation offloading work
 
 
-def saving_hooks() -> Any:
+def current_saved_tensors_hooks() -> Any:
     """The innermost (pack, unpack) pair of saved-tensor hooks, or None. Each checkpoint has its own pair."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
-def saving_is_hooked() -> bool:
+def has_saved_tensors_hooks() -> bool:
     """Whether saved-tensor hooks are active. False under `torch.compile`, which decides what to save."""
     if torch.compiler.is_compiling():
         return False
-    return saving_hooks() is not None
+    return current_saved_tensors_hooks() is not None
 
 
-def saving_can_be_hooked() -> bool:
+def allows_saved_tensors_hooks() -> bool:
     """Whether saved-tensor hooks may be installed. `torch.func` forbids them."""
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
 
@@ -64,7 +64,7 @@ def saving_can_be_hooked() -> bool:
 @contextmanager
 def outside_checkpoints() -> Iterator[None]:
     """Hides its body from the enclosing checkpoints. Use it for work that a recomputation will not repeat."""
-    if not saving_is_hooked():
+    if not has_saved_tensors_hooks():
         yield
         return
     from torch.utils._python_dispatch import _disable_current_modes
@@ -84,7 +84,7 @@ def outside_checkpoints() -> Iterator[None]:
 # Who else sees a gradient
 
 
-def is_watched_by_autograd(tensor: Tensor) -> bool:
+def is_gradient_observed(tensor: Tensor) -> bool:
     """Whether someone has asked for the tensor's gradient, through `retain_grad` or `register_hook`."""
     return tensor.retains_grad or bool(tensor._backward_hooks)
 

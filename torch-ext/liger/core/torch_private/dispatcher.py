@@ -36,7 +36,7 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
-def is_own_linear(function: Any) -> bool:
+def is_unpatched_linear(function: Any) -> bool:
     """Whether `function` is PyTorch's `F.linear`, and not a monkeypatch in its place."""
     return function is torch._C._nn.linear
 

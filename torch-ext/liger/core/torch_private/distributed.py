@@ -18,7 +18,7 @@ def process_group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
-def local_part(dtensor: Any) -> Tensor:
+def local_shard(dtensor: Any) -> Tensor:
     """This rank's shard of a `DTensor`. Unlike `to_local`, it bypasses autograd."""
     return dtensor._local_tensor
 

@@ -60,7 +60,7 @@ def has_global_hooks() -> bool:
     )
 
 
-def takes_keywords(module: nn.Module, hook_id: int) -> bool:
+def hook_takes_kwargs(module: nn.Module, hook_id: int) -> bool:
     """Whether this forward hook was registered with `with_kwargs=True`."""
     return (
         hook_id in module._forward_hooks_with_kwargs
@@ -82,7 +82,7 @@ def is_compiled(module: nn.Module) -> bool:
     return vars(module).get("_compiled_call_impl") is not None
 
 
-def call_instead(module: nn.Module, function: Callable[..., Any]) -> None:
+def redirect_calls(module: nn.Module, function: Callable[..., Any]) -> None:
     """Make `module(...)` call `function` and run no hook. It overwrites what `module.compile()` has set."""
     vars(module)["_compiled_call_impl"] = function
 

@@ -18,7 +18,7 @@ from .dispatcher import without_torch_function
 PLAIN_TENSORS = (nn.Parameter, Tensor, FakeTensor)
 
 
-def has_no_values(x: Tensor) -> bool:
+def is_meta_or_fake(x: Tensor) -> bool:
     """Whether `x` is a meta tensor or a fake tensor."""
     return x.is_meta or isinstance(x, FakeTensor)
 

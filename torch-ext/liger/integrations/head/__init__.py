@@ -28,20 +28,20 @@ for a head with hooks (hooked_calls.py), or with an adapter or a 4-bit weight (a
 from typing import Any
 
 from . import compiled_loss, label_smoother
-from .any_loss import compute_kept_logits
-from .install import is_candidate, serve_any_loss, serve_loss_keywords, swap
+from .any_loss import materialize_kept_logits
+from .install import enable_any_loss, enable_loss_keywords, is_candidate, swap
 
 __all__ = [
-    "compute_kept_logits",
+    "enable_any_loss",
+    "enable_loss_keywords",
     "is_candidate",
-    "serve_any_loss",
-    "serve_loss_keywords",
-    "serve_trainers_loss",
+    "materialize_kept_logits",
+    "prepare_trainer_loss",
     "swap",
 ]
 
 
-def serve_trainers_loss(trainer: Any, on: bool) -> None:
+def prepare_trainer_loss(trainer: Any, on: bool) -> None:
     """Prepare the loss that a trainer computes outside the model for lazy logits, or undo that."""
     compiled_loss.register(trainer, on)
     label_smoother.set_fused(trainer, on)

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ...blocks.projection import Projection, describe_linear, why_called
+from ...blocks.projection import Projection, describe_linear, why_must_be_called
 from ...core.autograd import autocast_dtype
 from ...core.modules import is_defined_in
 from ...core.torch_private import children_of
@@ -44,8 +44,8 @@ def _describe(head: Any) -> Projection | str:
     layer = _token_layer(head)
     if layer is None:
         return projections.describe(head)
-    reason = projections.why_unknown("peft") or why_called(layer, _TOKENS_MODULE)
-    if reason := reason or (None if head is layer else why_called(head, _WRAPPERS_MODULE)):
+    reason = projections.why_unknown("peft") or why_must_be_called(layer, _TOKENS_MODULE)
+    if reason := reason or (None if head is layer else why_must_be_called(head, _WRAPPERS_MODULE)):
         return reason
     if not is_defined_in(type(layer).forward_adapters, _TOKENS_MODULE, "forward_adapters"):
         return "has a patched forward_adapters"

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...core import activity, torch_private
-from ...core.modules import is_defined_in, is_plain
+from ...core.modules import is_defined_in, is_plain_tensor
 from . import compiled_loss, interception, trl_reporting
 from .adapted_call import AdaptedHeadCall
 from .call import CallTracker, HeadCall
@@ -48,7 +48,7 @@ _small_calls: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[CallTracker]]
 _live_storages: weakref.WeakKeyDictionary[nn.Module, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
-def compute_kept_logits(model: nn.Module) -> None:
+def materialize_kept_logits(model: nn.Module) -> None:
     """Materialize the lazy logits that someone still holds. Call it before the optimizer changes the head."""
     for owner, storages in list(_live_storages.items()):
         if not storages or owner not in model.modules():
@@ -56,7 +56,7 @@ def compute_kept_logits(model: nn.Module) -> None:
         for storage in list(storages):
             storages.discard(storage)
             # Logits from an earlier step are lost already, and raise. Only their reader should see that.
-            with activity.unnoted(), contextlib.suppress(RuntimeError):
+            with activity.paused(), contextlib.suppress(RuntimeError):
                 storage.node.values()
 
 
@@ -77,7 +77,7 @@ def _why_subclass_cannot_run() -> str | None:
     """Why `TensorLogits` would not work in PyTorch's present state."""
     if torch.compiler.is_compiling() or torch_private.dynamo_callback() or torch_private.is_jit_tracing():
         return "in compiled or traced code only transformers' causal loss is fused"
-    if torch_private.in_forward_mode() or not torch_private.saving_can_be_hooked():
+    if torch_private.in_forward_ad() or not torch_private.allows_saved_tensors_hooks():
         return "it runs under torch.func"
     # PyTorch would hand `__torch_function__` the patch as the function to call, so the patch would run twice.
     for name in ("cross_entropy", "nll_loss", "log_softmax"):
@@ -136,7 +136,10 @@ class _EveryCall(Receiver):
         self.models = [model]  # followed by the patched models inside it that were called
         self.why_left = why_left  # why some call or loss was left unfused
         self.options = options
-        self.grad_enabled, self.saving_hooks = torch.is_grad_enabled(), torch_private.saving_hooks()
+        self.grad_enabled, self.saving_hooks = (
+            torch.is_grad_enabled(),
+            torch_private.current_saved_tensors_hooks(),
+        )
         self.calls: list[HeadCall] = []
         # By the index of a call, because the calls may be freed before this object is.
         self.fused: set[int] = set()
@@ -147,10 +150,18 @@ class _EveryCall(Receiver):
         self.ended = False
 
     def accepts(self, hidden: Any, head: nn.Module) -> bool:
-        if torch.compiler.is_compiling() or not is_plain(hidden) or not hidden.dim() or not hidden.numel():
+        if (
+            torch.compiler.is_compiling()
+            or not is_plain_tensor(hidden)
+            or not hidden.dim()
+            or not hidden.numel()
+        ):
             return False
         # A head inside a checkpoint of its own is called again in backward, where this pass has ended.
-        if torch.is_grad_enabled() != self.grad_enabled or torch_private.saving_hooks() != self.saving_hooks:
+        if (
+            torch.is_grad_enabled() != self.grad_enabled
+            or torch_private.current_saved_tensors_hooks() != self.saving_hooks
+        ):
             self.why_left = "its head is called under a checkpoint or a grad mode of its own"
             return False
         if self.grad_enabled and _is_small(hidden):

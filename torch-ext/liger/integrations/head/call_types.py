@@ -13,8 +13,8 @@ from typing import Any
 from torch import nn
 
 from ...core import torch_private
-from ...core.modules import has_hooks, is_defined_in, is_plain, why_every_call_counts
-from ...core.sharding import is_dtensor, splits_vocabulary
+from ...core.modules import active_global_patch, has_hooks, is_defined_in, is_plain_tensor
+from ...core.sharding import is_dtensor, is_vocab_parallel
 from .. import accelerate_private, swaps, transformers_private
 from . import adapted_call, interception
 from .call import HeadCall
@@ -53,7 +53,7 @@ def _call_type_under_user_hooks(head: nn.Module) -> type[HeadCall] | None:
         return HeadCall
     # A forward hook takes (module, args, [kwargs,] output), and a pre-hook (module, args, [kwargs]).
     ignores_tensors = [
-        ignores_argument(hook, 2 + torch_private.takes_keywords(head, key))
+        ignores_argument(hook, 2 + torch_private.hook_takes_kwargs(head, key))
         for key, hook in post_hooks.items()
     ]
     ignores_tensors += [
@@ -80,13 +80,13 @@ def _why_not_linear(head: Any) -> str | None:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
     if not is_defined_in(nn.Linear.forward, nn.Linear.__module__, "forward"):
         return "nn.Linear.forward has been replaced"
-    if not torch_private.is_own_linear(nn.Linear.forward.__globals__["F"].linear):
+    if not torch_private.is_unpatched_linear(nn.Linear.forward.__globals__["F"].linear):
         return "torch.nn.functional.linear has been replaced"
     if hasattr(type(head), "weight") or hasattr(type(head), "bias"):
         return "its head computes its weight or its bias anew at each use"
     weight: Any = getattr(head, "weight", None)  # FSDP1 removes the attribute between passes
-    if weight is not None and not is_plain(
-        torch_private.local_part(weight) if is_dtensor(weight) else weight
+    if weight is not None and not is_plain_tensor(
+        torch_private.local_shard(weight) if is_dtensor(weight) else weight
     ):
         return f"its head's weight is a {type(weight).__name__}, not a plain tensor"
     return None
@@ -103,7 +103,7 @@ def call_type_of(model: nn.Module, head: Any, head_ancestors: tuple[str, ...]) -
         interception.release_wrapped_head(head)
     if (
         reason := (adapted_call.why_not_served if is_adapted else _why_not_linear)(head)
-        or why_every_call_counts()
+        or active_global_patch()
     ):
         return reason
     if torch_private.is_data_parallel_replica(head):
@@ -120,13 +120,13 @@ def call_type_of(model: nn.Module, head: Any, head_ancestors: tuple[str, ...]) -
         return _HOOK_FOR_ALL
     if None in call_types:
         return "its head has a hook, which needs the logits"
-    if swaps.foreign_forward(head):
-        if _engine_call_type(swaps.own_forward(head)) is not TensorParallelHeadCall:
+    if swaps.has_foreign_forward(head):
+        if _engine_call_type(swaps.instance_forward(head)) is not TensorParallelHeadCall:
             return "its head's forward has been replaced"
         call_types.add(TensorParallelHeadCall)
     if len(call_types) > 1:
         return "its head is wrapped by two engines at once"
     call_type = call_types.pop() if call_types else None
-    if call_type is TensorParallelHeadCall and not splits_vocabulary(head.weight, 0):
+    if call_type is TensorParallelHeadCall and not is_vocab_parallel(head.weight, 0):
         return "its head is tensor-parallel, but not along the vocabulary"
     return call_type or HeadCall

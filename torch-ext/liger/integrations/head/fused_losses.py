@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...core import torch_private
 from ...core.autograd import autocast_dtype
-from ...core.modules import is_plain
+from ...core.modules import is_plain_tensor
 from ...ops.head.linear_cross_entropy.op import linear_cross_entropy
 from ...ops.head.token_stats.op import TokenStats, token_stats
 from .deferred_graph import FusibleForm
@@ -59,7 +59,7 @@ def form_for_loss(logits: Any, dim: int) -> FusibleForm | None:
         return None
     # The loss must be under the same checkpoint as the head's call. Another checkpoint would recompute it in
     # backward, and could not fuse it again if someone had read the logits by then.
-    return form if form.call.tracker.saving_hooks == torch_private.saving_hooks() else None
+    return form if form.call.tracker.saving_hooks == torch_private.current_saved_tensors_hooks() else None
 
 
 def _awaited_form(logits: Any, dim: int) -> FusibleForm | None:
@@ -91,7 +91,7 @@ def _run_fused(form: FusibleForm, op: Callable[..., Any], target: Tensor, **opti
 
 
 def _are_class_indices(target: Any, shape: tuple[int, ...], logits: Tensor) -> bool:
-    return is_plain(target) and (target.dtype, target.shape, target.device) == (
+    return is_plain_tensor(target) and (target.dtype, target.shape, target.device) == (
         torch.long,
         shape,
         logits.device,
@@ -118,7 +118,7 @@ def _class_index_loss(
         logits.dtype if autocast_dtype(logits) is None else torch.promote_types(logits.dtype, torch.float32)
     )
     if weight is not None:
-        if not is_plain(weight) or weight.requires_grad or weight.shape != (len(form.classes),):
+        if not is_plain_tensor(weight) or weight.requires_grad or weight.shape != (len(form.classes),):
             return None
         weight = weight.to(form.call.device)
     if not _admit(form, target):

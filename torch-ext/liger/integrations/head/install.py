@@ -49,7 +49,7 @@ def swap(model: Any, fused: bool, cross_entropy: bool, head_options: dict[str, A
     return WhyLeft(why_unfused, why_loss_is_left)
 
 
-def serve_any_loss(model: nn.Module, head_options: dict[str, Any]) -> dict[nn.Module, str | None]:
+def enable_any_loss(model: nn.Module, head_options: dict[str, Any]) -> dict[nn.Module, str | None]:
     """Let losses other than the causal one fuse too. Call it after `swap` has run on each candidate.
 
     This patches the outermost model and each swapped one inside it, if they have heads. Returns, for each of
@@ -72,7 +72,7 @@ def serve_any_loss(model: nn.Module, head_options: dict[str, Any]) -> dict[nn.Mo
     return reasons
 
 
-def serve_loss_keywords(model: nn.Module) -> None:
+def enable_loss_keywords(model: nn.Module) -> None:
     """Let calls of the model carry options for its loss, as in liger-kernel. Call it after `apply`."""
     for module in model.modules():
         state = vars(module).get(STATE)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...core.modules import is_plain
+from ...core.modules import is_plain_tensor
 from ...core.torch_private import call_with_hooks, intercept_calls
 from .. import swaps
 from .call import HeadCall
@@ -74,7 +74,7 @@ def forward(head: Any, input: Tensor) -> Any:
     receiver = None if state is None else state.receiver_in_this_thread()
     if state is not None and receiver is not None:
         # The weight's type is known only here: FSDP, ZeRO-3 and offloading put the real one in during a pass.
-        plain, pending_loss = is_plain(head.weight), getattr(state.last_call, "pending_loss", None)
+        plain, pending_loss = is_plain_tensor(head.weight), getattr(state.last_call, "pending_loss", None)
         if pending_loss is not None and not plain:
             kind = type(head.weight).__name__
             raise RuntimeError(f"The head's hooks brought a {kind} as its weight. {WORKAROUND}")
@@ -99,8 +99,8 @@ def prepare(head: nn.Module) -> None:
     """Make `head` ready for `run_intercepted`. A second call does nothing."""
     if _INTERCEPTION not in vars(head):
         vars(head)[_INTERCEPTION] = _Interception()
-        if type(head).forward is nn.Linear.forward and not swaps.foreign_forward(head):
-            swaps.put(head, "forward", forward)
+        if type(head).forward is nn.Linear.forward and not swaps.has_foreign_forward(head):
+            swaps.put_method(head, "forward", forward)
 
 
 def release_wrapped_head(wrapper: nn.Module) -> None:

@@ -19,7 +19,7 @@ def hooks_around(head: nn.Module) -> list[Any]:
 
 def output_embeddings(model: Any) -> Any:
     """`model.get_output_embeddings()`, bypassing the patch that `trl_reporting.py` puts on that method."""
-    ours = swaps.holds(model, "get_output_embeddings")
+    ours = swaps.has_swap(model, "get_output_embeddings")
     return type(model).get_output_embeddings(model) if ours else model.get_output_embeddings()
 
 

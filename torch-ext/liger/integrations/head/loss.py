@@ -97,7 +97,7 @@ def swap(model: Any, state: ModelState) -> str | None:
     if isinstance(causal_loss.recognise(_AsModule(model.loss_function)), str):
         return "its loss_function computes something other than the shifted cross entropy"
     state.assigned_loss, state.loss_code_hash = vars(model).get(LOSS_ATTRIBUTE), found
-    swaps.put(model, LOSS_ATTRIBUTE, loss_function)
+    swaps.put_method(model, LOSS_ATTRIBUTE, loss_function)
     return None
 
 

@@ -122,16 +122,16 @@ def _make_forward(stock: Callable[..., Any], wraps_trl: bool) -> Callable[..., A
 def swap(model: nn.Module) -> str | None:
     """Give a model that has a `ModelState` our `forward`, or return why that is not possible."""
     # After an earlier `apply`, someone may have wrapped our `forward`. It is still in effect.
-    inner = inspect.unwrap(swaps.own_forward(model))
+    inner = inspect.unwrap(swaps.instance_forward(model))
     if is_defined_in(getattr(inner, "__func__", inner), __name__, "forward"):
         return None
     # TRL's `forward` passes the calls that have to return logits, as with label smoothing, on to the model's.
     # `any_loss` can fuse those, so we wrap it.
-    wraps_trl = trl_private.is_fused_forward(swaps.own_forward(model)) and bool(
+    wraps_trl = trl_private.is_fused_forward(swaps.instance_forward(model)) and bool(
         getattr(model, STATE).head_paths
     )
-    if swaps.foreign_forward(model) and not wraps_trl:
+    if swaps.has_foreign_forward(model) and not wraps_trl:
         return "its forward has been replaced; call liger.apply before a trainer wraps the model"
-    stock = swaps.own_forward(model) if wraps_trl else type(model).forward
-    swaps.put(model, "forward", _make_forward(stock, wraps_trl))
+    stock = swaps.instance_forward(model) if wraps_trl else type(model).forward
+    swaps.put_method(model, "forward", _make_forward(stock, wraps_trl))
     return None

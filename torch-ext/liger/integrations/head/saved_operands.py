@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.torch_private import assert_on_device, has_no_values, version_if_known
+from ...core.torch_private import assert_on_device, is_meta_or_fake, version_if_known
 
 #: Ends each error that lazy logits cause.
 WORKAROUND = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
@@ -71,7 +71,7 @@ class SavedOperands:
     def snapshot_values(self) -> None:
         """Copy a sample of each tensor: `.data` and many optimizers bypass the version counter."""
         for x in () if self.samples else self.tensors:
-            parts = [] if x is None or has_no_values(x) else _sample(x.detach())
+            parts = [] if x is None or is_meta_or_fake(x) else _sample(x.detach())
             self.samples.append([part.clone() for part in parts])
 
     def copied(self, parameters: bool) -> SavedOperands:

@@ -154,7 +154,7 @@ class TensorLogits(Tensor):
         if no_other_subclass and _can_defer(name, args, kwargs):
             return _call_deferred(function, args, kwargs)
         # Under saved-tensor hooks the op must save a real tensor: an offloader would read its storage.
-        hooked = torch_private.saving_is_hooked() and name not in _AUTOGRAD_FUNCTIONS
+        hooked = torch_private.has_saved_tensors_hooks() and name not in _AUTOGRAD_FUNCTIONS
         if function in _BYPASS_DISPATCHER or hooked or not no_other_subclass:
             args, kwargs = torch_private.map_instances(cls, _plain_view, (args, kwargs))
             return function(*args, **kwargs)

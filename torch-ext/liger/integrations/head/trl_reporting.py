@@ -27,7 +27,7 @@ def has_trl_forward(model: nn.Module) -> bool:
         function = getattr(function, "__func__", function)
         return trl_private.is_fused_forward(function) or getattr(function, "wraps_trl", False)
 
-    return is_from_trl(inspect.unwrap(swaps.own_forward(model), stop=is_from_trl))
+    return is_from_trl(inspect.unwrap(swaps.instance_forward(model), stop=is_from_trl))
 
 
 def why_head_is_not_ours(
@@ -60,7 +60,7 @@ def get_output_embeddings(model: Any) -> Any:
     """Replaces the model's method, to notice when TRL is its caller."""
     if torch.compiler.is_compiling():  # Dynamo has no call stack to inspect
         untraced(_note_if_under_trl, model)
-    elif (patch_point := trl_private.seam_of(inspect.currentframe().f_back)) is not None:  # type: ignore[union-attr, arg-type]
+    elif (patch_point := trl_private.patch_point_of(inspect.currentframe().f_back)) is not None:  # type: ignore[union-attr, arg-type]
         _note_head_request(model, patch_point)
     return type(model).get_output_embeddings(model)
 
@@ -68,7 +68,7 @@ def get_output_embeddings(model: Any) -> Any:
 def watch(model: nn.Module) -> None:
     """Install the patch, unless the instance already has a `get_output_embeddings` of its own."""
     if "get_output_embeddings" not in vars(model):
-        swaps.put(model, "get_output_embeddings", get_output_embeddings)
+        swaps.put_method(model, "get_output_embeddings", get_output_embeddings)
 
 
 def warn_if_loss_uses_logits(model: nn.Module) -> None:

@@ -76,11 +76,11 @@ def _liger_config_class() -> Any:
             # survives it only if it is the very `forward` of the layer that the pass binds.
             for module in layer_names.declared_names(model):
                 if (
-                    swaps.holds(module, "forward")
+                    swaps.has_swap(module, "forward")
                     and (layer := loader_patches.bound_layer(module)) is not None
                 ):
                     swaps.undo(module)
-                    swaps.put(module, "forward", layer.forward)
+                    swaps.put_method(module, "forward", layer.forward)
 
         def __reduce__(self) -> Any:
             """A trainer pickles its arguments, and pickle cannot find a local class by its name."""

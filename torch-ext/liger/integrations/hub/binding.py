@@ -66,7 +66,7 @@ def _names_by_swap(model: nn.Module, chosen: ChosenLayers) -> dict[nn.Module, st
     """
     names = {}
     for module in model.modules():
-        if (function := getattr(swaps.own_forward(module), "swap", None)) is not None:
+        if (function := getattr(swaps.instance_forward(module), "swap", None)) is not None:
             op = next(iter(vars(module).get(DECIDED, ())), None)
             if (own := layer_names.declared_name(module)) is not None and own in chosen:
                 names[module] = own
@@ -86,7 +86,7 @@ def drop_instance_forwards(model: nn.Module, chosen: ChosenLayers) -> None:
 
     Otherwise `apply` would leave those modules.
     """
-    replaced = list(filter(swaps.foreign_forward, _with_chosen_name(model, chosen)))
+    replaced = list(filter(swaps.has_foreign_forward, _with_chosen_name(model, chosen)))
     for kind in dict.fromkeys(type(module).__name__ for module in replaced):
         warnings.warn(
             f"liger.kernelize drops the forward that a {kind} was given; apply keeps it", stacklevel=5

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import nn
 
-from ...core.modules import forward_slot, own_forward
+from ...core.modules import forward_attribute, instance_forward
 from ..loader_private import REPOSITORY
 from .layer_names import LocalRepository, declared_names
 
@@ -29,7 +29,7 @@ def bound_layer(module: nn.Module) -> type[nn.Module] | None:
 def unbind(module: nn.Module) -> None:
     """Remove our layer from the module, or the leftover of the loader's reset. Others' kernels stay."""
     # kernels 0.18 resets a layer by binding its class's `forward`, which for a function cannot be pickled.
-    if bound_layer(module) is not None or own_forward(module) is None:
+    if bound_layer(module) is not None or instance_forward(module) is None:
         vars(module).pop("forward", None)
         vars(module).pop(REPOSITORY, None)
 
@@ -77,7 +77,7 @@ def without_placement_hooks(model: nn.Module) -> Iterator[None]:
 
     The loader assigns to `forward`, which would otherwise remove the hook.
     """
-    slots = {module: slot for module in model.modules() if (slot := forward_slot(module)) != "forward"}
+    slots = {module: slot for module in model.modules() if (slot := forward_attribute(module)) != "forward"}
     hooks = {module: module.forward for module in slots}
     for module, slot in slots.items():
         module.forward = vars(module).pop(slot)

@@ -51,8 +51,8 @@ class KernelizeRequest(NamedTuple):
                     vars(module)[swaps.BY_NAME] = True
             binding.warn_of_left_modules(part, self.chosen)
             binding.bind(part, self.chosen)
-        if not is_transformers_model(model) and not swaps.is_held(model):
-            swaps.put(model, "set_use_kernels", _set_use_kernels)
+        if not is_transformers_model(model) and not swaps.is_protected_from_kernelize(model):
+            swaps.put_method(model, "set_use_kernels", _set_use_kernels)
 
     def configure(self, model: Any) -> None:
         """Give a transformers model the `kernel_config` with which its own passes bind our layers."""
@@ -86,7 +86,7 @@ def _undo(model: Any, modules: list[nn.Module]) -> None:
         swaps.strip(module)
     with loader_patches.without_placement_hooks(model):
         for layer in layer_names.declared_names(model):
-            if not swaps.holds(layer, "forward"):
+            if not swaps.has_swap(layer, "forward"):
                 loader_patches.unbind(layer)
     for holder in model.modules():
         request = vars(holder).pop(swaps.KERNELIZED, None)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from ...core import checks
 from ...functional import cross_entropy
-from ...losses.grpo import Batch, Grpo, grpo, token_terms
+from ...losses.grpo import GrpoSettings, grpo, token_terms
 from ...nn.policy import MASKED, Completions
 
 
@@ -64,23 +64,16 @@ def triton_grpo_loss(
     """
     completions = _checked_completions(logits, completion_ids, completion_mask)
     length = completions.mask.shape[1] if max_completion_length is None else max_completion_length
-    options = Grpo(
+    options = GrpoSettings(
         loss_type, beta, eps_low, eps_high, delta, length, importance_sampling_level, use_bias_correction_kl,
         1.0, sapo_temperature_pos, sapo_temperature_neg,
         vespo_k_pos, vespo_lambda_pos, vespo_k_neg, vespo_lambda_neg,
     )  # fmt: skip
     options.check()
-    advantages = completions.per_token_or_sequence("advantages", advantages)
-    ratio = (
-        None if vllm_is_ratio is None else completions.per_token_or_sequence("vllm_is_ratio", vllm_is_ratio)
-    )
     old = None if old_logp is None else completions.per_token("old_logp", old_logp)
     ref = None if beta == 0 else completions.per_token("ref_logp", ref_logp)
     logp = _log_probs(logits, completions, temperature)
-    old, ref = (logp.detach() if given is None else given for given in (old, ref))
-    batch = Batch(
-        logp, old, ref, None, advantages, completions.mask, ratio, completions.count(num_items_in_batch)
-    )
+    batch = completions.grpo_batch(logp, None, old, ref, advantages, vllm_is_ratio, num_items_in_batch)
     if reduce:
         loss, metrics = grpo(batch, options)
         return loss, list(metrics)

@@ -154,10 +154,10 @@ def _apply_to_trainer(trainer: Any, model: nn.Module, config: dict[str, Any]) ->
         entry_points.mark_applied_by_entry_point(model)
     with outside_autocast(trainer.model, trainer.accelerator):  # `evaluate` may have wrapped the model
         # Without a config, the switches of the user's own `apply(trainer)` stand.
-        if config or not trainers.is_served(trainer):
+        if config or not trainers.is_attached(trainer):
             _apply_with_config(trainer, model, config)
             _applied_by_stand_in.add(trainer)
-        head.serve_loss_keywords(trainer.model)
+        head.enable_loss_keywords(trainer.model)
         if not under_trl and not entry_points.is_applied_by_user(model):
             _skip_logits_by_default(model)
 
@@ -186,7 +186,7 @@ def apply_to_instance(model: nn.Module, **kwargs: Any) -> None:
         if any(model in held.modules() for held in trainers.models_of(trainer)):
             return _apply_to_trainer(trainer, model, config)
     _apply_with_config(model, model, config)
-    head.serve_loss_keywords(model)
+    head.enable_loss_keywords(model)
     _skip_logits_by_default(model)
     if is_being_built:  # transformers 4 calls this before the trainer has its models and its callbacks
         trainer.train = _ApplyThenTrain(trainer, model, config)

@@ -1,7 +1,7 @@
 """What `apply(trainer)` does to a transformers or TRL trainer itself, besides patching its models.
 
 It adds a callback (`callback.py`), overrides a few methods on the instance (`overrides.py`), and routes a TRL
-trainer's fused head to ours (`../trl.py`). `release` undoes all of that.
+trainer's fused head to ours (`../trl.py`). `detach` undoes all of that.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def models_of(trainer: Any) -> list[nn.Module]:
     return list(dict.fromkeys(model for model in found if isinstance(model, nn.Module)))
 
 
-def serve_head(trainer: Any) -> str | None:
+def replace_trl_head(trainer: Any) -> str | None:
     """Route a TRL trainer's fused head to ours. Returns why its models' heads must stay unfused, or None."""
     if not any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
         return None
@@ -52,7 +52,7 @@ def serve_head(trainer: Any) -> str | None:
     return None
 
 
-def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+def attach(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
     """Add our callback and overrides to the trainer. Call it before its models are patched.
 
     `apply_to_new_model` gets each model that the trainer's `model_init` builds from now on.
@@ -61,14 +61,14 @@ def serve(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
     overrides.install(trainer, apply_to_new_model)
 
 
-def is_served(trainer: Any) -> bool:
+def is_attached(trainer: Any) -> bool:
     """Whether `apply(trainer)` is in effect."""
     return any(isinstance(each, callback.callback_class()) for each in trainer.callback_handler.callbacks)
 
 
-def release(trainer: Any) -> None:
+def detach(trainer: Any) -> None:
     """Undo what `apply` has done to the trainer itself. Its models stay patched."""
     if trainer.pop_callback(callback.callback_class()) is not None:
         trl.detach(trainer)
-        head.serve_trainers_loss(trainer, False)
+        head.prepare_trainer_loss(trainer, False)
         overrides.remove(trainer)

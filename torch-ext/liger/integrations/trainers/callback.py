@@ -39,7 +39,7 @@ def callback_class() -> Any:
             self, args: Any, state: Any, control: Any, model: Any = None, **_: Any
         ) -> None:
             fp8.end_accumulation()
-            head.compute_kept_logits(model)
+            head.materialize_kept_logits(model)
 
         def on_step_end(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
             if not self.has_logged and state.is_world_process_zero:

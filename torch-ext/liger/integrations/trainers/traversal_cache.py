@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...core.dictionaries import Versions
+from ...core.dictionaries import DictSnapshot
 from ...core.torch_private import children_of, parameters_of
 from .. import swaps
 
@@ -31,7 +31,7 @@ class _Traversal:
         self.modules: list[nn.Module] = []
         self.parameters: list[tuple[str, nn.Parameter]] = []
         self.train_is_stock = False  # whether each module's `train` is PyTorch's, which only sets a flag
-        self._versions = Versions(())
+        self._versions = DictSnapshot(())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> None:
         """A copy of the model gets no cache."""
@@ -40,13 +40,13 @@ class _Traversal:
     def refreshed(self, root: nn.Module) -> _Traversal:
         """Return this cache, after traversing `root` again if anything below it has changed."""
         # A `DataParallel` replica shares its original's attributes, so the root has to be checked too.
-        if not (self.modules and self.modules[0] is root and self._versions.hold()):
+        if not (self.modules and self.modules[0] is root and self._versions.is_unchanged()):
             self.modules, self.parameters = list(root.modules()), list(nn.Module.named_parameters(root))
             self.train_is_stock = all(
                 type(m).train is nn.Module.train and (m is root or "train" not in vars(m))
                 for m in self.modules
             )
-            self._versions = Versions(t for m in self.modules for t in (children_of(m), parameters_of(m)))
+            self._versions = DictSnapshot(t for m in self.modules for t in (children_of(m), parameters_of(m)))
         return self
 
 
@@ -92,7 +92,7 @@ def enable(model: nn.Module) -> None:
         *((layers, "train", _train) for layers in _outermost_lists(model)),
     ):
         if name not in vars(module) and getattr(type(module), name) is getattr(nn.Module, name):
-            swaps.put(module, name, function)  # type: ignore[arg-type]
+            swaps.put_method(module, name, function)  # type: ignore[arg-type]
         vars(module)[_CACHE] = _Traversal()
 
 

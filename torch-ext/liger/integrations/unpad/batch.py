@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...blocks.packing import Packing, Sequences
 from ...blocks.plan import Plan
 from ...core.graphs import Graphs, why_no_graphs
-from ...core.torch_private import is_watched_by_autograd, version_if_known
+from ...core.torch_private import is_gradient_observed, version_if_known
 
 #: The keyword argument through which a decoder hands its layers the `Batch`.
 KEYWORD = "liger_batch"
@@ -142,7 +142,7 @@ class Batch:
         if self._wants_graphs and device not in self._graphs:
             known = self.state.graphs
             graphs = known.get(device) or known.setdefault(device, Graphs(device))
-            self.why_no_replay = graphs.refusal(packing.tokens)
+            self.why_no_replay = graphs.begin_pass(packing.tokens)
             self._graphs[device] = graphs if self.why_no_replay is None else None
         return self._graphs.get(device)
 
@@ -168,7 +168,7 @@ class Batch:
     def hidden_states(self, packing: Packing, x: Tensor) -> Tensor:
         """x packed. If x is the previous layer's result, untouched and without hooks, that is at hand."""
         last, self.handover = self.handover, None
-        if last is not None and last.padded is x and last.node is x.grad_fn and not is_watched_by_autograd(x):
+        if last is not None and last.padded is x and last.node is x.grad_fn and not is_gradient_observed(x):
             if last.version is not None and last.version == version_if_known(x):
                 return last.packed
         return packing.pack(x)

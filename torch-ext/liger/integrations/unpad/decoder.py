@@ -70,7 +70,7 @@ def _why_layers_cannot_pack(decoder: nn.Module, layers: list[nn.Module]) -> str 
         return "its forward hands no keywords to its layers"
     planned_forward = getattr(decoder, _LAYERS_FORWARD)
     for layer in layers:
-        if getattr(swaps.own_forward(layer), "swap", None) is not planned_forward:
+        if getattr(swaps.instance_forward(layer), "swap", None) is not planned_forward:
             return f"its {type(layer).__name__} does not run by a plan"
         if is_compiled(layer):
             return "its layers are compiled"
@@ -89,7 +89,7 @@ def swap(
     The `forward` of planned layers is passed in because its module imports this package.
     """
     vars(decoder)[_LAYERS_FORWARD] = planned_forward
-    if swaps.foreign_forward(decoder):
+    if swaps.has_foreign_forward(decoder):
         return "its forward has been replaced"
     if reason := _why_layers_cannot_pack(decoder, _layers_of(decoder)):
         return reason

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.torch_private import has_no_values, is_data_parallel_replica
+from ...core.torch_private import is_data_parallel_replica, is_meta_or_fake
 from . import readers
 from .batch import DecoderState
 from .loss_positions import NO_LABELS, LossReads
@@ -27,7 +27,7 @@ def why_call_is_ineligible(decoder: nn.Module, arguments: dict[str, Any]) -> str
     if arguments.get("use_cache") or any(arguments.get(name) is not None for name in _CACHE_ARGUMENTS):
         return _FILLS_CACHE
     x = arguments.get("inputs_embeds") if arguments.get("input_ids") is None else arguments["input_ids"]
-    if not isinstance(x, Tensor) or has_no_values(x) or not x.numel():
+    if not isinstance(x, Tensor) or is_meta_or_fake(x) or not x.numel():
         return "its input has no values"
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return "the call is inside a CUDA graph's capture"

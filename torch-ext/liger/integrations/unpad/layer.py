@@ -14,7 +14,7 @@ from ...blocks.plan import Plan
 from ...blocks.stages import Values
 from ...core.graphs import Graphs
 from ...core.modules import has_hooks
-from ...core.torch_private import in_backward, saving_is_hooked
+from ...core.torch_private import has_saved_tensors_hooks, in_backward
 from ...ops.attention import op as attention
 from ..transformers_private import has_other_hooks, is_stock_sdpa, only_idle_output_hooks
 from . import probes, rehearsal, rewrite
@@ -80,7 +80,7 @@ def _unpack_result(batch: Batch, layer: nn.Module, packed: PackedPlan, packing: 
     padded = [packing.unpack(item) if flag else item for item, flag in zip(items, packed.results or (True,))]
     # A hook of FSDP's or DeepSpeed's waits for the gradient of the padded result, which a handover bypasses.
     watched = batch.returns_hidden_states or _has_active_hooks(layer)
-    if not (watched or saving_is_hooked() or in_backward()):
+    if not (watched or has_saved_tensors_hooks() or in_backward()):
         batch.hand_over(padded[0], items[0])
     return padded[0] if packed.results is None else tuple(padded)
 

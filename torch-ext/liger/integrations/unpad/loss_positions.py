@@ -62,7 +62,7 @@ def _reads_of_model(frame: FrameType, model: nn.Module, local_values: dict[str, 
     keywords = local_values.get("kwargs") or {}
     mask = local_values.get("attention_mask", keywords.get("attention_mask"))
     positions: Tensor | str
-    if trl_private.seam_of(frame) is trl_private.LOG_PROBS and local_values["fused_lm_head"]:
+    if trl_private.patch_point_of(frame) is trl_private.LOG_PROBS and local_values["fused_lm_head"]:
         positions = _labelled_positions(local_values["labels"], local_values["shift_labels"])
     elif frame.f_globals.get("__name__") == "transformers.modeling_layers" and "pooled_logits" in (
         frame.f_code.co_varnames

@@ -50,7 +50,7 @@ def _restoring_state(child: nn.Module, guard: Guard) -> Iterator[None]:
     modes, cache_was_enabled = [(m, m.training) for m in child.modules()], torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with outside_checkpoints(), collecting_nothing(), activity.unnoted(), torch.enable_grad():
+        with outside_checkpoints(), collecting_nothing(), activity.paused(), torch.enable_grad():
             yield
     finally:
         torch.set_autocast_cache_enabled(cache_was_enabled)

@@ -52,7 +52,7 @@ def without_side_effects(device: torch.device) -> Iterator[None]:
         with (
             torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type),
             outside_checkpoints(),
-            activity.unnoted(),
+            activity.paused(),
             torch.no_grad(),
             contextlib.suppress(Obstructed),
         ):

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ...blocks.calls import AttentionCall, Call, Constant, Item, Member, Method, Ref, Several, Slot
+from ...blocks.calls import (
+    AttentionCall,
+    Call,
+    Constant,
+    LayerAttribute,
+    Method,
+    Ref,
+    ResultItem,
+    Slot,
+    TupleRef,
+)
 from ...blocks.plan import Plan, Step, plan_of
 from ...blocks.stages import Attend, Values
 from ..transformers_private import collected_lists
@@ -85,7 +95,7 @@ class PaddedCall(_TokenCall):
         return (*(~slot if slot in self.arguments else slot for slot in super().inputs), BATCH, PACKING)
 
     def run(self, layer: nn.Module, values: Values) -> None:
-        packing, is_child = values[PACKING], isinstance(self.function, Member)
+        packing, is_child = values[PACKING], isinstance(self.function, LayerAttribute)
         given = {**values, **{slot: values[~slot] for slot in self.arguments}}
         for slot in self.tokens:  # attention has the heads first
             x = values[slot]
@@ -181,10 +191,10 @@ def _packed_plan(plan: Plan, argument_count: int, varlen: bool, window: int | No
             step = Attend(q, k, v, BOUNDS, LONGEST, rows, attention.scale, window)
             unused.append(attention.call.result)
         elif isinstance(step, AttentionCall):
-            if token_inputs != Several(step.args[1:4]).slots():
+            if token_inputs != TupleRef(step.args[1:4]).slots():
                 return "its attention takes more of each token than queries, keys and values"
             step = _convert_call(PaddedCall, step, tokens=token_inputs, arguments=arguments)
-        elif isinstance(step, Call) and isinstance(step.function, Member):
+        elif isinstance(step, Call) and isinstance(step.function, LayerAttribute):
             if arguments or any("mask" in name for name, _ in step.kwargs):
                 step = _convert_call(PaddedCall, step, tokens=token_inputs, arguments=arguments)
             else:
@@ -197,18 +207,20 @@ def _packed_plan(plan: Plan, argument_count: int, varlen: bool, window: int | No
         tokens.update(step.tensors if isinstance(step, Call) else step.outputs)
         steps.append(step)
 
-    items = plan.result.items if type(plan.result) is Several else (plan.result,)
+    items = plan.result.items if type(plan.result) is TupleRef else (plan.result,)
     packed = tuple(type(item) is Slot and item.slot in tokens for item in items)
     for item, is_packed in zip(items, packed):
-        is_padded = isinstance(item, Item) and item.slot not in packed_results
+        is_padded = isinstance(item, ResultItem) and item.slot not in packed_results
         if not (is_packed or is_padded or isinstance(item, Constant)) or not packed[0]:
             return "it returns more than the hidden states"
     return PackedPlan(
         plan_of(steps, plan.sources, plan.seed, plan.result),
         tuple(tables),
         tuple(
-            s for s in steps if isinstance(s, (PackedChild, PaddedCall)) and isinstance(s.function, Member)
+            s
+            for s in steps
+            if isinstance(s, (PackedChild, PaddedCall)) and isinstance(s.function, LayerAttribute)
         ),
-        packed if type(plan.result) is Several else None,
+        packed if type(plan.result) is TupleRef else None,
         tuple(unused),
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...core.torch_private import flash_attention_backward, flash_attention_forward
 from . import reference
-from .reference import Attention
+from .reference import AttentionSettings
 
 
 @functools.lru_cache(64)
@@ -42,7 +42,7 @@ def _aligned(x: Tensor) -> Tensor:
     return x if is_aligned else x.clone(memory_format=torch.contiguous_format)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: Attention) -> list[Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: AttentionSettings) -> list[Tensor]:
     """The output, followed on CUDA by the softmax's log-sum-exp, which backward needs."""
     if not q.is_cuda:
         return reference.forward(q, k, v, bounds, settings)
@@ -56,7 +56,7 @@ def backward(
     v: Tensor,
     results: Sequence[Tensor],
     bounds: Tensor,
-    settings: Attention,
+    settings: AttentionSettings,
 ) -> list[Tensor]:
     """dq, dk and dv. `results` is what `forward` has returned."""
     if not q.is_cuda:

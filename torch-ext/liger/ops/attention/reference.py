@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Attention(NamedTuple):
+class AttentionSettings(NamedTuple):
     """The arguments that are not tensors."""
 
     scale: float | None  # of the scores; None stands for 1 / sqrt(head size)
@@ -23,7 +23,7 @@ def _sequences(bounds: Tensor) -> Iterator[slice]:
     return (slice(start, stop) for start, stop in zip(edges, edges[1:]) if stop > start)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, settings: Attention) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings) -> Tensor:
     mask = None
     if settings.window is not None:
         mask = torch.ones(len(q), len(q), dtype=torch.bool, device=q.device).tril().triu(-settings.window)
@@ -34,12 +34,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, settings: Attention) -> Tensor:
     return y[0].transpose(0, 1)
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: Attention) -> list[Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: AttentionSettings) -> list[Tensor]:
     return [torch.cat([_attend(q[rows], k[rows], v[rows], settings) for rows in _sequences(bounds)])]
 
 
 def backward(
-    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: Attention
+    dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, settings: AttentionSettings
 ) -> list[Tensor]:
     parts = []
     for rows in _sequences(bounds):

@@ -15,10 +15,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp_of_any_size
-from ...core.kernels.launch import as_rows, dense_rows, hardware, launch_often, power_of_two, warps
+from ...core.kernels.elementary import accurate_exp
+from ...core.kernels.launch import as_rows, dense_rows, hardware, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import partials, rounded, sum_partials
-from ...core.tensors import Maybe
 
 
 class _Tiling(NamedTuple):
@@ -52,7 +51,7 @@ def _attend_sources(
             key = rounded(key, sources)
         score = tl.sum(key * q)
         new_max = tl.maximum(running_max, score)
-        rescale, e = exp_of_any_size(running_max - new_max, FAST), exp_of_any_size(score - new_max, FAST)
+        rescale, e = accurate_exp(running_max - new_max, FAST), accurate_exp(score - new_max, FAST)
         acc, denominator, running_max = acc * rescale + e * v, denominator * rescale + e, new_max
         if statistics is not None:
             scores = tl.where(slots == i, score, scores)
@@ -64,7 +63,7 @@ def _attend_sources(
     if statistics is not None:
         of_token = statistics + slots.to(tl.int64) * tokens + token
         tl.store(of_token + plane, scores, slots < count)
-        p = exp_of_any_size(scores - running_max, False) * tl.div_rn(1.0, denominator)
+        p = accurate_exp(scores - running_max, False) * tl.div_rn(1.0, denominator)
         tl.store(of_token + 2 * plane, p, slots < count)
 
 
@@ -107,12 +106,12 @@ def _tiling(block: int, itemsize: int, backward: bool) -> _Tiling:
 
 def forward(
     sources: Tensor, query: Tensor, weight: Tensor, eps: float, for_backward: bool,
-    y: Tensor, y_error: Maybe, statistics: Maybe,
+    y: Tensor, y_error: Tensor | None, statistics: Tensor | None,
 ) -> None:  # fmt: skip
     sources, (count, tokens, width) = dense_rows(sources), sources.shape
     block = power_of_two(width)
     tiling = _tiling(block, sources.itemsize, backward=False)
-    launch_often(
+    launch_cached(
         _attend_sources, (tokens,),
         (sources, query.contiguous(), weight.contiguous(), y, y_error, statistics),
         count, tokens, sources.stride()[:2], width, eps, block, max(32, power_of_two(count)), tiling.stages,
@@ -121,15 +120,15 @@ def forward(
 
 
 def backward(
-    sources: Tensor, direction: Tensor, y: Tensor, y_error: Maybe, statistics: Tensor, dy: Tensor,
-    needs: list[bool], dsources: Maybe, ddirection: Maybe,
+    sources: Tensor, direction: Tensor, y: Tensor, y_error: Tensor | None, statistics: Tensor, dy: Tensor,
+    needs: list[bool], dsources: Tensor | None, ddirection: Tensor | None,
 ) -> None:  # fmt: skip
     sources, (count, tokens, width) = dense_rows(sources), sources.shape
     block, (dy, dy_stride) = power_of_two(width), as_rows(dy)
     tiling = _tiling(block, sources.itemsize, backward=True)
     programs = min(tokens, tiling.programs_per_processor * hardware(dy.device).processors)
     partial = partials(programs, ddirection)
-    launch_often(
+    launch_cached(
         _attend_sources_backward, (programs,),
         (sources, direction, y, y_error, statistics, dy, dsources, partial),
         count, tokens, sources.stride()[:2], dy_stride, width, block, tiling.stages, num_warps=tiling.warps,

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct, first_derivative_only, gradient_like, needs_grad
+from ...core.autograd import first_derivative_only, function_inputs, gradient_like, needs_grad
 from ...core.registry import kernel_op
-from ...core.tensors import Maybe, wide_dtype
+from ...core.tensors import wide_dtype
 
 
 @kernel_op("attention_residual", "forward")
 def _forward(
     sources: Tensor, query: Tensor, weight: Tensor, eps: float, for_backward: bool
-) -> tuple[Tensor, Maybe, Maybe]:
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """y, and if `for_backward` what that needs besides: y's rounding error, and the statistics."""
     y = sources.new_empty(sources.shape[1:])
     if not for_backward:
@@ -28,9 +28,9 @@ def _forward(
 
 @kernel_op("attention_residual", "backward")
 def _backward(
-    sources: Tensor, direction: Tensor, y: Tensor, y_error: Maybe, statistics: Tensor, dy: Tensor,
+    sources: Tensor, direction: Tensor, y: Tensor, y_error: Tensor | None, statistics: Tensor, dy: Tensor,
     needs: list[bool],
-) -> tuple[Maybe, Maybe]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None]:  # fmt: skip
     """The gradients of `sources` and of `direction`, which is query * weight."""
     return gradient_like(sources, needs[0]), gradient_like(direction, needs[1])
 
@@ -43,7 +43,7 @@ class _AttentionResidual(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("attention_residual")
         sources, query, weight, y, y_error, statistics = ctx.saved_tensors
         needs_sources, needs_query, needs_weight = ctx.needs_input_grad[:3]
@@ -76,7 +76,7 @@ def attention_residual(
     rows = sources[:, None] if sources.dim() == 2 else sources.flatten(1, -2)
     eps = checks.number("eps", eps, 0)
     if needs_grad(rows) or needs_grad(query) or needs_grad(weight):
-        y = _AttentionResidual.apply(*distinct(rows, query, weight), eps)
+        y = _AttentionResidual.apply(*function_inputs(rows, query, weight), eps)
     else:
         y = _forward(rows, query, weight, eps, False)[0]
     return y.view(sources.shape[1:])

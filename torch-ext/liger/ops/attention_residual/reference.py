@@ -18,12 +18,12 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 
 def forward(
     sources: Tensor, query: Tensor, weight: Tensor, eps: float, for_backward: bool,
-    y: Tensor, y_error: Maybe, statistics: Maybe,
+    y: Tensor, y_error: Tensor | None, statistics: Tensor | None,
 ) -> None:  # fmt: skip
     v = widen(sources)
     rstd = (v.square().mean(-1, keepdim=True) + eps).rsqrt()
@@ -38,8 +38,8 @@ def forward(
 
 
 def backward(
-    sources: Tensor, direction: Tensor, y: Tensor, y_error: Maybe, statistics: Tensor, dy: Tensor,
-    needs: list[bool], dsources: Maybe, ddirection: Maybe,
+    sources: Tensor, direction: Tensor, y: Tensor, y_error: Tensor | None, statistics: Tensor, dy: Tensor,
+    needs: list[bool], dsources: Tensor | None, ddirection: Tensor | None,
 ) -> None:  # fmt: skip
     """`direction` is query * weight, so that scoreᵢ = rstdᵢ (vᵢ · direction)."""
     v, dy = sources.to(direction.dtype), dy.to(direction.dtype)

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.elementary import exp
-from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
+from ...core.kernels.launch import cdiv, launch, power_of_two, strided_rows, warps
 from ...core.kernels.tiles import row_and_columns, row_start
 from ..logits.kernel import (
     block_columns,
@@ -185,7 +185,7 @@ def statistics(logits: Tensor, transform: LogitTransform, tokens: TokenBuffers, 
     lanes, num_warps = lanes_and_warps(vocabulary)
     launch(
         _statistics, (len(tokens.labels),),
-        as_long_rows(logits), tuple(transform), options.class_weight, *tokens,
+        strided_rows(logits), tuple(transform), options.class_weight, *tokens,
         options.smooth, options.by_probability, options.exclude_neg_inf,
         vocabulary, lanes, num_warps=num_warps,
     )  # fmt: skip
@@ -204,6 +204,6 @@ def gradient(
     block = min(2048, power_of_two(vocabulary))
     launch(
         _gradient, (len(labels) * cdiv(vocabulary, block),),
-        as_long_rows(logits), tuple(transform), options.class_weight, labels, coefs, as_long_rows(out),
+        strided_rows(logits), tuple(transform), options.class_weight, labels, coefs, strided_rows(out),
         entropy_coef, options.smooth, vocabulary, block, num_warps=warps(block, 16),
     )  # fmt: skip

@@ -8,23 +8,24 @@ import torch
 from torch import Tensor
 
 from ...core import checks, sharding
-from ...core.autograd import dense_like, first_derivative_only
+from ...core.autograd import dense_like, first_derivative_only, function_inputs
 from ...core.registry import op
-from ...core.tensors import Maybe
 from ..logits.reference import LogitTransform
 from . import terms
-from .terms import CrossEntropySettings, Result
+from .terms import CrossEntropyResult, CrossEntropySettings
 
 
-def _fake_forward(logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossEntropySettings) -> Any:
+def _fake_forward(
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
+) -> Any:
     collected = terms.collected_like(target, logits.dtype, s)
     return *collected, target.new_empty(target.shape), collected[0].new_empty((target.shape[0], 4))
 
 
 @op("cross_entropy_forward", _fake_forward)
 def _forward(
-    logits: Tensor, target: Tensor, class_weight: Maybe, s: CrossEntropySettings
-) -> tuple[Tensor, Tensor, Maybe, Tensor, Tensor]:
+    logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor]:
     """The outputs of `terms.collect`, and then the labels and the coefs that backward needs."""
     tokens = terms.prepare_tokens(target, class_weight, logits.shape[-1], logits.dtype, s)
     with torch.autocast(logits.device.type, enabled=False):
@@ -40,7 +41,7 @@ def _backward(
     labels: Tensor,
     coefs: Tensor,
     upstream: Tensor,
-    class_weight: Maybe,
+    class_weight: Tensor | None,
     s: CrossEntropySettings,
 ) -> Tensor:
     """The gradient is linear in the coefs after the shift, so those are scaled by the upstream gradient."""
@@ -77,21 +78,23 @@ def evaluate(
     class_weight: Tensor | None,
     token_weight: Tensor | None,
     s: CrossEntropySettings,
-) -> Result:
+) -> CrossEntropyResult:
     """`cross_entropy`, together with each token's z-loss and argmax."""
     s = s.checked()
     if sharding.is_dtensor(logits):
         vocabulary = logits.shape[-1]
-        logits, group = sharding.vocabulary_part("logits", logits, logits.dim() - 1)
+        logits, group = sharding.local_vocabulary_shard("logits", logits, logits.dim() - 1)
         s = s._replace(group=group, split_vocabulary=vocabulary)
     checks.logits(logits)
     target, class_weight, token_weight = terms.token_arguments(
         "logits", logits, logits.shape[-1], target, class_weight, token_weight, s
     )
-    losses, z_losses, predicted = _CrossEntropyFunction.apply(logits, target, class_weight, s)
+    losses, z_losses, predicted = _CrossEntropyFunction.apply(
+        *function_inputs(logits, target, class_weight), s
+    )
     if token_weight is not None:
         losses = losses * token_weight
-    return Result(losses if s.reduction == "none" else losses.sum(), z_losses, predicted).shaped(
+    return CrossEntropyResult(losses if s.reduction == "none" else losses.sum(), z_losses, predicted).shaped(
         logits.shape[:-1]
     )
 

@@ -67,16 +67,16 @@ class CrossEntropySettings(NamedTuple):
         return VocabularyShard.of(process_group_named(self.group), self.split_vocabulary)
 
 
-class Result(NamedTuple):
+class CrossEntropyResult(NamedTuple):
     """The loss, and the per-token by-products that the modules in `nn/` can return."""
 
     loss: Tensor
     z_losses: Tensor  # the part of each token's loss that is z-loss, before its token weight
     predicted: Tensor | None  # each token's argmax, or -1 if it is ignored
 
-    def shaped(self, leading: torch.Size) -> Result:
+    def shaped(self, leading: torch.Size) -> CrossEntropyResult:
         """With the per-token tensors reshaped to the input's leading dimensions."""
-        return Result(
+        return CrossEntropyResult(
             self.loss.reshape(leading) if self.loss.dim() else self.loss,
             self.z_losses.reshape(leading),
             None if self.predicted is None else self.predicted.reshape(leading),
@@ -97,7 +97,7 @@ def token_arguments(
     Returns the three flat, and the weights in at least fp32.
     """
     if s.group is not None:
-        target, class_weight, token_weight = map(sharding.in_full, (target, class_weight, token_weight))
+        target, class_weight, token_weight = map(sharding.all_gathered, (target, class_weight, token_weight))
     target, wide = flat_labels("target", target, name, x), wide_dtype(x.dtype)
     if class_weight is not None:
         checks.floating("class_weight", class_weight, (name, x))

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.elementary import exp
-from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
+from ...core.kernels.launch import cdiv, launch, power_of_two, strided_rows, warps
 from ...core.kernels.tiles import row_and_columns, row_start
 from ..logits.kernel import block_columns, init_lanes, lanes_and_warps, reduce_lanes, update_lanes
 
@@ -140,7 +140,7 @@ def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, su
     lanes, num_warps = lanes_and_warps(student.shape[-1], 4096 // student.itemsize)
     launch(
         _losses, (len(labels),),
-        as_long_rows(student), as_long_rows(teacher), labels, losses, summary, len(labels),
+        strided_rows(student), strided_rows(teacher), labels, losses, summary, len(labels),
         student.shape[-1], lanes, num_warps=num_warps,
     )  # fmt: skip
 
@@ -152,6 +152,6 @@ def backward(
     block = min(2048, power_of_two(vocabulary))
     launch(
         _student_gradient, (len(labels) * cdiv(vocabulary, block),),
-        as_long_rows(student), as_long_rows(teacher), labels, summary, upstream.contiguous(), out,
+        strided_rows(student), strided_rows(teacher), labels, summary, upstream.contiguous(), out,
         len(labels), vocabulary, block, num_warps=warps(block, 8),
     )  # fmt: skip

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import dense_like, distinct, first_derivative_only
+from ...core.autograd import dense_like, first_derivative_only, function_inputs
 from ...core.dispatch import backend
 from ...core.registry import kernel_op, op
 from ...core.tensors import wide_dtype
@@ -74,6 +74,6 @@ def cross_entropy_tvd(
         raise RuntimeError("teacher_logits requires a gradient, but the teacher is frozen: detach it")
     target = flat_labels("target", target, "logits", logits)
     losses = _CrossEntropyTVD.apply(
-        *distinct(logits, teacher_logits), target, checks.integer("ignore_index", ignore_index)
+        *function_inputs(logits, teacher_logits), target, checks.integer("ignore_index", ignore_index)
     )
     return losses[0].reshape(logits.shape[:-1]).clone(), losses[1].reshape(logits.shape[:-1]).clone()

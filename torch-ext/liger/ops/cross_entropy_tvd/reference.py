@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...core.tensors import widen
-from ..logits.reference import balanced
+from ..logits.reference import fix_dominant_class
 
 
 def _rows(logits: Tensor) -> Tensor:
@@ -39,7 +39,7 @@ def backward(
 ) -> None:
     q, p = _rows(student).log_softmax(1).exp_(), _rows(teacher).log_softmax(1).exp_()
     ce_weight, tvd_weight = upstream[:, :, None]
-    sign = balanced(q - p, q).sign_()
+    sign = fix_dominant_class(q - p, q).sign_()
     dz = q * (ce_weight + tvd_weight * (sign - (sign * q).sum(1, keepdim=True)) / 2)
     dz.scatter_add_(1, labels.clamp(min=0)[:, None], -ce_weight)
-    out.copy_(torch.where(labels[:, None] < 0, 0, balanced(dz, q)).view(out.shape))
+    out.copy_(torch.where(labels[:, None] < 0, 0, fix_dominant_class(dz, q)).view(out.shape))

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, launch_often
+from ...core.kernels.launch import cdiv, launch_cached
 from ...core.tensors import dense
-from .reference import GROUP, Scales
+from .reference import BLOCKS_PER_GROUP, Scales
 
 _OCTETS = 512  # for each program; an octet is 8 consecutive weights
 _WARPS = 4
@@ -27,7 +27,7 @@ def _dequantize(
     size: tl.tensor,
     size_in_bytes: tl.tensor,
     BLOCK_SIZE: tl.constexpr,
-    GROUP: tl.constexpr,
+    BLOCKS_PER_GROUP: tl.constexpr,
     OCTETS: tl.constexpr,
 ) -> None:
     """w = code[nibble] * scale. Reads half a byte for each weight, and writes the weight once.
@@ -42,7 +42,7 @@ def _dequantize(
     pairs = tl.load(packed + offsets, offsets < size_in_bytes, other=0).to(tl.int32)
     scale = tl.load(blocks + block, inside, other=0)
     if scale_code is not None:
-        scale = tl.load(scale_code + scale.to(tl.int32)) * tl.load(groups + block // GROUP, inside)
+        scale = tl.load(scale_code + scale.to(tl.int32)) * tl.load(groups + block // BLOCKS_PER_GROUP, inside)
         scale += tl.load(offset)
     values = tl.interleave(tl.load(code + (pairs >> 4)) * scale, tl.load(code + (pairs & 15)) * scale)
     offsets = octets * 8 + tl.arange(0, 8)[None, :]
@@ -54,8 +54,8 @@ def forward(
 ) -> None:
     size = weight.numel()
     pairs = packed.contiguous() if packed.dtype == torch.uint8 else packed.flatten().view(torch.uint8)
-    launch_often(
+    launch_cached(
         _dequantize, (cdiv(size, 8 * _OCTETS),),
-        (pairs, *map(dense, scales), weight), size, cdiv(size, 2), block_size, GROUP, _OCTETS,
+        (pairs, *map(dense, scales), weight), size, cdiv(size, 2), block_size, BLOCKS_PER_GROUP, _OCTETS,
         num_warps=_WARPS, fused_multiply_add=False,  # bitsandbytes rounds a scale before it adds the offset
     )  # fmt: skip

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core.registry import kernel_op
-from .reference import GROUP, Scales
+from .reference import BLOCKS_PER_GROUP, Scales
 
 
 @kernel_op("dequantize", "forward")
@@ -20,7 +20,7 @@ def dequantize(
     size = shape[0] * shape[1]
     capacities = [2 * packed.numel() * packed.itemsize, scales.blocks.numel() * block_size]
     if scales.groups is not None:
-        capacities.append(scales.groups.numel() * GROUP * block_size)
+        capacities.append(scales.groups.numel() * BLOCKS_PER_GROUP * block_size)
     if min(capacities) < size:  # for example, only a shard of the weight
         raise ValueError(f"the 4-bit weight and its scales hold {min(capacities)} elements, expected {size}")
     return packed.new_empty(shape, dtype=dtype)

@@ -11,10 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe
-
 #: Under double quantisation, this many blocks share a group's scale.
-GROUP = 256
+BLOCKS_PER_GROUP = 256
 
 
 class Scales(NamedTuple):
@@ -22,9 +20,9 @@ class Scales(NamedTuple):
 
     code: Tensor  # the 16 values that a nibble stands for
     blocks: Tensor  # each block's scale (`absmax`), or its byte under double quantisation
-    scale_code: Maybe = None  # the 256 values that such a byte stands for
-    groups: Maybe = None  # each group's scale
-    offset: Maybe = None
+    scale_code: Tensor | None = None  # the 256 values that such a byte stands for
+    groups: Tensor | None = None  # each group's scale
+    offset: Tensor | None = None
 
 
 def forward(
@@ -32,7 +30,7 @@ def forward(
 ) -> None:
     code, blocks, scale_code, groups, offset = scales
     if scale_code is not None and groups is not None and offset is not None:
-        blocks = scale_code[blocks.int()] * groups.repeat_interleave(GROUP)[: len(blocks)] + offset
+        blocks = scale_code[blocks.int()] * groups.repeat_interleave(BLOCKS_PER_GROUP)[: len(blocks)] + offset
     pairs, size = packed.flatten().view(torch.uint8), weight.numel()
     nibbles = torch.stack((pairs >> 4, pairs & 15), -1).flatten()[:size]
     weight.view(-1).copy_(code[nibbles.int()] * blocks.repeat_interleave(block_size)[:size])

@@ -11,19 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp_of_any_size, fast_suffices, log, log_ratio, tanh
-from ...core.kernels.launch import as_long_rows, cdiv, launch, power_of_two, warps
+from ...core.kernels.elementary import accurate_exp, allows_fast_math, log, log_ratio, tanh
+from ...core.kernels.launch import cdiv, launch, power_of_two, strided_rows, warps
 from ...core.kernels.tiles import row_and_columns, row_start
-from ...core.tensors import Maybe
-from .reference import Measure
+from .reference import DivergenceSpec
 
 
-def kernel_parameters(measure: Measure) -> tuple[float, float, float]:
+def kernel_parameters(measure: DivergenceSpec) -> tuple[float, float, float]:
     """(β, 1 - β, eps). The host subtracts, because in fp32 1 - β would lose digits near β = 1."""
     return measure.beta, 1 - measure.beta, measure.eps
 
 
-def needs_exact(measure: Measure, dtype: torch.dtype) -> bool:
+def needs_exact(measure: DivergenceSpec, dtype: torch.dtype) -> bool:
     """Whether to pay for the formulas that avoid cancellation, given the dtype of the gradient.
 
     The cheap formulas are off by about 1e-7 of a probability. Rounding to 16 bits hides that, unless β is
@@ -34,7 +33,7 @@ def needs_exact(measure: Measure, dtype: torch.dtype) -> bool:
 
 @triton.jit
 def _log_kl(a: tl.tensor, b: tl.tensor, FAST: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    p = exp_of_any_size(b, FAST)
+    p = accurate_exp(b, FAST)
     loss = tl.where((p == 0) & (a == a), 0.0, p * (b - a))  # 0 * inf is 0 here; a NaN propagates
     return loss, -p, loss + p
 
@@ -54,8 +53,8 @@ def jensen_shannon(
     q, p and their mixture m are taken relative to the larger of the two, so m never underflows.
     """
     beta, complement, _ = parameters
-    larger_probability = exp_of_any_size(larger, FAST)
-    ratio = exp_of_any_size(-tl.abs(gap), FAST)
+    larger_probability = accurate_exp(larger, FAST)
+    ratio = accurate_exp(-tl.abs(gap), FAST)
     q, p = tl.where(gap < 0, ratio, 1.0), tl.where(gap < 0, 1.0, ratio)
     q_share, p_share = complement * q, beta * p
     m = q_share + p_share
@@ -152,13 +151,13 @@ def divergence(
     a: Tensor,
     b: Tensor,
     factors: Tensor,
-    upstream: Maybe,
+    upstream: Tensor | None,
     needs: list[bool],
     reduce: bool,
-    measure: Measure,
-    loss: Maybe,
-    da: Maybe,
-    db: Maybe,
+    measure: DivergenceSpec,
+    loss: Tensor | None,
+    da: Tensor | None,
+    db: Tensor | None,
 ) -> None:
     width = a.shape[-1]
     exact = needs_exact(measure, a.dtype)
@@ -169,10 +168,10 @@ def divergence(
     losses = loss.new_empty(programs) if reduce and loss is not None else loss
     launch(
         _divergence, (programs,),
-        as_long_rows(a), as_long_rows(b), factors,
-        upstream if reduce or upstream is None else as_long_rows(upstream),
+        strided_rows(a), strided_rows(b), factors,
+        upstream if reduce or upstream is None else strided_rows(upstream),
         losses, da, db, width, kernel_parameters(measure), measure.kind, reduce,
-        fast_suffices(a), exact, block, num_warps=warps(block, per_thread),
+        allows_fast_math(a), exact, block, num_warps=warps(block, per_thread),
     )  # fmt: skip
     if reduce and losses is not None:
         torch.sum(losses, 0, out=loss)

@@ -10,18 +10,24 @@ from torch import Tensor
 from ...core import checks
 from ...core.autograd import gradient_like, needs_grad
 from ...core.registry import kernel_op
-from ...core.tensors import Maybe, wide_dtype
+from ...core.tensors import wide_dtype
 from ..logits.labels import counted_rows, flat_labels, row_factors
 from ..loss import LossPlan, can_differentiate_in_forward, differentiate
-from .reference import Measure
+from .reference import DivergenceSpec
 
 REDUCTIONS = ("batchmean", "mean", "sum", "none")
 
 
 @kernel_op("divergence", "divergence")
 def _op(
-    a: Tensor, b: Tensor, factors: Tensor, upstream: Maybe, needs: list[bool], reduce: bool, measure: Measure
-) -> tuple[Maybe, Maybe, Maybe]:
+    a: Tensor,
+    b: Tensor,
+    factors: Tensor,
+    upstream: Tensor | None,
+    needs: list[bool],
+    reduce: bool,
+    measure: DivergenceSpec,
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     # Only backward passes `upstream`, and it has no use for the loss.
     loss = factors.new_empty(() if reduce else a.shape) if upstream is None else None
     return loss, gradient_like(a, needs[0]), gradient_like(b, needs[1])
@@ -37,7 +43,9 @@ def _check(names: tuple[str, str], a: Tensor, b: Tensor, reduction: str) -> torc
     return wide_dtype(torch.promote_types(a.dtype, b.dtype))
 
 
-def _evaluate(name: str, a: Tensor, b: Tensor, factors: Tensor, measure: Measure, reduction: str) -> Tensor:
+def _evaluate(
+    name: str, a: Tensor, b: Tensor, factors: Tensor, measure: DivergenceSpec, reduction: str
+) -> Tensor:
     # A's dtype picks the back end.
     reduce, a = reduction != "none", a.double() if b.dtype == torch.float64 else a
     # KL's gradient depends on the target alone. Computing it in backward moves no more bytes than rescaling a
@@ -55,7 +63,7 @@ def _over_tokens(
     b: Tensor,
     labels: Tensor | None,
     ignore_index: int,
-    measure: Measure,
+    measure: DivergenceSpec,
     reduction: str,
 ) -> Tensor:
     """A divergence in which each row is a token that `labels` may mark as ignored."""
@@ -78,7 +86,7 @@ def kl_div(
     "batchmean" divides the sum by the first dimension, and "mean" by the number of elements.
     """
     dtype = _check(("input", "target"), input, target, reduction)
-    measure = Measure("log_kl" if log_target else "kl", eps=checks.number("eps", eps, 0))
+    measure = DivergenceSpec("log_kl" if log_target else "kl", eps=checks.number("eps", eps, 0))
     divisor = input.shape[0] if reduction == "batchmean" else input.numel() if reduction == "mean" else 1
     factors = input.new_ones(math.prod(input.shape[:-1]), dtype=dtype) / divisor
     return _evaluate("kl_div", input, target, factors, measure, reduction)
@@ -97,7 +105,7 @@ def tvd(
     A token whose label is `ignore_index` has no loss and no gradient. "batchmean" divides the sum
     by the number of the other tokens, and "mean" by the vocabulary as well.
     """
-    return _over_tokens("tvd", ("p", "q"), p, q, labels, ignore_index, Measure("tvd"), reduction)
+    return _over_tokens("tvd", ("p", "q"), p, q, labels, ignore_index, DivergenceSpec("tvd"), reduction)
 
 
 def jsd(
@@ -113,5 +121,5 @@ def jsd(
 
     `beta=0` gives KL(teacher ‖ student), and `beta=1` the reverse. Labels and reductions are as in `tvd`.
     """
-    measure, names = Measure.jsd(checks.number("beta", beta, 0, 1)), ("log_student", "log_teacher")
+    measure, names = DivergenceSpec.jsd(checks.number("beta", beta, 0, 1)), ("log_student", "log_teacher")
     return _over_tokens("jsd", names, log_student, log_teacher, labels, ignore_index, measure, reduction)

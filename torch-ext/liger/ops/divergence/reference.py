@@ -20,10 +20,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 
-class Measure(NamedTuple):
+class DivergenceSpec(NamedTuple):
     """Which divergence to compute: a `kind` from the table above, or for an LM head also "cosine"."""
 
     kind: str
@@ -31,9 +31,9 @@ class Measure(NamedTuple):
     eps: float = 0.0  # for "kl"
 
     @staticmethod
-    def jsd(beta: float) -> Measure:
+    def jsd(beta: float) -> DivergenceSpec:
         """By convention β = 0 and β = 1 mean the two KL divergences, though the formula tends to 0 there."""
-        return Measure("log_kl" if beta == 0 else "reverse_log_kl" if beta == 1 else "jsd", beta)
+        return DivergenceSpec("log_kl" if beta == 0 else "reverse_log_kl" if beta == 1 else "jsd", beta)
 
 
 def _times_probability(p: Tensor, gap: Tensor, a: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def jensen_shannon(q: Tensor, p: Tensor, gap: Tensor, beta: float) -> tuple[Tens
     return da + db, da, db
 
 
-def pointwise(a: Tensor, b: Tensor, measure: Measure) -> tuple[Tensor, Tensor, Tensor]:
+def pointwise(a: Tensor, b: Tensor, measure: DivergenceSpec) -> tuple[Tensor, Tensor, Tensor]:
     """Each element's loss, and its derivatives with respect to a and b."""
     kind, beta, eps = measure
     if kind == "kl":
@@ -69,7 +69,7 @@ def pointwise(a: Tensor, b: Tensor, measure: Measure) -> tuple[Tensor, Tensor, T
         loss = _times_probability(p, b - a, a)
         return loss, -p, loss + p
     if kind == "reverse_log_kl":
-        loss, db, da = pointwise(b, a, Measure("log_kl"))
+        loss, db, da = pointwise(b, a, DivergenceSpec("log_kl"))
         return loss, da, db
     if kind == "tvd":
         gap = a - b
@@ -84,13 +84,13 @@ def divergence(
     a: Tensor,
     b: Tensor,
     factors: Tensor,
-    upstream: Maybe,
+    upstream: Tensor | None,
     needs: list[bool],
     reduce: bool,
-    measure: Measure,
-    loss: Maybe,
-    da: Maybe,
-    db: Maybe,
+    measure: DivergenceSpec,
+    loss: Tensor | None,
+    da: Tensor | None,
+    db: Tensor | None,
 ) -> None:
     """Fills those of `loss`, `da` and `db` that are not None.
 

@@ -11,7 +11,7 @@ from functools import partial
 import triton
 import triton.language as tl
 
-from ...core.kernels.elementary import exp_of_any_size, tanh
+from ...core.kernels.elementary import accurate_exp, tanh
 from ..rows import launch as rows
 from ..rows.kernel import Reductions, Tile
 from ..rows.launch import Formula
@@ -32,7 +32,7 @@ def _dyt(
     is_fp32: tl.constexpr = tile.x.dtype.element_ty == tl.float32  # the dtype of x in memory
 
     u = alpha * xs
-    e = exp_of_any_size(-2 * tl.abs(u), FAST=not is_fp32)
+    e = accurate_exp(-2 * tl.abs(u), FAST=not is_fp32)
     r = 1 / (1 + e)
     # |tanh u| = (1 - e) r. That is half of the arithmetic of `tanh`, and within a tenth of a 16-bit rounding.
     t = tanh(u) if is_fp32 else tl.where(tl.abs(u) < 0.004, u, tl.where(u < 0, e - 1, 1 - e) * r)

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import indices as block_indices
 from ...core.kernels.tiles import load_tile
 from .reference import refuse_strays
@@ -101,7 +101,7 @@ def forward(weight: Tensor, indices: Tensor, y: Tensor) -> None:
     weight, stride = as_rows(weight)
     block = min(power_of_two(width), 4096)
     tokens = 4096 // block
-    launch_often(
+    launch_cached(
         _look_up, (cdiv(n_tokens, tokens) * cdiv(width, block),),
         (weight, indices.contiguous(), y), stride, n_tokens, n_rows, width, tokens, block, num_warps=4,
     )  # fmt: skip
@@ -123,7 +123,7 @@ def backward(dy: Tensor, indices: Tensor, n_rows: int, padding_idx: int, dweight
     for long in (True, False):
         tile = _tile(width, long)
         windows = cdiv(n_tokens, _SHORT_RUN) if long else n_tokens
-        launch_often(
+        launch_cached(
             _sum_runs, (windows * cdiv(width, tile[1]),),
             (dy, rows, tokens, dweight), stride, n_tokens, n_rows, padding_idx,
             width, _SHORT_RUN, long, *tile, num_warps=warps(tile[0] * tile[1], 32),

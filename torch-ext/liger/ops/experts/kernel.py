@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_cached, power_of_two, warps
 from ...core.tensors import dense
-from ..gemm import reference as ragged
+from ..gemm import ragged_reference as ragged
 from ..glu.kernel import gated
 from . import reference as experts
-from .reference import Gate, Routes
+from .reference import ExpertGate, Routes
 
 _TILE = tl.constexpr(ragged.TILE)
 _DROPPED, _INVALID = tl.constexpr(experts.DROPPED), tl.constexpr(experts.INVALID)
@@ -219,11 +219,11 @@ def route(index: Tensor, routes: Routes) -> None:
     keys = block_counts.new_empty(
         blocks * _PAIRS_PER_BLOCK, dtype=torch.int16 if count < 2**15 else torch.int32
     )
-    launch_often(
+    launch_cached(
         _count, (blocks,), (index, keys, block_counts, routes.slots),
         pairs, count, bins, _PAIRS_PER_BLOCK, num_warps=16,
     )  # fmt: skip
-    launch_often(
+    launch_cached(
         _place, (blocks, count), (keys, block_counts, *routes), count, bins, _PAIRS_PER_BLOCK, num_warps=8
     )
 
@@ -231,7 +231,7 @@ def route(index: Tensor, routes: Routes) -> None:
 def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
     (rows, stride), (tokens, width), count = as_rows(x), x.shape, len(routes.counts)
     block = min(1024, power_of_two(width))
-    launch_often(
+    launch_cached(
         _gather, (count + tokens, cdiv(width, block)),
         (rows, routes.slots, routes.starts, routes.counts, out), stride,
         count, routes.slots.shape[1], width, block, num_warps=warps(block, 8),
@@ -240,13 +240,13 @@ def gather(x: Tensor, routes: Routes, out: Tensor) -> None:
 
 def zero_unused_rows(rows: Tensor, routes: Routes) -> None:
     programs = 8 * hardware(rows.device).processors
-    launch_often(_zero_unused_rows, (programs,), (rows, routes.used), *rows.shape, 4096, num_warps=4)
+    launch_cached(_zero_unused_rows, (programs,), (rows, routes.used), *rows.shape, 4096, num_warps=4)
 
 
 def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: Routes, out: Tensor) -> None:
     (tokens, choices), width = routes.slots.shape, out.shape[1]
     block = min(1024, power_of_two(width))
-    launch_often(
+    launch_cached(
         _combine, (tokens, cdiv(width, block)),
         (rows, dense(bias), dense(weights), routes.slots, routes.owners, out), choices, width, block,
         num_warps=warps(block, 8),
@@ -254,13 +254,13 @@ def combine(rows: Tensor, bias: Tensor | None, weights: Tensor | None, routes: R
 
 
 def _launch_activation(
-    x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, *tensors: Tensor | None
+    x: Tensor, bias: Tensor | None, gate: ExpertGate, routes: Routes, *tensors: Tensor | None
 ) -> None:
     width = x.shape[1] // (1 if gate.layout == "ungated" else 2)
     block = min(256 if width <= 2048 else 1024, power_of_two(width))
     rows = min(ragged.TILE, 1024 // block)
     bounds = None if gate.limit == math.inf else tuple(min(b, 3e38) for b in (gate.limit, *gate.bounds()))
-    launch_often(
+    launch_cached(
         _activation, (len(x) // rows,),
         (x, dense(bias), *tensors, routes.sources, routes.used, routes.owners),
         float(gate.alpha), float(gate.lift), bounds,
@@ -268,12 +268,12 @@ def _launch_activation(
     )  # fmt: skip
 
 
-def activation(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, out: Tensor) -> None:
+def activation(x: Tensor, bias: Tensor | None, gate: ExpertGate, routes: Routes, out: Tensor) -> None:
     _launch_activation(x, bias, gate, routes, None, None, out, None, None)
 
 
 def activation_backward(
-    x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, weights: Tensor, dy: Tensor,
+    x: Tensor, bias: Tensor | None, gate: ExpertGate, routes: Routes, weights: Tensor, dy: Tensor,
     dx: Tensor | None, y: Tensor | None, dweights: Tensor,
 ) -> None:  # fmt: skip
     _launch_activation(x, bias, gate, routes, weights.contiguous(), dy, y, dx, dweights)

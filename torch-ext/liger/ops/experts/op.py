@@ -14,22 +14,23 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import autocast_dtype, distinct, first_derivative_only
-from ...core.tensors import Maybe
-from ..gemm.reference import TILE
+from ...core.autograd import autocast_dtype, first_derivative_only, function_inputs
+from ..gemm.ragged_reference import TILE
 from ..head.arguments import flatten_tokens
 from ..logits.labels import to_device_of
 from . import passes
-from .reference import Gate, LowRank, Routes
+from .reference import ExpertGate, ExpertLowRank, Routes
 
 
-def _transposed(gradient: Maybe) -> Maybe:
+def _transposed(gradient: Tensor | None) -> Tensor | None:
     return None if gradient is None else gradient.mT
 
 
 class _UpProjection(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, a: Maybe, b: Maybe, *routes: Tensor) -> Any:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None, *routes: Tensor
+    ) -> Any:
         ctx.save_for_backward(x, weight, a, b, *routes)
         return passes.up(x, weight, a, b, Routes(*routes))
 
@@ -44,7 +45,7 @@ class _DownProjection(torch.autograd.Function):
     """`tensors` are the first seven arguments of `passes.down`, and then the `Routes`."""
 
     @staticmethod
-    def forward(ctx: Any, gate: Gate, dtype: torch.dtype, *tensors: Any) -> Any:
+    def forward(ctx: Any, gate: ExpertGate, dtype: torch.dtype, *tensors: Any) -> Any:
         ctx.save_for_backward(*tensors)
         ctx.gate = gate
         return passes.down(*tensors[:7], Routes(*tensors[7:]), gate, dtype)
@@ -57,7 +58,7 @@ class _DownProjection(torch.autograd.Function):
         return None, None, *gradients, _transposed(da), db, *[None] * (len(tensors) - 7)
 
 
-def _adapter_factors(adapter: LowRank | None, weight: Tensor) -> tuple[Maybe, Maybe]:
+def _adapter_factors(adapter: ExpertLowRank | None, weight: Tensor) -> tuple[Tensor | None, Tensor | None]:
     """A and B, contiguous and in the weight's dtype, in which PEFT adds their product to the weight."""
     if adapter is None:
         return None, None
@@ -65,7 +66,7 @@ def _adapter_factors(adapter: LowRank | None, weight: Tensor) -> tuple[Maybe, Ma
     return a, b
 
 
-def _checked_parameters(x: Tensor, gate: Gate, **parameters: Any) -> list[Any]:
+def _checked_parameters(x: Tensor, gate: ExpertGate, **parameters: Any) -> list[Any]:
     """Checks the two weights and their biases, and returns them cast as autocast would cast them."""
     for name, value in parameters.items():
         if value is not None or "weight" in name:
@@ -96,10 +97,10 @@ def mixture(
     down_weight: Tensor,
     up_bias: Tensor | None,
     down_bias: Tensor | None,
-    gate: Gate,
+    gate: ExpertGate,
     own_gate: Callable[[Tensor], Tensor] | None = None,
-    up_adapter: LowRank | None = None,
-    down_adapter: LowRank | None = None,
+    up_adapter: ExpertLowRank | None = None,
+    down_adapter: ExpertLowRank | None = None,
 ) -> Tensor:
     """`experts`, with LoRA adapters and any activation.
 
@@ -125,8 +126,8 @@ def mixture(
         valid, owners = routes.sources[:, None] >= 0, routes.owners.clamp(min=0).repeat_interleave(TILE)
         inner = torch.where(valid, inner if up_bias is None else inner + up_bias[owners], 0)
         inner = torch.where(valid, own_gate(inner), 0).to(down.dtype).contiguous()
-        up_bias, gate = None, Gate("identity", "ungated")
-    tensors = distinct(inner, up_bias, down, down_bias, weights, *_adapter_factors(down_adapter, down))
+        up_bias, gate = None, ExpertGate("identity", "ungated")
+    tensors = function_inputs(inner, up_bias, down, down_bias, weights, *_adapter_factors(down_adapter, down))
     return _DownProjection.apply(gate, x.dtype, *tensors, *routes).view(x.shape)
 
 
@@ -156,9 +157,9 @@ def experts(
     checks.one_of("activation", activation, ("silu", "gelu_tanh", "gelu", "relu_squared"))
     checks.one_of("layout", layout, ("halves", "interleaved", "ungated"))
     limit = math.inf if limit is None else checks.number("limit", limit, 0)
-    gate = Gate(
+    gate = ExpertGate(
         activation, layout, limit, False, checks.positive("alpha", alpha), checks.number("lift", lift)
     )
-    if layout == "ungated" and gate != Gate(activation, layout):
+    if layout == "ungated" and gate != ExpertGate(activation, layout):
         raise ValueError("limit, alpha or lift is given, but layout is 'ungated', which has none of them")
     return mixture(x, index, weights, up_weight, down_weight, up_bias, down_bias, gate)

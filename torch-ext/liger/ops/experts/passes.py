@@ -16,10 +16,10 @@ from torch import Tensor
 from ...core.autograd import gradient_like
 from ...core.dispatch import backend
 from ...core.registry import op
-from ...core.tensors import Maybe, wide_dtype
-from ..gemm.dispatch import ragged_backend
-from ..gemm.reference import TILE, LowRankTerm
-from .reference import INVALID, Gate, Routes
+from ...core.tensors import wide_dtype
+from ..gemm.ragged_dispatch import ragged_backend
+from ..gemm.ragged_reference import TILE, LowRankTerm
+from .reference import INVALID, ExpertGate, Routes
 
 
 def _allocate_routes(x: Tensor, index: Tensor, experts: int) -> Routes:
@@ -65,16 +65,18 @@ class _ExpertRows:
         self.ragged.multiply(rows, weights, self.routes.groups(), out[None], term)
         return out
 
-    def project(self, rows: Tensor, weight: Tensor, a: Maybe, b: Maybe) -> Tensor:
+    def project(self, rows: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None) -> Tensor:
         """rows @ (weight + b @ a).T, for each expert."""
         term = None if a is None or b is None else LowRankTerm(self.matmul(rows, a.mT), b.mT)
         return self.matmul(rows, weight.mT, term)
 
-    def backward_low_rank_term(self, dy: Tensor, a: Maybe, b: Maybe) -> LowRankTerm | None:
+    def backward_low_rank_term(self, dy: Tensor, a: Tensor | None, b: Tensor | None) -> LowRankTerm | None:
         """The adapter's term in dX, (dy B) @ A: its `thin` is dS, and its `weights` are A."""
         return None if a is None or b is None else LowRankTerm(self.matmul(dy, b), a)
 
-    def adapter_gradients(self, dy: Tensor, x: Any, term: Any, needs: list[bool]) -> tuple[Maybe, Maybe]:
+    def adapter_gradients(
+        self, dy: Tensor, x: Any, term: Any, needs: list[bool]
+    ) -> tuple[Tensor | None, Tensor | None]:
         """dAᵀ and dB. Both have the rank as their last dimension, so that no 128-row tile is mostly empty."""
         da = self._outer(x, term.thin) if needs[0] else None
         return da, self._outer(dy, self.matmul(x, term.weights.mT)) if needs[1] else None
@@ -113,16 +115,16 @@ def _empty_gradient(weight: Tensor) -> Tensor:
     return weight.new_empty(weight.mT.shape).mT if transposed else weight.new_empty(weight.shape)
 
 
-def _fake_adapter_gradients(a: Any, b: Any, needs: list[bool]) -> tuple[Maybe, Maybe]:
+def _fake_adapter_gradients(a: Any, b: Any, needs: list[bool]) -> tuple[Tensor | None, Tensor | None]:
     return a.new_empty(a.mT.shape) if needs[0] else None, b.new_empty(b.shape) if needs[1] else None
 
 
-def _fake_up(x: Tensor, weight: Tensor, a: Maybe, b: Maybe, routes: Routes) -> Tensor:
+def _fake_up(x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None, routes: Routes) -> Tensor:
     return weight.new_empty((routes.sources.shape[0], weight.shape[1]))
 
 
 @op("experts_up", _fake_up)
-def up(x: Tensor, weight: Tensor, a: Maybe, b: Maybe, routes: Routes) -> Tensor:
+def up(x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None, routes: Routes) -> Tensor:
     """The first projection, without its bias: a row for each pair."""
     moe = _ExpertRows(x, weight, routes)
     inner = moe.project(moe.gather(x), weight, a, b)
@@ -131,7 +133,13 @@ def up(x: Tensor, weight: Tensor, a: Maybe, b: Maybe, routes: Routes) -> Tensor:
 
 
 def _fake_up_backward(
-    x: Tensor, weight: Tensor, a: Maybe, b: Maybe, dy: Tensor, routes: Routes, needs: list[bool]
+    x: Tensor,
+    weight: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    dy: Tensor,
+    routes: Routes,
+    needs: list[bool],
 ) -> Any:
     dweight = _empty_gradient(weight) if needs[1] else None
     return gradient_like(x, needs[0]), dweight, *_fake_adapter_gradients(a, b, needs[2:])
@@ -139,8 +147,14 @@ def _fake_up_backward(
 
 @op("experts_up_backward", _fake_up_backward)
 def up_backward(
-    x: Tensor, weight: Tensor, a: Maybe, b: Maybe, dy: Tensor, routes: Routes, needs: list[bool]
-) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+    x: Tensor,
+    weight: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    dy: Tensor,
+    routes: Routes,
+    needs: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """dx, dW, dAᵀ and dB."""
     moe = _ExpertRows(x, weight, routes)
     term = moe.backward_low_rank_term(dy, a, b)
@@ -150,14 +164,16 @@ def up_backward(
     return dx, dweight, *moe.adapter_gradients(dy, rows, term, needs[2:])
 
 
-def _fake_down(inner: Tensor, _: Maybe, weight: Tensor, bias: Maybe, weights: Tensor, *rest: Any) -> Tensor:
+def _fake_down(
+    inner: Tensor, _: Tensor | None, weight: Tensor, bias: Tensor | None, weights: Tensor, *rest: Any
+) -> Tensor:
     return inner.new_empty((weights.shape[0], weight.shape[1]), dtype=rest[-1])
 
 
 @op("experts_down", _fake_down)
 def down(
-    inner: Tensor, inner_bias: Maybe, weight: Tensor, bias: Maybe, weights: Tensor, a: Maybe, b: Maybe,
-    routes: Routes, gate: Gate, dtype: torch.dtype,
+    inner: Tensor, inner_bias: Tensor | None, weight: Tensor, bias: Tensor | None, weights: Tensor,
+    a: Tensor | None, b: Tensor | None, routes: Routes, gate: ExpertGate, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """The activation, the second projection and the weighted sum. `inner_bias` is the first projection's."""
     moe = _ExpertRows(inner, weight, routes)
@@ -175,9 +191,20 @@ def _fake_down_backward(*arguments: Any) -> Any:
 
 @op("experts_down_backward", _fake_down_backward)
 def down_backward(
-    inner: Tensor, inner_bias: Maybe, weight: Tensor, bias: Maybe, weights: Tensor, a: Maybe, b: Maybe,
-    dy: Tensor, routes: Routes, gate: Gate, needs: list[bool],
-) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    inner: Tensor,
+    inner_bias: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    weights: Tensor,
+    a: Tensor | None,
+    b: Tensor | None,
+    dy: Tensor,
+    routes: Routes,
+    gate: ExpertGate,
+    needs: list[bool],
+) -> tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]:
     """The gradients of the first seven arguments. That of `a` is transposed."""
     moe = _ExpertRows(inner, weight, routes)
     rows, slots, wide = moe.gather(dy), routes.slots, wide_dtype(weight.dtype)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ...core.tensors import widen
-from ..gemm.reference import TILE, Groups
+from ..gemm.ragged_reference import TILE, Groups
 from ..glu.reference import activate, activate_backward, halves
 
 #: The slot of a pair whose expert index equals the number of experts, which is how expert parallelism marks
@@ -39,14 +39,14 @@ class Routes(NamedTuple):
         return Groups(*self[2:])
 
 
-class LowRank(NamedTuple):
+class ExpertLowRank(NamedTuple):
     """LoRA on the experts: expert e's weight acts as `weight[e] + b[e] @ a[e]`. Any strides and dtypes."""
 
     a: Tensor  # (experts, rank, in_features)
     b: Tensor  # (experts, out_features, rank), already multiplied by the adapter's scale
 
 
-class Gate(NamedTuple):
+class ExpertGate(NamedTuple):
     """The gated activation between an expert's two projections: `act(alpha * gate) / alpha * (up + lift)`.
 
     `up` is first clamped to ±`limit`. `gate` is clamped to at most `limit`: before the activation, or after
@@ -116,13 +116,13 @@ def _biased(x: Tensor, bias: Tensor | None, routes: Routes) -> Tensor:
     return widen(x) if bias is None else widen(x) + bias[routes.owners.repeat_interleave(TILE)]
 
 
-def activation(x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, out: Tensor) -> None:
+def activation(x: Tensor, bias: Tensor | None, gate: ExpertGate, routes: Routes, out: Tensor) -> None:
     """out = gate(x + the row's expert's bias)."""
     out.copy_(gate(_biased(x, bias, routes)))
 
 
 def activation_backward(
-    x: Tensor, bias: Tensor | None, gate: Gate, routes: Routes, weights: Tensor, dy: Tensor,
+    x: Tensor, bias: Tensor | None, gate: ExpertGate, routes: Routes, weights: Tensor, dy: Tensor,
     dx: Tensor | None, y: Tensor | None, dweights: Tensor,
 ) -> None:  # fmt: skip
     """The backward of y = activation(x), fused with that of the routing weight.

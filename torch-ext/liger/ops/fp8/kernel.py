@@ -15,12 +15,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import indices, rounded
-from ...core.tensors import Maybe
 from ...core.torch_private import scaled_mm
 from . import reference
-from .reference import Scaled
+from .reference import Fp8Matrix
 
 _CARRY, _LARGEST_EXPONENT = tl.constexpr(reference.CARRY), tl.constexpr(reference.LARGEST_EXPONENT)
 _MANTISSA, _BIAS = tl.constexpr(reference.MANTISSA), tl.constexpr(reference.BIAS)
@@ -143,14 +142,14 @@ def _balance(
         tl.store(b_scale, _power((largest + 1) // 2))
 
 
-def cast(parts: Sequence[Tensor], data: Maybe, scales: Tensor) -> None:
+def cast(parts: Sequence[Tensor], data: Tensor | None, scales: Tensor) -> None:
     if len(parts) > _PARTS:
         parts = [*parts[: _PARTS - 1], torch.cat([*parts[_PARTS - 1 :]], 1)]
     absent = _PARTS - len(parts)
     tensors, strides = zip(*map(as_rows, parts), *[(None, 0)] * absent)
     widths = (*(part.shape[1] for part in parts), *[0] * absent)
     block = min(_CAST_BLOCK, power_of_two(max(widths)))
-    launch_often(
+    launch_cached(
         _cast, (len(scales),), (*tensors, data, scales), strides, widths, block,
         num_warps=warps(block, _CAST_PER_THREAD),
     )  # fmt: skip
@@ -158,7 +157,7 @@ def cast(parts: Sequence[Tensor], data: Maybe, scales: Tensor) -> None:
 
 def transpose(x: Tensor, divisors: Tensor, out: Tensor) -> None:
     (x, stride), (width, padded), (rows, columns) = as_rows(x), out.shape, _TRANSPOSE_TILE
-    launch_often(
+    launch_cached(
         _transpose, (cdiv(padded, rows) * cdiv(width, columns),), (x, divisors, out),
         len(x), padded, width, stride, out.stride(0), divisors.dim() == 0, rows, columns,
         num_warps=_TRANSPOSE_WARPS,
@@ -166,10 +165,10 @@ def transpose(x: Tensor, divisors: Tensor, out: Tensor) -> None:
 
 
 def balance(a: Tensor, b: Tensor, divisors: Sequence[Tensor], scales: Sequence[Tensor]) -> None:
-    launch_often(_balance, (cdiv(len(a), 4096),), (a, b, *divisors, *scales), len(a), 4096, num_warps=16)
+    launch_cached(_balance, (cdiv(len(a), 4096),), (a, b, *divisors, *scales), len(a), 4096, num_warps=16)
 
 
-def multiply(a: Scaled, b: Scaled, bias: Maybe, out: Tensor, fast_accumulation: bool) -> None:
+def multiply(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, fast_accumulation: bool) -> None:
     if out.is_cuda:
         scales = (a.scales, b.scales) if a.scales.dim() == 0 else (a.scales[:, None], b.scales[None, :])
         scaled_mm(

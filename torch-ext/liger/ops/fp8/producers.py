@@ -18,7 +18,6 @@ from torch import Tensor
 from ...core.autograd import dense_like, gradient_like
 from ...core.dispatch import backend, runs_kernels
 from ...core.registry import op
-from ...core.tensors import Maybe
 from ..glu import op as glu
 from ..norm import op as norm
 from ..norm.reference import NormSettings
@@ -33,7 +32,7 @@ def _new_fp8(like: Tensor, width: int, wanted: bool) -> tuple[Any, Any]:
     return new_scaled(like, math.prod(like.shape[:-1]), width) if wanted else (None, None)
 
 
-def _separate_cast(wanted: bool, *parts: Maybe) -> tuple[Any, Any]:
+def _separate_cast(wanted: bool, *parts: Tensor | None) -> tuple[Any, Any]:
     """The data and the scales of the column-wise concatenation of the `parts` that exist, or two Nones."""
     if not wanted:
         return None, None
@@ -41,12 +40,17 @@ def _separate_cast(wanted: bool, *parts: Maybe) -> tuple[Any, Any]:
     return cast(first, others)
 
 
-def _only_wanted(results: Sequence[Maybe], wanted: Sequence[bool]) -> Any:
+def _only_wanted(results: Sequence[Tensor | None], wanted: Sequence[bool]) -> Any:
     return [result if flag else None for result, flag in zip(results, wanted)]
 
 
 def _new_norm_outputs(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings, stores_y: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: NormSettings,
+    stores_y: bool,
 ) -> Any:
     y = dense_like(x, settings.dtype) if stores_y else None
     return y, norm.new_sum(x, residual), *_new_fp8(x, x.shape[-1], True)
@@ -54,8 +58,13 @@ def _new_norm_outputs(
 
 @op("fp8_norm_forward", _new_norm_outputs)
 def norm_forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings, stores_y: bool
-) -> tuple[Maybe, Maybe, Tensor, Tensor]:
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: NormSettings,
+    stores_y: bool,
+) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor]:
     """y if `stores_y`, x + residual, and y in FP8."""
     if runs_kernels(x) and x.shape[-1] <= WIDEST_NORM:
         outputs = _new_norm_outputs(x, residual, weight, bias, settings, stores_y)
@@ -66,8 +75,8 @@ def norm_forward(
 
 
 def _new_norm_gradients(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
-    wanted: list[bool],
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, dy: Tensor, dsummed: Tensor | None,
+    settings: NormSettings, wanted: list[bool],
 ) -> Any:  # fmt: skip
     usual, (dx_in_fp8, y_in_fp8) = map(gradient_like, (x, weight, bias, dy), wanted), wanted[4:]
     return *usual, *_new_fp8(x, x.shape[-1], dx_in_fp8), *_new_fp8(x, x.shape[-1], y_in_fp8)
@@ -75,9 +84,23 @@ def _new_norm_gradients(
 
 @op("fp8_norm_backward", _new_norm_gradients)
 def norm_backward(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dy: Tensor,
+    dsummed: Tensor | None,
+    settings: NormSettings,
     wanted: list[bool],
-) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+    Tensor | None,
+]:
     """dx, dweight, dbias and a recomputed y; then dx in FP8, and y in FP8."""
     if runs_kernels(x) and x.shape[-1] <= WIDEST_NORM:
         outputs = _new_norm_gradients(x, weight, bias, dy, dsummed, settings, wanted)
@@ -89,17 +112,19 @@ def norm_backward(
     return *_only_wanted(usual, wanted), *_separate_cast(dx_in_fp8, dx), *_separate_cast(y_in_fp8, y)
 
 
-def _glu_width(gate: Tensor, up: Maybe) -> int:
+def _glu_width(gate: Tensor, up: Tensor | None) -> int:
     return gate.shape[-1] // 2 if up is None else gate.shape[-1]
 
 
-def _new_glu_outputs(gate: Tensor, up: Maybe, activation: str, stores_y: bool) -> Any:
+def _new_glu_outputs(gate: Tensor, up: Tensor | None, activation: str, stores_y: bool) -> Any:
     width = _glu_width(gate, up)
     return gate.new_empty((*gate.shape[:-1], width)) if stores_y else None, *_new_fp8(gate, width, True)
 
 
 @op("fp8_glu_forward", _new_glu_outputs)
-def glu_forward(gate: Tensor, up: Maybe, activation: str, stores_y: bool) -> tuple[Maybe, Tensor, Tensor]:
+def glu_forward(
+    gate: Tensor, up: Tensor | None, activation: str, stores_y: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
     """y if `stores_y`, and y in FP8."""
     if runs_kernels(gate) and _glu_width(gate, up) <= WIDEST_GATE:
         outputs = _new_glu_outputs(gate, up, activation, stores_y)
@@ -109,7 +134,9 @@ def glu_forward(gate: Tensor, up: Maybe, activation: str, stores_y: bool) -> tup
     return y if stores_y else None, *_separate_cast(True, y)
 
 
-def _new_glu_gradients(gate: Tensor, up: Maybe, dy: Tensor, activation: str, wanted: list[bool]) -> Any:
+def _new_glu_gradients(
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, wanted: list[bool]
+) -> Any:
     usual, width = map(gradient_like, (gate, up, dy), wanted), _glu_width(gate, up)
     gradients_in_fp8, y_in_fp8 = wanted[3:]
     return *usual, *_new_fp8(gate, 2 * width, gradients_in_fp8), *_new_fp8(gate, width, y_in_fp8)
@@ -117,8 +144,10 @@ def _new_glu_gradients(gate: Tensor, up: Maybe, dy: Tensor, activation: str, wan
 
 @op("fp8_glu_backward", _new_glu_gradients)
 def glu_backward(
-    gate: Tensor, up: Maybe, dy: Tensor, activation: str, wanted: list[bool]
-) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, wanted: list[bool]
+) -> tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]:
     """dgate, dup and a recomputed y; then in FP8 the two gradients as one matrix, and y."""
     if runs_kernels(gate) and _glu_width(gate, up) <= WIDEST_GATE:
         outputs = _new_glu_gradients(gate, up, dy, activation, wanted)

@@ -18,8 +18,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe
-
 E4M3 = torch.float8_e4m3fn
 #: The GEMMs take only widths that are multiples of this.
 MULTIPLE = 16
@@ -30,7 +28,7 @@ CARRY, LARGEST_EXPONENT = (1 << 21) - 1, 8
 MANTISSA, BIAS, NOT_FINITE = 23, 127, 255
 
 
-class Scaled(NamedTuple):
+class Fp8Matrix(NamedTuple):
     """A matrix in FP8, whose values are `data * scales[:, None]`."""
 
     data: Tensor  # E4M3
@@ -47,7 +45,7 @@ def _powers(exponents: Tensor) -> Tensor:
     return (exponents.clamp(1, NOT_FINITE) << MANTISSA).view(torch.float32)
 
 
-def cast(parts: Sequence[Tensor], data: Maybe, scales: Tensor) -> None:
+def cast(parts: Sequence[Tensor], data: Tensor | None, scales: Tensor) -> None:
     """Casts the column-wise concatenation of `parts`. Without `data`, it only finds the scales."""
     x = torch.cat([part.float() for part in parts], 1)
     largest = x.abs().amax(1)
@@ -79,7 +77,7 @@ def balance(a: Tensor, b: Tensor, divisors: Sequence[Tensor], scales: Sequence[T
         scales[side].copy_(_powers((largest + side) // 2).where(finite, torch.inf))
 
 
-def multiply(a: Scaled, b: Scaled, bias: Maybe, out: Tensor, fast_accumulation: bool) -> None:
+def multiply(a: Fp8Matrix, b: Fp8Matrix, bias: Tensor | None, out: Tensor, fast_accumulation: bool) -> None:
     """out = a bᵀ + bias, accumulated in fp32. An operand has one scale, or one for each row."""
     product = torch.mm(a.data.float(), b.data.float().t(), out=torch.empty_like(out, dtype=torch.float32))
     product = product * a.scales.view(-1, 1) * b.scales.view(1, -1)

@@ -15,11 +15,10 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.launch import cdiv, hardware
-from ...core.tensors import Maybe
 from .epilogues import split_columns, store_tile
 from .launch import descriptor, is_aligned, launch_tiles
-from .loop import main_loop
-from .reference import LowRankTerm
+from .main_loop import main_loop
+from .ragged_reference import LowRankTerm
 from .schedule import HOPPER, OutputTile, TileSchedule, k_steps, program_steps, round_up
 
 _Value = TypeVar("_Value")
@@ -172,8 +171,8 @@ def _pad_with_none(values: Sequence[_Value]) -> list[_Value | None]:
 
 
 def project(
-    x: Tensor, weights: Sequence[Tensor], low_rank: LowRankTerm, biases: Sequence[Maybe], residual: Maybe,
-    ys: Sequence[Tensor],
+    x: Tensor, weights: Sequence[Tensor], low_rank: LowRankTerm, biases: Sequence[Tensor | None],
+    residual: Tensor | None, ys: Sequence[Tensor],
 ) -> None:  # fmt: skip
     """Fills each y = round(x Wᵀ + the low-rank term + bias) + residual. All members have a bias, or none.
 

@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ...core.kernels.launch import cdiv, hardware, launch_often
+from ...core.kernels.launch import cdiv, hardware, launch_cached
 from .loaders import PointerLayout
 from .schedule import GemmTiling
 
@@ -64,7 +64,7 @@ def launch_tiles(
     The kernel's arguments are `*descriptors, *tensors, *values, T, C`. `tiles` may be an upper bound.
     """
     programs = min(tiles, hardware(like.device).processors * t.programs_per_processor)
-    launch_often(
+    launch_cached(
         kernel, (programs,), tuple(tensors), *values, t, constants,
         descriptors=tuple(descriptors), num_warps=t.warps, num_stages=t.stages,
     )  # fmt: skip

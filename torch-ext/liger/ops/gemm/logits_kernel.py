@@ -17,13 +17,12 @@ from torch import Tensor
 
 from ...core.kernels.elementary import exp
 from ...core.kernels.launch import cdiv
-from ...core.tensors import Maybe
 from ..logits.kernel import scale_and_softcap, times_exp
 from ..logits.reference import LogitTransform
 from .epilogues import split_columns
 from .launch import descriptor, launch_tiles, weights_descriptor
 from .loaders import RowsAndWeights, load_rows_and_weights
-from .loop import main_loop
+from .main_loop import main_loop
 from .schedule import GemmTiling, OutputTile, TileSchedule, k_steps, program_steps
 
 _LOG2_E, _LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
@@ -42,8 +41,8 @@ class TilePartials(NamedTuple):
 
     sum_exp: Tensor  # Σ exp(d)
     max_z: Tensor
-    sum_d_exp: Maybe  # Σ d exp(d), for the entropy
-    sum_z: Maybe  # for the mean logit
+    sum_d_exp: Tensor | None  # Σ d exp(d), for the entropy
+    sum_z: Tensor | None  # for the mean logit
 
 
 class _EpilogueArguments(NamedTuple):
@@ -144,7 +143,7 @@ def _store_exponentials(
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["labels", "used", "coefs"])
-def _exponentials(
+def _logits_gemm(
     x: tl.tensor, w: tl.tensor, low_x: tl.tensor, low_w: tl.tensor, out: tl.tensor,
     labels: tl.tensor, coefs: tl.tensor, shifts: tl.tensor,
     sum_exp: tl.tensor, max_z: tl.tensor, sum_d_exp: tl.tensor, sum_z: tl.tensor,
@@ -171,8 +170,8 @@ class LogitsGemm:
     """One chunk's GEMM. It keeps its descriptors, because the exponentials are launched twice."""
 
     def __init__(
-        self, x: Tensor, weight: Tensor, low_x: Maybe, low_weight: Maybe, transform: LogitTransform,
-        out: Maybe,
+        self, x: Tensor, weight: Tensor, low_x: Tensor | None, low_weight: Tensor | None,
+        transform: LogitTransform, out: Tensor | None,
     ) -> None:  # fmt: skip
         t = _tiling(x.shape[1], transform)
         self.column_tiles = cdiv(weight.shape[0], t.n)
@@ -190,14 +189,14 @@ class LogitsGemm:
         """Fills `partials`, and `out` unless it is None. `used` holds the number of rows, on the device."""
         self._launch(labels, None, shifts, *partials, used)
 
-    def gradient(self, labels: Tensor, coefs: Tensor, used: Maybe) -> None:
+    def gradient(self, labels: Tensor, coefs: Tensor, used: Tensor | None) -> None:
         """Fills `out` with dlogits. `coefs` is (tokens, 5): cross entropy's four, and then `entropy_coef`."""
         self._launch(labels, coefs, None, None, None, None, None, used)
 
-    def _launch(self, *tensors: Maybe) -> None:
+    def _launch(self, *tensors: Tensor | None) -> None:
         x, t, (bias, scale, softcap) = self._x, self._tiling, self._transform
         n_rows = x.shape[0]
         launch_tiles(
-            _exponentials, x, cdiv(n_rows, t.m) * self.column_tiles, t, self._constants, self._descriptors,
+            _logits_gemm, x, cdiv(n_rows, t.m) * self.column_tiles, t, self._constants, self._descriptors,
             (*tensors, bias), n_rows, scale, softcap,
         )  # fmt: skip

@@ -16,9 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import rounded, row_and_columns
-from ...core.tensors import Maybe
 from ..fp8.kernel import scale_of
 from .reference import halves
 
@@ -177,8 +176,8 @@ def _glu_to_fp8(
 
 
 def _launch(
-    gate: Tensor, up: Maybe, dy: Maybe, activation: str, y: Maybe, dgate: Maybe, dup: Maybe,
-    fp8: tuple[Maybe, ...] = (),
+    gate: Tensor, up: Tensor | None, dy: Tensor | None, activation: str, y: Tensor | None,
+    dgate: Tensor | None, dup: Tensor | None, fp8: tuple[Tensor | None, ...] = (),
 ) -> None:  # fmt: skip
     """Launches `_glu`, or `_glu_to_fp8` if `fp8` has that kernel's four FP8 outputs."""
     packed = up is None
@@ -199,27 +198,32 @@ def _launch(
     gradient_stride = 2 * width if packed else width
     if fp8:
         num_warps = warps(power_of_two(width), _HELD_IN_FORWARD if dy is None else _HELD_IN_BACKWARD)
-        launch_often(
+        launch_cached(
             _glu_to_fp8, (rows,), (*tensors, *fp8), strides, gradient_stride, activation, width,
             32 * num_warps * _PER_THREAD, hardware(gate.device).nvidia, num_warps=num_warps,
         )  # fmt: skip
     else:
-        launch_often(
+        launch_cached(
             _glu, (rows * cdiv(width, block),), tensors, strides, gradient_stride, width, activation, block,
             num_warps=warps(block, _PER_THREAD),
         )  # fmt: skip
 
 
 def forward(
-    gate: Tensor, up: Maybe, activation: str, y: Maybe, y_fp8: Maybe = None, y_scales: Maybe = None
+    gate: Tensor,
+    up: Tensor | None,
+    activation: str,
+    y: Tensor | None,
+    y_fp8: Tensor | None = None,
+    y_scales: Tensor | None = None,
 ) -> None:
     """Fills the output of `op.forward`. `ops/fp8/producers.py` also asks for y in FP8."""
     _launch(gate, up, None, activation, y, None, None, () if y_fp8 is None else (None, None, y_fp8, y_scales))
 
 
 def backward(
-    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool],
-    dgate: Maybe, dup: Maybe, y: Maybe, *fp8: Maybe,
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, needs: list[bool],
+    dgate: Tensor | None, dup: Tensor | None, y: Tensor | None, *fp8: Tensor | None,
 ) -> None:  # fmt: skip
     """Fills the outputs of `op.backward`. `fp8` is empty, or data and scales of the gradients, then of y."""
     _launch(gate, up, dy, activation, y, dgate, dup, fp8)

@@ -11,10 +11,9 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import dense_like, distinct, first_derivative_only, gradient_like, needs_grad
+from ...core.autograd import dense_like, first_derivative_only, function_inputs, gradient_like, needs_grad
 from ...core.registry import kernel_op
-from ...core.sharding import by_rows, is_dtensor
-from ...core.tensors import Maybe
+from ...core.sharding import is_dtensor, run_on_shards
 
 
 @kernel_op("glu", "forward")
@@ -25,8 +24,8 @@ def forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 
 @kernel_op("glu", "backward")
 def backward(
-    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool]
-) -> tuple[Maybe, Maybe, Maybe]:
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """dgate, dup and a recomputed y: each of them if its flag in `needs` is set, and otherwise None."""
     return gradient_like(gate, needs[0]), gradient_like(up, needs[1]), gradient_like(dy, needs[2])
 
@@ -39,7 +38,7 @@ class _GLU(torch.autograd.Function):
         return forward(gate, up, activation)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("swiglu" if ctx.activation == "silu" else "geglu")
         # The last flag is that of `activation`, so it is False: y is not recomputed, and None stands there.
         return backward(*ctx.saved_tensors, dy, ctx.activation, ctx.needs_input_grad)
@@ -48,13 +47,13 @@ class _GLU(torch.autograd.Function):
 def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     """act(gate) * up, with its checks and autograd."""
     if is_dtensor(gate):
-        return by_rows(lambda gate, up: glu(gate, up, activation), {"gate": gate, "up": up}, {}, False)
+        return run_on_shards(lambda gate, up: glu(gate, up, activation), {"gate": gate, "up": up}, {}, False)
     checks.floating("gate", gate)
     checks.floating("up", up, ("gate", gate))
     checks.same_dtype("up", up, "gate", gate)
     checks.shape("up", up, gate.shape, "the shape of gate")
     if needs_grad(gate) or needs_grad(up):
-        return _GLU.apply(*distinct(gate, up), activation)
+        return _GLU.apply(*function_inputs(gate, up), activation)
     return forward(gate, up, activation)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 _APPROXIMATE = {"gelu_tanh": "tanh", "gelu": "none"}
 
@@ -43,8 +43,8 @@ def forward(gate: Tensor, up: Tensor | None, activation: str, y: Tensor) -> None
 
 
 def backward(
-    gate: Tensor, up: Maybe, dy: Tensor, activation: str, needs: list[bool],
-    dgate: Maybe, dup: Maybe, y: Maybe,
+    gate: Tensor, up: Tensor | None, dy: Tensor, activation: str, needs: list[bool],
+    dgate: Tensor | None, dup: Tensor | None, y: Tensor | None,
 ) -> None:  # fmt: skip
     if up is None:
         gate, up = halves(gate, None)

@@ -12,14 +12,19 @@ from torch import Tensor
 
 from ...core import checks
 from ...core.autograd import autocast_dtype, needs_grad
-from ...core.tensors import Maybe, wide_dtype
+from ...core.tensors import wide_dtype
 from ..loss import LossPlan, can_differentiate_in_forward
 
 #: The default budget for logits. It holds 2,048 tokens in bf16, up to a vocabulary of 163,840.
 DEFAULT_SCRATCH_BYTES = 640 << 20
 
 
-Operands = tuple[Tensor, Tensor, Maybe]  # x, weight and bias
+class LinearOperands(NamedTuple):
+    """The operands of `F.linear`."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
 
 
 class LogitOperands(NamedTuple):
@@ -27,9 +32,9 @@ class LogitOperands(NamedTuple):
 
     x: Tensor
     weight: Tensor
-    bias: Maybe = None
-    low_x: Maybe = None  # LoRA's S = x Aᵀ, (tokens, rank)
-    low_weight: Maybe = None  # LoRA's B, (vocabulary, rank)
+    bias: Tensor | None = None
+    low_x: Tensor | None = None  # LoRA's S = x Aᵀ, (tokens, rank)
+    low_weight: Tensor | None = None  # LoRA's B, (vocabulary, rank)
 
 
 #: Whether each of the `LogitOperands` has a row for each token. The others are the parameters, whose
@@ -42,7 +47,7 @@ def needs_parameter_gradients(needs: Sequence[bool]) -> bool:
     return any(need and not per_token for need, per_token in zip(needs, PER_TOKEN))
 
 
-def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> Operands:
+def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = "") -> LinearOperands:
     """Checks the operands of `x @ weight.T + bias`, and casts them as autocast would.
 
     `side` is the prefix of their names in the caller's signature, such as "teacher_".
@@ -64,7 +69,7 @@ def linear_operands(x: Tensor, weight: Tensor, bias: Tensor | None, side: str = 
     checks.same_dtype(f"{side}weight", weight, f"{side}x", x)
     if bias is not None and bias.dtype != wide_dtype(x.dtype):  # an fp32 bias is added in fp32 anyway
         checks.same_dtype(f"{side}bias", bias, f"{side}x", x)
-    return x, weight, bias
+    return LinearOperands(x, weight, bias)
 
 
 def _low_rank_operands(low_rank: Sequence[Tensor], x: Tensor, vocabulary: int) -> tuple[Tensor, Tensor]:
@@ -107,18 +112,18 @@ def flatten_tokens(x: Tensor) -> Tensor:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-class Memory(NamedTuple):
+class MemorySettings(NamedTuple):
     """A loss's `scratch_bytes` and `accum_dtype`, validated."""
 
     scratch_bytes: int  # the budget for logits
     accumulate_fp32: bool  # accumulate dW in fp32 even if there are only a few chunks
 
     @staticmethod
-    def of(scratch_bytes: int | None, accum_dtype: torch.dtype | None, heads: int = 1) -> Memory:
+    def of(scratch_bytes: int | None, accum_dtype: torch.dtype | None, heads: int = 1) -> MemorySettings:
         checks.one_of("accum_dtype", accum_dtype, (None, torch.float32, torch.bfloat16, torch.float16))
         budget = heads * DEFAULT_SCRATCH_BYTES if scratch_bytes is None else scratch_bytes
         checks.number("scratch_bytes", budget, 1, 2**62)
-        return Memory(int(budget), accum_dtype == torch.float32)
+        return MemorySettings(int(budget), accum_dtype == torch.float32)
 
 
 class Scaling(NamedTuple):
@@ -144,7 +149,7 @@ def loss_plan(
     name: str,
     op: Callable[..., tuple[Any, ...]],
     settings: tuple[Any, ...],
-    operands: Sequence[Maybe],
+    operands: Sequence[Tensor | None],
     reduction: str,
 ) -> LossPlan:
     """Plans to compute the gradients in forward, if backward will be able to rescale them.

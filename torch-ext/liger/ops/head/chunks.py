@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...core.autograd import gradient_like
 from ...core.dispatch import backend, runs_kernels
-from ...core.tensors import Maybe, wide_dtype
+from ...core.tensors import wide_dtype
 from ..cross_entropy.reference import TermOptions
 from .arguments import LogitOperands
 from .products import Chunk, LogitGradient
@@ -36,11 +36,11 @@ _PerToken = TypeVar("_PerToken", bound=NamedTuple)
 class HeadGradients(NamedTuple):
     """The gradients of the `LogitOperands`, in the same order. Those that are not needed are None."""
 
-    dx: Maybe
-    dweight: Maybe
-    dbias: Maybe
-    dlow_x: Maybe = None
-    dlow_weight: Maybe = None
+    dx: Tensor | None
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dlow_x: Tensor | None = None
+    dlow_weight: Tensor | None = None
 
 
 def slice_tokens(tokens: _PerToken, rows: slice) -> _PerToken:
@@ -48,7 +48,7 @@ def slice_tokens(tokens: _PerToken, rows: slice) -> _PerToken:
     return tokens._make([None if t is None else t[rows] for t in tokens])
 
 
-def gradients_like(operands: Sequence[Maybe], needs: Sequence[bool]) -> HeadGradients:
+def gradients_like(operands: Sequence[Tensor | None], needs: Sequence[bool]) -> HeadGradients:
     return HeadGradients(*map(gradient_like, operands, needs))
 
 
@@ -103,13 +103,13 @@ def tokens_per_chunk(tokens: int, weights: list[Tensor], working_bytes: int, scr
     return wider if 0 < rest <= size // 4 and wider <= fitting else size
 
 
-def _accumulators(grads: HeadGradients, in_fp32: bool, add: bool) -> list[Maybe]:
+def _accumulators(grads: HeadGradients, in_fp32: bool, add: bool) -> list[Tensor | None]:
     """The buffers in which dW, dbias and dB are accumulated. The last two are small, and always get fp32.
 
     With `add`, they start from the values in `grads`.
     """
 
-    def accumulator(gradient: Maybe, wide: bool) -> Maybe:
+    def accumulator(gradient: Tensor | None, wide: bool) -> Tensor | None:
         if gradient is None or not wide or gradient.dtype == wide_dtype(gradient.dtype):
             return gradient
         return gradient.float() if add else torch.empty_like(gradient, dtype=torch.float32)

@@ -13,10 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.dispatch import backend, runs_kernels
-from ...core.gemm import before_ampere, has_wide_products, multiply
-from ...core.tensors import Maybe, wide_dtype
-from ..gemm.dispatch import ragged_backend
-from ..gemm.reference import Groups
+from ...core.gemm import before_ampere, multiply, supports_fp32_output
+from ...core.tensors import wide_dtype
+from ..gemm.ragged_dispatch import ragged_backend
+from ..gemm.ragged_reference import Groups
 from ..low_rank.reference import Contraction
 
 _MIN_RANK = 16  # the fewest columns that tensor cores take
@@ -36,14 +36,14 @@ class Chunk(NamedTuple):
     low_weight: Any = None
 
     @property
-    def used(self) -> Maybe:
+    def used(self) -> Tensor | None:
         """The number of counted rows, on the device. None means all rows."""
         return None if self.groups is None else self.groups.used
 
     def compute_logits(self, out: Tensor) -> Tensor:
         """out = the raw logits without the bias, unrounded if `out` is wider than the operands."""
         x, weight, has_low_rank = self.x, self.weight, self.low_x is not None
-        if out.dtype != x.dtype and not has_wide_products(x):
+        if out.dtype != x.dtype and not supports_fp32_output(x):
             x = x.to(out.dtype)
             for rows, columns in zip(weight.split(4096), out.split(4096, 1)):
                 torch.mm(x, rows.to(out.dtype).T, out=columns)
@@ -63,7 +63,7 @@ class LogitGradient(NamedTuple):
     """
 
     values: Tensor
-    factors: Maybe
+    factors: Tensor | None
     groups: Groups | None
 
     def input_gradient(self, weight: Tensor, out: Tensor) -> None:

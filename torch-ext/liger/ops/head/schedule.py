@@ -9,9 +9,9 @@ from typing import NamedTuple, overload
 import torch
 from torch import Tensor
 
+from ...core.async_scalar import AsyncScalar
 from ...core.dispatch import backend
-from ...core.reading import Reading
-from ..gemm.reference import Groups
+from ..gemm.ragged_reference import Groups
 
 
 class ChunkSchedule(NamedTuple):
@@ -27,7 +27,7 @@ class ChunkSchedule(NamedTuple):
     counted: Tensor  # whether each token is counted, in the schedule's order
     order: Tensor | None = None  # the original index of the token at each position
     used: Tensor | None = None  # the number of counted tokens in each chunk
-    reading: Reading | None = None  # the total of those, on its way to the host
+    reading: AsyncScalar | None = None  # the total of those, on its way to the host
 
     @staticmethod
     def of(counted: Tensor, size: int, skip: bool, in_lockstep: bool = False) -> ChunkSchedule:
@@ -35,7 +35,7 @@ class ChunkSchedule(NamedTuple):
         if not skip:
             return ChunkSchedule(size, counted)
         count = counted.sum()
-        reading = Reading(count) if len(counted) > size and not in_lockstep else None
+        reading = AsyncScalar(count) if len(counted) > size and not in_lockstep else None
         starts = torch.arange(0, len(counted), size, device=counted.device)
         order = torch.argsort(~counted, stable=True)
         return ChunkSchedule(size, counted[order], order, (count - starts).clamp(0, size).int(), reading)

@@ -17,12 +17,11 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.elementary import split_dot
-from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_often, power_of_two
+from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_cached, power_of_two
 from ...core.kernels.tiles import indices, partials, sum_partials
-from ...core.tensors import Maybe
 from . import sinkhorn_kernel as sinkhorn
 from .mix_kernel import mix
-from .reference import Options, Weights
+from .reference import HyperSettings, Weights
 
 __all__ = ["mix", "weights", "weights_backward"]
 
@@ -142,14 +141,14 @@ def _backward_tiling(x: Tensor, padded: int) -> _Tiling:
 
 
 def weights(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: Options,
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings,
     pre: Tensor, post: Tensor, residual: Tensor, projected: Tensor,
 ) -> None:  # fmt: skip
     (tokens, n, width), logits, rows = x.shape, phi.shape[1], dense_rows(x)
     padded, spans = _padded_logits(logits), cdiv(width, _SPAN)
     tiling = _forward_tiling(x, padded)
     partial = projected.new_empty((n * spans, *projected.shape))
-    launch_often(
+    launch_cached(
         _project_streams, (cdiv(tokens, tiling.tokens), n, spans), (rows, phi, partial),
         tokens, rows.stride()[:2], phi.stride(), width, logits, padded, _SPAN, tiling.tokens, tiling.columns,
         num_warps=tiling.warps, num_stages=tiling.stages,
@@ -158,8 +157,9 @@ def weights(
 
 
 def weights_backward(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: Options,
-    dweights: Weights, dcollapsed: Maybe, dbypass: Maybe, dx: Maybe, dphi: Maybe, param_terms: Tensor,
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: HyperSettings,
+    dweights: Weights, dcollapsed: Tensor | None, dbypass: Tensor | None, dx: Tensor | None,
+    dphi: Tensor | None, param_terms: Tensor,
 ) -> None:  # fmt: skip
     (tokens, n, width), padded = x.shape, _padded_logits(phi.shape[1])
     # The gradient of x @ phi. For a bf16 x it is in bf16, like a Linear's. In fp16 it could underflow.
@@ -175,7 +175,7 @@ def weights_backward(
     blocks, tiles = n * cdiv(width, tiling.columns), cdiv(tokens, tiling.tokens)
     span = cdiv(tiles, max(1, tiling.programs_per_processor * hardware(x.device).processors // blocks))
     partial = partials(cdiv(tiles, span), dphi)
-    launch_often(
+    launch_cached(
         _project_streams_backward, (blocks, cdiv(tiles, span)),
         (rows, phi, dprojection, x_coefficients, pre, dcollapsed, dbypass, dx, partial), tokens, span,
         rows.stride()[:2], phi.stride(), 0 if dcollapsed is None else dcollapsed.stride(0),

@@ -17,18 +17,17 @@ from torch import Tensor
 from ...core.autograd import first_derivative_only, gradient_like
 from ...core.dispatch import backend
 from ...core.registry import op
-from ...core.tensors import Maybe
 from .reference import Streams
 
 NO_STREAMS = Streams(None, None)
 
 
-def _new_output(x: Tensor, single: Maybe, weights: Tensor, collapses: bool) -> Tensor:
+def _new_output(x: Tensor, single: Tensor | None, weights: Tensor, collapses: bool) -> Tensor:
     return x.new_empty((x.shape[0], x.shape[2]) if collapses else x.shape)
 
 
 @op("hyper_connection_mix", _new_output)
-def mix(x: Tensor, single: Maybe, weights: Tensor, collapses: bool) -> Tensor:
+def mix(x: Tensor, single: Tensor | None, weights: Tensor, collapses: bool) -> Tensor:
     y = _new_output(x, single, weights, collapses)
     outputs = Streams(None, y) if collapses else Streams(y, None)
     backend("hyper_connection", x).mix(Streams(x, single), weights, outputs, NO_STREAMS, None)
@@ -36,15 +35,15 @@ def mix(x: Tensor, single: Maybe, weights: Tensor, collapses: bool) -> Tensor:
 
 
 def _new_gradients(
-    x: Tensor, single: Maybe, weights: Tensor, dy: Tensor, needs: list[bool]
-) -> tuple[Maybe, Maybe, Maybe]:
+    x: Tensor, single: Tensor | None, weights: Tensor, dy: Tensor, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     return gradient_like(x, needs[0]), gradient_like(single, needs[1]), gradient_like(weights, needs[2])
 
 
 @op("hyper_connection_mix_backward", _new_gradients)
 def _mix_backward(
-    x: Tensor, single: Maybe, weights: Tensor, dy: Tensor, needs: list[bool]
-) -> tuple[Maybe, Maybe, Maybe]:
+    x: Tensor, single: Tensor | None, weights: Tensor, dy: Tensor, needs: list[bool]
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The same mix with transposed weights, which also forms the weights' gradient."""
     dx, dsingle, dweights = _new_gradients(x, single, weights, dy, needs)
     incoming = Streams(dy, None) if dy.dim() == 3 else Streams(None, dy)
@@ -55,11 +54,11 @@ def _mix_backward(
 
 class MixStreams(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, single: Maybe, weights: Tensor, collapses: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, single: Tensor | None, weights: Tensor, collapses: bool) -> Tensor:
         ctx.save_for_backward(x, single, weights)
         return mix(x, single, weights, collapses)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("hyper_connection")
         return *_mix_backward(*ctx.saved_tensors, dy, list(ctx.needs_input_grad[:3])), None

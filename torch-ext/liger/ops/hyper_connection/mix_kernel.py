@@ -12,9 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, dense_rows, launch_often, power_of_two
+from ...core.kernels.launch import cdiv, dense_rows, launch_cached, power_of_two
 from ...core.kernels.tiles import row_and_columns
-from ...core.tensors import Maybe
 from .reference import Streams
 
 
@@ -69,7 +68,7 @@ def _mix(
                 tl.store(products + i * len(others) + j, tl.sum(inputs[i] * others[j]))
 
 
-def _strides(streams: Maybe, single: Maybe) -> tuple[int, ...]:
+def _strides(streams: Tensor | None, single: Tensor | None) -> tuple[int, ...]:
     return *((0, 0) if streams is None else streams.stride()[:2]), 0 if single is None else single.stride(0)
 
 
@@ -78,7 +77,7 @@ def _widest_block(vectors: int) -> int:
     return 512 if vectors <= 10 else 256 if vectors <= 20 else 128
 
 
-def mix(inputs: Streams, weights: Tensor, outputs: Streams, others: Streams, products: Maybe) -> None:
+def mix(inputs: Streams, weights: Tensor, outputs: Streams, others: Streams, products: Tensor | None) -> None:
     tokens, n, width = next(t.shape for t in (*inputs, *others, *outputs) if t is not None and t.dim() == 3)
     inputs = Streams(*map(dense_rows, inputs))
     others = Streams(None, None) if products is None else Streams(*map(dense_rows, others))
@@ -86,7 +85,7 @@ def mix(inputs: Streams, weights: Tensor, outputs: Streams, others: Streams, pro
     block = min(_widest_block(vectors), power_of_two(width))
     blocks = cdiv(width, block)
     partial = None if products is None else products.new_empty((tokens, blocks, *products.shape[1:]))
-    launch_often(
+    launch_cached(
         _mix, (tokens * blocks,), (weights, *inputs, *outputs, *others, partial),
         weights.stride(), _strides(*inputs), _strides(*others), width, n, weights.shape[1], block,
         num_warps=1,

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct
+from ...core.autograd import function_inputs
 from ...core.tensors import wide_dtype
 from .mix import MixStreams
-from .reference import Options
+from .reference import HyperSettings
 from .weights import MixingWeights
 
 
@@ -35,9 +35,9 @@ def _checked_weight(x: Tensor, name: str, value: Tensor, dims: int) -> Tensor:
 
 def checked_options(
     iterations: int, eps: float, pre_eps: float, sinkhorn_eps: float, post_scale: float
-) -> Options:
+) -> HyperSettings:
     checks.number("iterations", checks.integer("iterations", iterations), 1)
-    return Options(
+    return HyperSettings(
         iterations,
         checks.number("eps", eps, 0),
         checks.number("pre_eps", pre_eps, 0),
@@ -46,8 +46,8 @@ def checked_options(
     )
 
 
-def before(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: Options, collapses: bool
+def before_layer(
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings, collapses: bool
 ) -> list[Tensor]:
     """The step before the layer. Returns pre, post and residual.
 
@@ -60,7 +60,9 @@ def before(
         checks.shape(name, value, shape, f"x has {n} streams of {width} features")
     checks.floating("scales", scales, ("x", x))
     checks.shape("scales", scales, (3,), "those of pre, post and residual")
-    results = MixingWeights.apply(*distinct(_flatten_tokens(x, 2), phi, bias, scales), options, collapses)
+    results = MixingWeights.apply(
+        *function_inputs(_flatten_tokens(x, 2), phi, bias, scales), options, collapses
+    )
     return [t.view(x.shape[:-2] + t.shape[1:]) for t in results]
 
 
@@ -101,5 +103,5 @@ def hyper_connection(
     `iterations` of Sinkhorn's normalisation. Those are in fp32, and the result has the dtype of `x`.
     """
     options = checked_options(iterations, eps, pre_eps, sinkhorn_eps, post_scale)
-    _, post, residual, collapsed, x = before(x, phi, bias, scales, options, True)
+    _, post, residual, collapsed, x = before_layer(x, phi, bias, scales, options, True)
     return expand(x, layer(collapsed), post, residual)

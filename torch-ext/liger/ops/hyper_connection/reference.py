@@ -18,10 +18,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 
-class Options(NamedTuple):
+class HyperSettings(NamedTuple):
     """The arguments that are not tensors."""
 
     iterations: int  # of Sinkhorn's normalisation
@@ -45,8 +45,8 @@ class Streams(NamedTuple):
     That one is the layer's input or output. Either field may be None.
     """
 
-    streams: Maybe  # (tokens, n, width)
-    single: Maybe  # (tokens, width)
+    streams: Tensor | None  # (tokens, n, width)
+    single: Tensor | None  # (tokens, width)
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -58,7 +58,7 @@ def _stacked(vectors: Streams, dtype: torch.dtype) -> Tensor:
     return torch.cat([(t if t.dim() == 3 else t[:, None]).to(dtype) for t in vectors if t is not None], 1)
 
 
-def mix(inputs: Streams, weights: Tensor, outputs: Streams, others: Streams, products: Maybe) -> None:
+def mix(inputs: Streams, weights: Tensor, outputs: Streams, others: Streams, products: Tensor | None) -> None:
     """For each token, outputs = weights @ inputs, and products = inputs @ othersᵀ.
 
     `outputs.single` takes the last row of `weights`. Backward is the same function, with the weights
@@ -82,7 +82,7 @@ def _scale_of_each_logit(scales: Tensor, n: int) -> Tensor:
     return torch.cat([scale.expand(count) for scale, count in zip(scales, (n, n, n * n))])
 
 
-def _sinkhorn(softmax: Tensor, options: Options) -> list[tuple[Tensor, Tensor, int]]:
+def _sinkhorn(softmax: Tensor, options: HyperSettings) -> list[tuple[Tensor, Tensor, int]]:
     """Normalises the columns, and then the rows and the columns in turn.
 
     Returns for each step the resulting matrix, the sums that it was divided by, and their dimension.
@@ -96,7 +96,7 @@ def _sinkhorn(softmax: Tensor, options: Options) -> list[tuple[Tensor, Tensor, i
 
 
 def weights(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: Options,
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings,
     pre: Tensor, post: Tensor, residual: Tensor, projected: Tensor,
 ) -> None:  # fmt: skip
     """Fills the three weights, and for backward `projected`: each token's rms_norm(x) @ phi, and its rstd."""
@@ -111,8 +111,9 @@ def weights(
 
 
 def weights_backward(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: Options,
-    dweights: Weights, dcollapsed: Maybe, dbypass: Maybe, dx: Maybe, dphi: Maybe, param_terms: Tensor,
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: HyperSettings,
+    dweights: Weights, dcollapsed: Tensor | None, dbypass: Tensor | None, dx: Tensor | None,
+    dphi: Tensor | None, param_terms: Tensor,
 ) -> None:  # fmt: skip
     """Fills `dx` and `dphi`, unless they are None, and `param_terms`.
 

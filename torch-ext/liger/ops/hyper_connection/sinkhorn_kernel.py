@@ -11,17 +11,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp_of_any_size
-from ...core.kernels.launch import cdiv, launch_often, power_of_two
+from ...core.kernels.elementary import accurate_exp
+from ...core.kernels.launch import cdiv, launch_cached, power_of_two
 from ...core.kernels.tiles import indices
-from ...core.tensors import Maybe
-from .reference import Options, Weights
+from .reference import HyperSettings, Weights
 
 
 @triton.jit
 def _sigmoids(z: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The sigmoid s and its derivative, without forming 1 - s, which would cancel."""
-    e = exp_of_any_size(-tl.abs(z), False)
+    e = accurate_exp(-tl.abs(z), False)
     larger = tl.div_rn(1.0, 1 + e)
     return tl.where(z < 0, e * larger, larger), e * larger * larger
 
@@ -114,7 +113,7 @@ def _token_weights(
     tl.store(pre + token * N + i, gate + pre_eps, in_vector)
     post_gate, post_slope = _sigmoids(logits[1])
     z = tl.where((i < N)[:, None, :], logits[2], -float("inf"))
-    e = exp_of_any_size(z - tl.max(z, 2)[:, :, None], False)
+    e = accurate_exp(z - tl.max(z, 2)[:, :, None], False)
     softmax = tl.where(is_pair, tl.div_rn(e, tl.broadcast_to(tl.sum(e, 2)[:, :, None], e.shape)), 0.0)
     if saved_sums is not None:
         saved_sums += token * (2 * iterations * PADDED) + i
@@ -159,18 +158,18 @@ def _tokens_per_program(n: int) -> int:
 
 
 def _launch(
-    x: Tensor, tensors: tuple[Maybe, ...], count: int, options: Options, dprojection_stride: int
+    x: Tensor, tensors: tuple[Tensor | None, ...], count: int, options: HyperSettings, dprojection_stride: int
 ) -> None:
     tokens, n, width = x.shape
     tile = _tokens_per_program(n)
-    launch_often(
+    launch_cached(
         _token_weights, (cdiv(tokens, tile),), tensors, tokens, count, float(n * width), *options,
         dprojection_stride, n, power_of_two(n), tile, num_warps=1, fused_multiply_add=False,
     )  # fmt: skip
 
 
 def forward(
-    x: Tensor, partial: Tensor, bias: Tensor, scales: Tensor, options: Options, weights: Weights,
+    x: Tensor, partial: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings, weights: Weights,
     projected: Tensor,
 ) -> None:  # fmt: skip
     """Fills `weights` and `projected` from the projection's `partial` sums. `x` gives only the shape."""
@@ -179,7 +178,7 @@ def forward(
 
 
 def backward(
-    x: Tensor, projected: Tensor, bias: Tensor, scales: Tensor, options: Options, dweights: Weights,
+    x: Tensor, projected: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings, dweights: Weights,
     param_terms: Tensor, dprojection: Tensor,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Fills `param_terms` and `dprojection`, and returns `pre` and `x_coefficients`."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from ...core.autograd import dense_like, first_derivative_only, gradient_like
 from ...core.dispatch import backend
 from ...core.registry import kernel_op, op
-from ...core.tensors import Maybe, wide_dtype
+from ...core.tensors import wide_dtype
 from .mix import NO_STREAMS, mix
-from .reference import Options, Streams, Weights
+from .reference import HyperSettings, Streams, Weights
 
 
 def _new_per_token(x: Tensor, *shape: int) -> Tensor:
@@ -22,7 +22,7 @@ def _new_per_token(x: Tensor, *shape: int) -> Tensor:
 
 @kernel_op("hyper_connection", "weights")
 def _weights(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: Options
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: HyperSettings
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """pre, post and residual, and what backward needs of the projection."""
     n = x.shape[1]
@@ -30,16 +30,16 @@ def _weights(
     return pre, post, residual, _new_per_token(x, n * n + 2 * n + 1)
 
 
-def _new_gradients(x: Tensor, phi: Tensor, *rest: Any) -> tuple[Maybe, Maybe, Tensor]:
+def _new_gradients(x: Tensor, phi: Tensor, *rest: Any) -> tuple[Tensor | None, Tensor | None, Tensor]:
     needs = rest[-1]
     return gradient_like(x, needs[0]), gradient_like(phi, needs[1]), _new_per_token(x, phi.shape[1] + 3)
 
 
 @op("hyper_connection_weights_backward", _new_gradients)
 def _weights_backward(
-    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: Options,
-    dweights: Weights, dcollapsed: Maybe, dbypass: Maybe, needs: list[bool],
-) -> tuple[Maybe, Maybe, Tensor]:  # fmt: skip
+    x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, projected: Tensor, options: HyperSettings,
+    dweights: Weights, dcollapsed: Tensor | None, dbypass: Tensor | None, needs: list[bool],
+) -> tuple[Tensor | None, Tensor | None, Tensor]:  # fmt: skip
     """dx, dphi, and each token's terms of dbias and dscales. See `reference.weights_backward`."""
     kernels, outputs = backend("hyper_connection", x), _new_gradients(x, phi, needs)
     if dcollapsed is not None:
@@ -64,7 +64,13 @@ class MixingWeights(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, phi: Tensor, bias: Tensor, scales: Tensor, options: Options, collapses: bool
+        ctx: Any,
+        x: Tensor,
+        phi: Tensor,
+        bias: Tensor,
+        scales: Tensor,
+        options: HyperSettings,
+        collapses: bool,
     ) -> tuple[Tensor, ...]:
         pre, post, residual, projected = _weights(x, phi, bias, scales, options)
         ctx.save_for_backward(x, phi, bias, scales, projected)
@@ -76,7 +82,7 @@ class MixingWeights(torch.autograd.Function):
         return pre, post, residual, mix(x, None, pre[:, None], True), x.detach()
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Maybe) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         first_derivative_only("hyper_connection")
         (x, phi, bias, scales, projected), needs = ctx.saved_tensors, ctx.needs_input_grad
         n = x.shape[1]

@@ -65,7 +65,7 @@ def sum_by_slot(slots: Tensor, values: Tensor) -> Tensor:
     return torch.zeros_like(wide).scatter_add_(1, slots, wide).to(values.dtype)
 
 
-def balanced(values: Tensor, probabilities: Tensor) -> Tensor:
+def fix_dominant_class(values: Tensor, probabilities: Tensor) -> Tensor:
     """`values`, whose rows must sum to 0, with a dominant class's entry set to minus the sum of the others.
 
     Every gradient through a softmax has such rows. For a class whose probability is near 1 the direct formula

@@ -1,6 +1,6 @@
 """The contractions of `reference.py` in Triton: S and dA from x, or dS and dB from dy.
 
-`_contract` reads the wide matrix once for both products, and leaves partial sums in fp32. `_add_up` reduces
+`_contract` reads the wide matrix once for both products, and leaves partial sums in fp32. `_reduce` reduces
 those in a fixed order, so there are no atomics and the results are reproducible.
 """
 
@@ -14,13 +14,13 @@ import triton
 import triton.language as tl
 
 from ...core.kernels.elementary import split_dot
-from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_cached
 from ...core.kernels.tiles import indices
 from .batching import LowRankTiling, batches, fill_slots, first_blocks, locate_block, pick, weight_offsets
 from .dropout_kernel import dropout_arguments, keep_mask
 from .reference import Contraction
 
-_REDUCE_ELEMENTS = tl.constexpr(8192)  # the elements that a program of `_add_up` loads at a time
+_REDUCE_ELEMENTS = tl.constexpr(8192)  # the elements that a program of `_reduce` loads at a time
 
 
 @triton.jit(do_not_specialize=["tokens", "span", "threshold"], do_not_specialize_on_alignment=["used"])
@@ -91,7 +91,7 @@ def _sum_parts(
 
 
 @triton.jit(do_not_specialize=["first_kind", "tokens", "blocks", "spans"])
-def _add_up(
+def _reduce(
     products: tl.tensor, product0: tl.tensor, product1: tl.tensor, product2: tl.tensor,
     gradients: tl.tensor, gradient0: tl.tensor, gradient1: tl.tensor, gradient2: tl.tensor,
     first_kind: tl.tensor, tokens: tl.tensor, blocks: tl.tensor, spans: tl.tensor,
@@ -147,7 +147,7 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     weights = [None if product is None else job.weight.contiguous() for job in batch]
     thins = [None if job.thin is None else job.thin.contiguous() for job in batch]
     seed, threshold, streams = dropout_arguments(batch)
-    launch_often(
+    launch_cached(
         _contract, (blocks, spans),
         (*fill_slots(wides), *fill_slots(weights), *fill_slots(thins), seed, products, gradients, used),
         tokens, span, threshold,
@@ -164,8 +164,8 @@ def _contract_batch(batch: list[Contraction], is_b: bool) -> None:
     programs += [cdiv(max(sizes), 512)] * (gradient is not None)
     thin_outs = [job.thin if product is None else job.product for job in batch]
     weight_outs = [job.weight if gradient is None else job.gradient for job in batch]
-    launch_often(
-        _add_up, (max(programs), len(batch), len(programs)),
+    launch_cached(
+        _reduce, (max(programs), len(batch), len(programs)),
         (
             gradients if products is None else products, *fill_slots(thin_outs),
             products if gradients is None else gradients, *fill_slots(weight_outs),

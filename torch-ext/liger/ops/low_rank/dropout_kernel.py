@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, launch_often
+from ...core.kernels.launch import cdiv, launch_cached
 from ...core.kernels.tiles import indices
 from .batching import SLOTS, fill_slots
 from .reference import ROUNDS, Contraction, Expansion, Mask
@@ -45,7 +45,7 @@ def keep_mask(
 
 
 @triton.jit(do_not_specialize=["tokens", "stream", "threshold"])
-def _draw(
+def _dropout_mask(
     keep: tl.tensor, seed: tl.tensor,
     tokens: tl.tensor, width: tl.tensor, stream: tl.tensor, threshold: tl.tensor,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
@@ -59,8 +59,8 @@ def _draw(
 
 def draw(mask: Mask, keep: Tensor) -> None:
     tokens, width = keep.shape
-    launch_often(
-        _draw, (cdiv(tokens, 16), cdiv(width, 256)), (keep, mask.seed),
+    launch_cached(
+        _dropout_mask, (cdiv(tokens, 16), cdiv(width, 256)), (keep, mask.seed),
         tokens, width, mask.stream, mask.threshold, 16, 256,
         num_warps=4,
     )  # fmt: skip

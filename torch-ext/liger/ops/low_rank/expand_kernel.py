@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from ...core.kernels.elementary import split_dot
-from ...core.kernels.launch import as_rows, cdiv, launch_often
+from ...core.kernels.launch import as_rows, cdiv, launch_cached
 from ...core.kernels.tiles import indices
 from .batching import LowRankTiling, batches, fill_slots, locate_block, pick, weight_offsets
 from .dropout_kernel import dropout_arguments, keep_mask
@@ -75,7 +75,7 @@ def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
         ))  # fmt: skip
         residual, residual_stride = (None, 0) if residual is None else as_rows(residual)
         seed, threshold, streams = dropout_arguments(batch)
-        launch_often(
+        launch_cached(
             _expand, (cdiv(tokens, tiling.rows) * blocks,),
             (*fill_slots(outs), *fill_slots(weights), *fill_slots(thins), *fill_slots(bases), residual, seed),
             tokens, blocks, len(batch), threshold, residual_stride,

@@ -13,11 +13,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, launch_often
+from ...core.kernels.launch import cdiv, launch_cached
 from ...core.kernels.tiles import indices
-from ...core.tensors import Maybe
 from ..gemm import dense_kernel as dense
-from ..gemm.reference import LowRankTerm
+from ..gemm.ragged_reference import LowRankTerm
 from ..gemm.schedule import HOPPER
 from .batching import fill_slots, first_blocks, pick, weight_offsets
 from .reference import MAX_KERNEL_RANK, padded
@@ -54,12 +53,12 @@ def _join(
         tl.store(joint_weights + (slot * RANK + ranks) * width + positions, weight, positions < width)
 
 
-def _joint_rank(factors: Sequence[Maybe], is_b: bool) -> int:
+def _joint_rank(factors: Sequence[Tensor | None], is_b: bool) -> int:
     """Each member gets as many columns as the largest padded rank."""
     return len(factors) * max((padded(f.shape[is_b]) for f in factors if f is not None), default=0)
 
 
-def _can_join(like: Tensor, thins: Sequence[Maybe], factors: Sequence[Maybe]) -> bool:
+def _can_join(like: Tensor, thins: Sequence[Tensor | None], factors: Sequence[Tensor | None]) -> bool:
     """The joint term is in 16 bits, so an adapter that computes in fp32 would lose precision."""
     return len({factor.dtype for factor in factors if factor is not None}) <= 1 and all(
         thin.dtype == like.dtype and thin.shape[1] <= MAX_KERNEL_RANK for thin in thins if thin is not None
@@ -67,7 +66,7 @@ def _can_join(like: Tensor, thins: Sequence[Maybe], factors: Sequence[Maybe]) ->
 
 
 def _join_adapters(
-    thins: Sequence[Maybe], factors: Sequence[Maybe], widths: Sequence[int], is_b: bool
+    thins: Sequence[Tensor | None], factors: Sequence[Tensor | None], widths: Sequence[int], is_b: bool
 ) -> LowRankTerm:
     some_thin, some_factor = (next(t for t in tensors if t is not None) for tensors in (thins, factors))
     tokens, rank, block = len(some_thin), _joint_rank(factors, is_b), HOPPER.n
@@ -78,7 +77,7 @@ def _join_adapters(
         weights = thin.new_empty((rank, widths[0]))
     sources = [(some_thin if t is None else t).contiguous() for t in thins]
     present = [(some_factor if f is None else f).contiguous() for f in factors]
-    launch_often(
+    launch_cached(
         _join, (cdiv(max(tokens, *widths), block), len(factors)),
         (*fill_slots(sources), *fill_slots(present), thin, weights),
         tokens, rank, fill_slots(widths), fill_slots([0 if f is None else f.shape[is_b] for f in factors]),
@@ -89,8 +88,8 @@ def _join_adapters(
 
 
 def project(
-    x: Tensor, weights: Sequence[Tensor], thins: Sequence[Maybe], b: Sequence[Maybe], biases: Sequence[Maybe],
-    residual: Maybe, ys: Sequence[Tensor],
+    x: Tensor, weights: Sequence[Tensor], thins: Sequence[Tensor | None], b: Sequence[Tensor | None],
+    biases: Sequence[Tensor | None], residual: Tensor | None, ys: Sequence[Tensor],
 ) -> bool:  # fmt: skip
     """Fills `ys`, if our GEMM supports them and should beat cuBLAS plus `_expand`. Returns whether it did."""
     widths, rank = [len(weight) for weight in weights], _joint_rank(b, True)
@@ -108,7 +107,11 @@ def project(
 
 
 def input_gradient(
-    dys: Sequence[Tensor], weights: Sequence[Tensor], thins: Sequence[Maybe], a: Sequence[Maybe], dx: Tensor
+    dys: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    thins: Sequence[Tensor | None],
+    a: Sequence[Tensor | None],
+    dx: Tensor,
 ) -> bool:
     """Like `project`, for `dx`. With cuBLAS, each term after the first would read and write `dx` again."""
     rank, inner = _joint_rank(a, False), sum(map(len, weights))

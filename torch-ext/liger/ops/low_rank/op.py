@@ -1,4 +1,4 @@
-"""The registered ops from which `blocks/projection.py` builds a group of projections that share an input.
+"""The registered ops from which `blocks/projection/` builds a group of projections that share an input.
 
 The projections are the group's *members*. A list argument has an entry for each member, which is None if the
 member has no such tensor. `reference.py` defines the notation. An op's first argument must be a tensor, so
@@ -20,7 +20,6 @@ from ...core.autograd import dense_like
 from ...core.dispatch import backend, load, runs_kernels
 from ...core.gemm import before_ampere, multiply
 from ...core.registry import op
-from ...core.tensors import Maybe
 from . import reference
 from .reference import MAX_KERNEL_RANK, Contraction, Expansion, Mask, padded
 
@@ -31,7 +30,7 @@ class Adapters(NamedTuple):
     # The dtype in which the adapters compute. None means that each uses its own.
     autocast: Optional[torch.dtype]  # noqa: UP045 (the registry reads it at run time)
     factors: list[float]  # c: LoRA's scale, including dropout's 1 / (1 - p)
-    seed: Maybe  # this and the rest make each member's `Mask`
+    seed: Tensor | None  # this and the rest make each member's `Mask`
     streams: list[int]
     thresholds: list[int]  # 0 for no dropout
 
@@ -72,8 +71,8 @@ def expand(jobs: Sequence[Expansion], is_b: bool) -> None:
 def _contractions(
     first: Tensor,
     wides: list[Tensor],
-    weights: list[Maybe],
-    thins: list[Maybe],
+    weights: list[Tensor | None],
+    thins: list[Tensor | None],
     products: list[bool],
     adapters: Adapters,
     is_b: bool,
@@ -100,8 +99,8 @@ def _results(jobs: Sequence[Contraction]) -> tuple[list[Tensor], list[Tensor]]:
 def contract(
     first: Tensor,
     wides: list[Tensor],
-    weights: list[Maybe],
-    thins: list[Maybe],
+    weights: list[Tensor | None],
+    thins: list[Tensor | None],
     products: list[bool],
     adapters: Adapters,
     is_b: bool,
@@ -117,19 +116,19 @@ def contract(
     return _results(jobs)
 
 
-def _down_projections(x: Tensor, a: list[Maybe], adapters: Adapters) -> list[Contraction]:
+def _down_projections(x: Tensor, a: list[Tensor | None], adapters: Adapters) -> list[Contraction]:
     """The jobs that compute each adapter's S."""
     return _contractions(x, [x] * len(a), a, [None] * len(a), [True] * len(a), adapters, False)
 
 
 def _fake_project(
-    x: Tensor, weights: list[Tensor], dtype: torch.dtype, a: list[Maybe], adapters: Adapters, *_: Any
+    x: Tensor, weights: list[Tensor], dtype: torch.dtype, a: list[Tensor | None], adapters: Adapters, *_: Any
 ) -> tuple[list[Tensor], list[Tensor]]:
     ys = [x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype) for weight in weights]
     return ys, _results(_down_projections(x, a, adapters))[0]
 
 
-def _linear(x: Tensor, weight: Tensor, addend: Maybe, out: Tensor) -> Tensor:
+def _linear(x: Tensor, weight: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
     """addend + x Wᵀ, written to `out` if that has the weight's dtype. Autocast ignores calls with `out=`."""
     out = out if out.dtype == weight.dtype else dense_like(out, weight.dtype)
     if addend is None:
@@ -142,11 +141,11 @@ def project(
     x: Tensor,
     weights: list[Tensor],
     dtype: torch.dtype,
-    a: list[Maybe],
+    a: list[Tensor | None],
     adapters: Adapters,
-    b: list[Maybe],
-    biases: list[Maybe],
-    residual: Maybe,
+    b: list[Tensor | None],
+    biases: list[Tensor | None],
+    residual: Tensor | None,
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Each member's y = x Wᵀ + bias + S Bᵀ + residual in `dtype`, and the S of those that have an adapter."""
     down = _down_projections(x, a, adapters)
@@ -184,7 +183,11 @@ def project(
 
 
 def input_terms(
-    out: Tensor, thins: list[Maybe], a: list[Maybe], adapters: Adapters, base: Maybe = None
+    out: Tensor,
+    thins: list[Tensor | None],
+    a: list[Tensor | None],
+    adapters: Adapters,
+    base: Tensor | None = None,
 ) -> list[Expansion]:
     """The jobs that write base + Σ (dS A) ∘ M to `out`."""
     return [
@@ -203,8 +206,8 @@ def input_gradient(
     first: Tensor,
     dys: list[Tensor],
     weights: list[Tensor],
-    thins: list[Maybe],
-    a: list[Maybe],
+    thins: list[Tensor | None],
+    a: list[Tensor | None],
     adapters: Adapters,
 ) -> Tensor:
     """dx = Σ dy W + (dS A) ∘ M over the members, in the dtype of `first`. `thins` are the dS."""

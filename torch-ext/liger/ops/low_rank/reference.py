@@ -20,12 +20,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...core.dispatch import backend
-from ...core.tensors import Maybe
 
 #: Above this rank, the kernels' partial sums cost more than library GEMMs do.
 MAX_KERNEL_RANK = 64
 #: Dropout draws one of this many values for each element, so one Philox call serves eight elements.
-LEVELS = 1 << 16
+DROPOUT_LEVELS = 1 << 16
 #: The fewest rounds with which Philox 4x32 passes BigCrush.
 ROUNDS = 7
 
@@ -53,10 +52,10 @@ class Contraction(NamedTuple):
     weight: Tensor
     mask: Mask | None
     factor: float
-    thin: Maybe
-    product: Maybe
-    gradient: Maybe
-    used: Maybe = None
+    thin: Tensor | None
+    product: Tensor | None
+    gradient: Tensor | None
+    used: Tensor | None = None
 
 
 class Expansion(NamedTuple):
@@ -69,8 +68,8 @@ class Expansion(NamedTuple):
     thin: Tensor
     weight: Tensor
     mask: Mask | None = None
-    base: Maybe = None
-    residual: Maybe = None
+    base: Tensor | None = None
+    residual: Tensor | None = None
 
 
 def padded(rank: int) -> int:
@@ -98,7 +97,7 @@ def draw(mask: Mask, keep: Tensor) -> None:
     tokens, width = keep.shape
     rows, octets = (torch.arange(n, device=keep.device) for n in (tokens, (width + 7) // 8))
     words = _philox(mask.seed, (octets, rows[:, None], mask.stream, 0))
-    halves = [half >= mask.threshold for word in words for half in (word % LEVELS, word >> 16)]
+    halves = [half >= mask.threshold for word in words for half in (word % DROPOUT_LEVELS, word >> 16)]
     keep.copy_(torch.stack(halves, -1).flatten(1)[:, :width])
 
 

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ...core.autograd import dense_like
 from ...core.registry import op
-from ...core.tensors import Maybe
 from .op import Adapters, expand, input_terms
 from .reference import Expansion
 
@@ -18,8 +17,8 @@ def _new_outputs(
     first: Tensor,
     others: list[Tensor],
     thins: list[Tensor],
-    b: list[Maybe],
-    residual: Maybe,
+    b: list[Tensor | None],
+    residual: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor]]:
     return dense_like(first, dtype), [dense_like(base, dtype) for base in others]
@@ -30,8 +29,8 @@ def plus_outputs(
     first: Tensor,
     others: list[Tensor],
     thins: list[Tensor],
-    b: list[Maybe],
-    residual: Maybe,
+    b: list[Tensor | None],
+    residual: Tensor | None,
     dtype: torch.dtype,
 ) -> tuple[Tensor, list[Tensor]]:
     """Each member's x Wᵀ + S Bᵀ + residual, where `first` and `others` are the members' x Wᵀ.
@@ -54,7 +53,9 @@ def _new_input_gradient(dx: Tensor, *_: Any) -> Tensor:
 
 
 @op("low_rank_plus_input_gradient", _new_input_gradient)
-def plus_input_gradient(dx: Tensor, thins: list[Maybe], a: list[Maybe], adapters: Adapters) -> Tensor:
+def plus_input_gradient(
+    dx: Tensor, thins: list[Tensor | None], a: list[Tensor | None], adapters: Adapters
+) -> Tensor:
     """dx + Σ (dS A) ∘ M over the members."""
     out = dense_like(dx)
     expand(input_terms(out, thins, a, adapters, dx), False)

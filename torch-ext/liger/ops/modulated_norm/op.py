@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ..norm.op import Norm
+from ..norm.op import NormSpec
 from ..rows.op import check_parameter, promoted_dtype, run_on_rows
 from ..rows.reference import ParamLayout, RowSettings
 
@@ -28,7 +28,7 @@ def modulated_rms_norm(
     (batch, 1, features) or (batch, tokens, features).
     """
     checks.floating("x", x)
-    norm = Norm(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
+    norm = NormSpec(weight, None, eps, offset, False, casting_mode).settings(x, x.dtype)
     checks.floating("scale", scale, ("x", x))
     ones = (1,) * (x.dim() - 1)
     shapes = [x.shape[-1:], *((*x.shape[:i], *ones[i:], x.shape[-1]) for i in range(x.dim()))]

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe
 from ..norm.reference import norm_input_gradient, normalise
 from ..rows import reference as rows
 from ..rows.reference import FormulaResult, ParamKinds, ParamLayout, RowSettings
@@ -19,7 +18,7 @@ KINDS: ParamKinds = ("per_column", "per_column", "per_group", "per_group")
 
 
 def _modulated_norm(
-    x: Tensor, parameters: Sequence[Any], settings: RowSettings, x_dtype: torch.dtype, weight: Maybe
+    x: Tensor, parameters: Sequence[Any], settings: RowSettings, x_dtype: torch.dtype, weight: Tensor | None
 ) -> FormulaResult:
     """`x_dtype` and `weight` are from before the cast to fp32: `round_first` rounds to their dtypes."""
     w, _, scale, shift = parameters
@@ -38,15 +37,15 @@ def _modulated_norm(
 
 
 def forward(
-    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+    x: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout, y: Tensor
 ) -> None:
     formula = partial(_modulated_norm, x_dtype=x.dtype, weight=parameters[0])
     rows.forward(formula, KINDS, x, parameters, settings, layout, y)
 
 
 def backward(
-    x: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
-    dx: Maybe, gradients: Sequence[Maybe],
+    x: Tensor, dy: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout,
+    dx: Tensor | None, gradients: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     formula = partial(_modulated_norm, x_dtype=x.dtype, weight=parameters[0])
     rows.backward(formula, KINDS, x, dy, parameters, settings, layout, dx, gradients)

@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct, first_derivative_only
-from ...core.sharding import by_rows, is_dtensor
-from ...core.tensors import Maybe
+from ...core.autograd import first_derivative_only, function_inputs
+from ...core.sharding import is_dtensor, run_on_shards
 from . import op as norm
 from .reference import NormSettings
 
@@ -23,7 +22,7 @@ from .reference import NormSettings
 class _AddNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, settings: NormSettings, x: Tensor, residual: Tensor, weight: Maybe
+        ctx: Any, settings: NormSettings, x: Tensor, residual: Tensor, weight: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         y, summed = norm.forward(x, residual, weight, None, settings)
         ctx.save_for_backward(summed, weight)
@@ -33,7 +32,7 @@ class _AddNorm(torch.autograd.Function):
         return y, summed
 
     @staticmethod
-    def backward(ctx: Any, dy: Maybe, dsummed: Maybe) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor | None, dsummed: Tensor | None) -> tuple[Tensor | None, ...]:
         first_derivative_only("add_rms_norm")
         (summed, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         dx, dweight = dsummed, None
@@ -58,11 +57,11 @@ def add_rms_norm(
     """
     if is_dtensor(x):
         local = functools.partial(add_rms_norm, eps=eps, offset=offset, casting_mode=casting_mode)
-        return by_rows(local, {"x": x, "residual": residual}, {"weight": weight}, True)
+        return run_on_shards(local, {"x": x, "residual": residual}, {"weight": weight}, True)
     checks.floating("x", x)
     checks.floating("residual", residual, ("x", x))
     checks.shape("residual", residual, x.shape, "the shape of x")
-    spec = norm.Norm(weight, None, eps, offset, False, casting_mode)
+    spec = norm.NormSpec(weight, None, eps, offset, False, casting_mode)
     settings = spec.settings(x, torch.promote_types(x.dtype, residual.dtype))
-    normed, summed = _AddNorm.apply(settings, *distinct(x, residual, weight))
+    normed, summed = _AddNorm.apply(settings, *function_inputs(x, residual, weight))
     return normed, summed

@@ -22,7 +22,6 @@ import triton.language as tl
 from torch import Tensor
 
 from ...core.kernels.tiles import rounded
-from ...core.tensors import Maybe
 from ..rows.kernel import Reductions, Tile, row_sum
 from ..rows.launch import NO_FP8, Formula, Fp8Outputs, run_formula
 from ..rows.reference import ParamKinds, ParamLayout
@@ -112,8 +111,8 @@ def norm_formula(center: bool, round_first: bool, kinds: ParamKinds = ("per_colu
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings,
-    y: Maybe, summed: Maybe, y_fp8: Maybe = None, y_scales: Maybe = None,
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, settings: NormSettings,
+    y: Tensor | None, summed: Tensor | None, y_fp8: Tensor | None = None, y_scales: Tensor | None = None,
 ) -> None:  # fmt: skip
     """Fills the outputs of `op.forward`. `ops/fp8/producers.py` also asks for y in FP8."""
     _, round_first, eps, offset, center = settings
@@ -125,8 +124,9 @@ def forward(
 
 
 def backward(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
-    needs: list[bool], dx: Maybe, dweight: Maybe, dbias: Maybe, y: Maybe, *fp8: Maybe,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, dy: Tensor, dsummed: Tensor | None,
+    settings: NormSettings, needs: list[bool], dx: Tensor | None, dweight: Tensor | None,
+    dbias: Tensor | None, y: Tensor | None, *fp8: Tensor | None,
 ) -> None:  # fmt: skip
     """Fills the outputs of `op.backward`. `fp8` is empty, or the fields of `Fp8Outputs`."""
     _, round_first, eps, offset, center = settings

@@ -14,14 +14,13 @@ from ...core import checks
 from ...core.autograd import (
     autocast_dtype,
     dense_like,
-    distinct,
     first_derivative_only,
+    function_inputs,
     gradient_like,
     needs_grad,
 )
 from ...core.registry import kernel_op
-from ...core.sharding import by_rows, is_dtensor
-from ...core.tensors import Maybe
+from ...core.sharding import is_dtensor, run_on_shards
 from .reference import NormSettings, rounding
 
 CASTING_MODES = ("llama", "gemma", "none")
@@ -33,7 +32,7 @@ def _check_vector(name: str, vector: Tensor, x: Tensor) -> None:
         checks.shape(name, vector, x.shape[-1:], "the last dimension of x")
 
 
-class Norm(NamedTuple):
+class NormSpec(NamedTuple):
     """The arguments of an RMSNorm or a LayerNorm other than its input, not yet checked."""
 
     weight: Any  # a tensor or None, as is the bias
@@ -63,15 +62,15 @@ class Norm(NamedTuple):
         return NormSettings(dtype, round_first, eps, offset, center)
 
 
-def new_sum(x: Tensor, residual: Maybe) -> Maybe:
+def new_sum(x: Tensor, residual: Tensor | None) -> Tensor | None:
     """A buffer for x + residual, or None without a residual."""
     return None if residual is None else dense_like(x, torch.promote_types(x.dtype, residual.dtype))
 
 
 @kernel_op("norm", "forward")
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings
-) -> tuple[Tensor, Maybe]:
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, settings: NormSettings
+) -> tuple[Tensor, Tensor | None]:
     """y = norm(x + residual), and x + residual. Without a residual, norm(x) and None."""
     return dense_like(x, settings.dtype), new_sum(x, residual)
 
@@ -79,13 +78,13 @@ def forward(
 @kernel_op("norm", "backward")
 def backward(
     x: Tensor,
-    weight: Maybe,
-    bias: Maybe,
+    weight: Tensor | None,
+    bias: Tensor | None,
     dy: Tensor,
-    dsummed: Maybe,
+    dsummed: Tensor | None,
     settings: NormSettings,
     needs: list[bool],
-) -> tuple[Maybe, Maybe, Maybe, Maybe]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
     """dx, dweight, dbias and a recomputed y: each of them if its flag in `needs` is set, and otherwise None.
 
     After a forward with a residual, `x` is the sum, and `dsummed` the sum's gradient, which is added to dx.
@@ -96,24 +95,26 @@ def backward(
 
 class _NormFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Maybe, bias: Maybe, settings: NormSettings) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSettings
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
         ctx.settings = settings
         return forward(x, None, weight, bias, settings)[0]
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("layer_norm" if ctx.settings.center else "rms_norm")
         # The last flag is that of `settings`, so it is False: y is not recomputed, and None takes its place.
         return backward(*ctx.saved_tensors, dy, None, ctx.settings, ctx.needs_input_grad)
 
 
-def norm(x: Tensor, spec: Norm) -> Tensor:
+def norm(x: Tensor, spec: NormSpec) -> Tensor:
     """Either norm of `x`, with its checks and autograd."""
     weight, bias = spec.weight, spec.bias
     if is_dtensor(x):
         vectors = {"weight": weight, "bias": bias}
-        return by_rows(lambda x, w, b: norm(x, Norm(w, b, *spec[2:])), {"x": x}, vectors, True)
+        return run_on_shards(lambda x, w, b: norm(x, NormSpec(w, b, *spec[2:])), {"x": x}, vectors, True)
     checks.floating("x", x)
     if not x.is_contiguous() and x.dim() > 2 and x.transpose(-2, -3).is_contiguous():
         # Attention's (batch, heads, tokens, features) view of a projection's output. Normalising the rows in
@@ -121,7 +122,7 @@ def norm(x: Tensor, spec: Norm) -> Tensor:
         return norm(x.transpose(-2, -3), spec).transpose(-2, -3)
     settings = spec.settings(x, x.dtype)
     if needs_grad(x) or needs_grad(weight) or needs_grad(bias):
-        return _NormFunction.apply(*distinct(x, weight, bias), settings)
+        return _NormFunction.apply(*function_inputs(x, weight, bias), settings)
     return forward(x, None, weight, bias, settings)[0]
 
 
@@ -139,11 +140,11 @@ def rms_norm(
     "llama" rounds to the dtype of `x` before the weight, "gemma" after it, and "none" only to
     the promoted dtype of `x` and `weight`. Without a weight, `offset` has no effect.
     """
-    return norm(x, Norm(weight, None, eps, offset, False, casting_mode))
+    return norm(x, NormSpec(weight, None, eps, offset, False, casting_mode))
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     """`F.layer_norm` over the last dimension, in fp32 throughout, rounded once at the end."""
-    return norm(x, Norm(weight, bias, eps, 0.0, True, "gemma", follows_autocast=True))
+    return norm(x, NormSpec(weight, bias, eps, 0.0, True, "gemma", follows_autocast=True))

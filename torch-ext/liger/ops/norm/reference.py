@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 
 class NormSettings(NamedTuple):
@@ -55,14 +55,21 @@ def norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, settings: NormSe
 
 
 def forward(
-    x: Tensor, residual: Maybe, weight: Maybe, bias: Maybe, settings: NormSettings, y: Tensor, summed: Maybe
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: NormSettings,
+    y: Tensor,
+    summed: Tensor | None,
 ) -> None:
     y.copy_(norm(x if residual is None else torch.add(x, residual, out=summed), weight, bias, settings))
 
 
 def backward(
-    x: Tensor, weight: Maybe, bias: Maybe, dy: Tensor, dsummed: Maybe, settings: NormSettings,
-    needs: list[bool], dx: Maybe, dweight: Maybe, dbias: Maybe, y: Maybe,
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, dy: Tensor, dsummed: Tensor | None,
+    settings: NormSettings, needs: list[bool], dx: Tensor | None, dweight: Tensor | None,
+    dbias: Tensor | None, y: Tensor | None,
 ) -> None:  # fmt: skip
     if y is not None:
         y.copy_(norm(x, weight, bias, settings._replace(dtype=y.dtype)).reshape(y.shape))

@@ -13,9 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import cdiv, dense_rows, hardware, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import indices, partials, sum_partials
-from ...core.tensors import Maybe, dense
+from ...core.tensors import dense
 from ..norm.kernel import norm_input_gradient
 from ..norm.reference import NormSettings
 from ..rope.kernel import (
@@ -29,7 +29,7 @@ from ..rope.kernel import (
     table_row,
     table_strides,
 )
-from ..rope.reference import Pairing, Turn
+from ..rope.reference import Pairing, RopeSettings
 
 #: The most elements of x that a program loads at once, and how many of those a thread holds.
 _TILE, _PER_THREAD = 1024, 32
@@ -154,13 +154,13 @@ def forward(
 ) -> None:  # fmt: skip
     dtype, round_first, eps, offset, _ = settings
     norm = HeadNorm(dense(q_weight), dense(k_weight), eps, offset, round_first, keeps_fp32=dtype != q.dtype)
-    rotate(q, k, cos, sin, pairing, Turn(False, False, q_out.dtype), q_out, k_out, norm)
+    rotate(q, k, cos, sin, pairing, RopeSettings(False, False, q_out.dtype), q_out, k_out, norm)
 
 
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
-    dq: Maybe, dk: Maybe, dweights: Maybe,
+    dq: Tensor | None, dk: Tensor | None, dweights: Tensor | None,
 ) -> None:  # fmt: skip
     batch, q_heads, length, width = q.shape
     k_heads, block, gpu = k.shape[1], power_of_two(width // 2), hardware(q.device)
@@ -173,7 +173,7 @@ def backward(
         for x, dy, dx in ((q, dq_out, dq), (k, dk_out, dk))
     )
     partial = partials(programs * blocks, dweights)
-    launch_often(
+    launch_cached(
         _backward, (programs, blocks),
         (q, dq_out, dense(q_weight), dq, k, dk_out, dense(k_weight), dk, cos, sin, partial),
         q_strides, k_strides, table_strides(cos), table_strides(sin), settings.eps, settings.offset,

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.registry import kernel_op
-from ...core.tensors import Maybe
-from ..norm.op import Norm
+from ..norm.op import NormSpec
 from ..norm.reference import NormSettings
 from ..rope import op as rope
 from ..rope.reference import Pairing
@@ -39,13 +38,13 @@ def forward(
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
-) -> tuple[Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """dq and dk if `needs[0]`, and if `needs[1]` the two weights' gradients, stacked as (2, features)."""
     dq, dk = (rope.heads_like(x if needs[0] else None, x.is_contiguous(), q.dtype) for x in (q, k))
     return dq, dk, q_weight.new_empty((2, q_weight.shape[0])) if needs[1] else None
 
 
-def serves(norms: Sequence[Norm], q: Tensor, cos: Tensor, pairing: Pairing) -> bool:
+def serves(norms: Sequence[NormSpec], q: Tensor, cos: Tensor, pairing: Pairing) -> bool:
     """Whether the fused op applies to the `norms` of q and k.
 
     Both must be RMSNorms with a weight that differ only in its values, and every feature must be rotated.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ...core.tensors import Maybe
 from ..norm import reference as norm
 from ..norm.reference import NormSettings
 from ..rope.reference import Pairing, rope
@@ -21,7 +20,7 @@ def forward(
 def backward(
     q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor,
     dq_out: Tensor, dk_out: Tensor, pairing: Pairing, settings: NormSettings, needs: list[bool],
-    dq: Maybe, dk: Maybe, dweights: Maybe,
+    dq: Tensor | None, dk: Tensor | None, dweights: Tensor | None,
 ) -> None:  # fmt: skip
     dws = (None, None) if dweights is None else dweights.unbind()
     for x, weight, dy, dx, dw in zip((q, k), (q_weight, k_weight), (dq_out, dk_out), (dq, dk), dws):

@@ -18,11 +18,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import dense_rows, launch_often, power_of_two, warps
+from ...core.kernels.launch import dense_rows, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import rounded
-from ...core.tensors import Maybe
 from ..norm.kernel import apply_gain, reciprocal_std
-from .reference import Pairing, Turn
+from .reference import Pairing, RopeSettings
 
 #: The most elements that a program loads at once, and how many of those a thread holds.
 _TILE, _PER_THREAD = 2048, 16
@@ -31,8 +30,8 @@ _TILE, _PER_THREAD = 2048, 16
 class HeadNorm(NamedTuple):
     """The RMSNorm that forward applies to each head first, if there are weights. See `NormSettings`."""
 
-    q_weight: Maybe = None
-    k_weight: Maybe = None
+    q_weight: Tensor | None = None
+    k_weight: Tensor | None = None
     eps: float = 0.0
     offset: float = 0.0
     round_first: bool = False
@@ -228,13 +227,13 @@ def table_strides(table: Tensor) -> tuple[int, int]:
 
 def rotate(
     q: Tensor,
-    k: Maybe,
+    k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     pairing: Pairing,
-    settings: Turn,
+    settings: RopeSettings,
     q_out: Tensor,
-    k_out: Maybe,
+    k_out: Tensor | None,
     norm: HeadNorm = _NO_NORM,
 ) -> None:
     batch, q_heads, length, width = q.shape
@@ -246,7 +245,7 @@ def rotate(
     k_block = min(most_heads, power_of_two(k_heads))
     q, k, cos, sin = dense_rows(q), dense_rows(k), dense_rows(cos), dense_rows(sin)
     strides = [None if x is None else x.stride()[:3] for x in (q, k, q_out, k_out)]
-    launch_often(
+    launch_cached(
         _rope, (batch * length,),
         (q, k, q_out, k_out, cos, sin, norm.q_weight, norm.k_weight), norm.eps, norm.offset, *strides,
         table_strides(cos), table_strides(sin),

@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import distinct, first_derivative_only, needs_grad
+from ...core.autograd import first_derivative_only, function_inputs, needs_grad
 from ...core.registry import kernel_op
-from ...core.tensors import Maybe
-from .reference import Pairing, Turn, table_gradients
+from .reference import Pairing, RopeSettings, table_gradients
 
 
 def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
@@ -31,36 +30,38 @@ def heads_like(x: Tensor | None, heads_first: bool, dtype: torch.dtype) -> Any:
 
 
 @kernel_op("rope", "rotate")
-def turn(
-    q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing, settings: Turn
-) -> tuple[Tensor, Maybe]:
+def rotate_op(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairing: Pairing, settings: RopeSettings
+) -> tuple[Tensor, Tensor | None]:
     """The registered op: rotates q and k, or their gradients, without checks or autograd."""
     _, heads_first, dtype = settings
     return heads_like(q, heads_first, dtype), heads_like(k, heads_first, dtype)
 
 
-def _forward(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing) -> tuple[Tensor, Maybe]:
+def _forward(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairing: Pairing
+) -> tuple[Tensor, Tensor | None]:
     dtype = torch.promote_types(q.dtype, cos.dtype)
-    return turn(q, k, cos, sin, pairing, Turn(False, q.is_contiguous(), dtype))
+    return rotate_op(q, k, cos, sin, pairing, RopeSettings(False, q.is_contiguous(), dtype))
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing
-    ) -> tuple[Tensor, Maybe]:
+        ctx: Any, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairing: Pairing
+    ) -> tuple[Tensor, Tensor | None]:
         inputs = (q, k) if cos.requires_grad or sin.requires_grad else ()  # for the tables' gradients
         ctx.save_for_backward(cos, sin, *inputs)
-        ctx.pairing, ctx.backward_settings = pairing, Turn(True, q.is_contiguous(), q.dtype)
+        ctx.pairing, ctx.backward_settings = pairing, RopeSettings(True, q.is_contiguous(), q.dtype)
         return _forward(q, k, cos, sin, pairing)
 
     @staticmethod
-    def backward(ctx: Any, dq_out: Tensor, dk_out: Maybe) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dq_out: Tensor, dk_out: Tensor | None) -> tuple[Tensor | None, ...]:
         first_derivative_only("rope")
         cos, sin, *inputs = ctx.saved_tensors
         dq = dk = dcos = dsin = None
         if ctx.needs_input_grad[0]:  # k is given only if it needs a gradient exactly when q does
-            dq, dk = turn(dq_out, dk_out, cos, sin, ctx.pairing, ctx.backward_settings)
+            dq, dk = rotate_op(dq_out, dk_out, cos, sin, ctx.pairing, ctx.backward_settings)
         if inputs:
             dcos, dsin = table_gradients(inputs[0], dq_out, cos, *ctx.pairing)
             if inputs[1] is not None and dk_out is not None:
@@ -70,10 +71,10 @@ class _Rope(torch.autograd.Function):
         return dq, dk, dcos, dsin, None
 
 
-def _rotate_with_autograd(q: Tensor, k: Maybe, cos: Tensor, sin: Tensor, pairing: Pairing) -> Any:
+def _rotate_with_autograd(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, pairing: Pairing) -> Any:
     """Rotates tensors in the kernel's layout, through autograd only if a gradient is needed."""
     run = _Rope.apply if needs_grad(q) or needs_grad(cos) or needs_grad(sin) else _forward
-    q, k, cos, sin = distinct(q, k, cos, sin)
+    q, k, cos, sin = function_inputs(q, k, cos, sin)
     return run(q, k, cos, sin, pairing)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 
 class Pairing(NamedTuple):
@@ -20,7 +20,7 @@ class Pairing(NamedTuple):
     half_width: bool  # the tables have a value for each pair, not for each feature
 
 
-class Turn(NamedTuple):
+class RopeSettings(NamedTuple):
     """The direction of one rotation, and the memory layout and the dtype of its outputs."""
 
     transposed: bool  # backward applies the transposed rotation
@@ -57,13 +57,13 @@ def rope(
 
 def rotate(
     q: Tensor,
-    k: Maybe,
+    k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     pairing: Pairing,
-    settings: Turn,
+    settings: RopeSettings,
     q_out: Tensor,
-    k_out: Maybe,
+    k_out: Tensor | None,
 ) -> None:
     for x, out in ((q, q_out), (k, k_out)):
         if x is not None and out is not None:

@@ -17,9 +17,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_cached, power_of_two, warps
 from ...core.kernels.tiles import sum_partials
-from ...core.tensors import Maybe
 from .kernel import SLOTS, over_rows
 from .reference import SCALARS, ParamKind, ParamKinds, ParamLayout, RowSettings
 
@@ -55,10 +54,10 @@ class Formula:
 class Fp8Outputs(NamedTuple):
     """Where the kernel also stores dx and y in FP8, each as its data and one scale for each row."""
 
-    dx: Maybe = None
-    dx_scales: Maybe = None
-    y: Maybe = None
-    y_scales: Maybe = None
+    dx: Tensor | None = None
+    dx_scales: Tensor | None = None
+    y: Tensor | None = None
+    y_scales: Tensor | None = None
 
 
 NO_FP8 = Fp8Outputs()
@@ -151,12 +150,12 @@ def _launch_config(
 
 
 def _launch(
-    config: _LaunchConfig, tiling: _Tiling, programs: int, tensors: tuple[Maybe, ...],
+    config: _LaunchConfig, tiling: _Tiling, programs: int, tensors: tuple[Tensor | None, ...],
     strides: tuple[int, int, int], eps: float, offset: float, n_rows: int,
 ) -> None:  # fmt: skip
     """One launch of `over_rows`. `tensors` are its arguments from `x` to `partial`."""
     groups, _, repeat = config.layout
-    launch_often(
+    launch_cached(
         over_rows, (programs * config.blocks * groups,), tensors,
         *strides, groups, config.blocks, repeat, eps, offset, config.width, n_rows, programs,
         *config.constants, tiling.rows, tiling.block, tiling.stages,
@@ -166,12 +165,13 @@ def _launch(
 
 
 def _reduce_split_rows(
-    config: _LaunchConfig, programs: int, x: Tensor, other_inputs: tuple[Maybe, ...],
-    parameters: Sequence[Maybe], strides: tuple[int, int, int], eps: float, offset: float, n_rows: int,
-) -> list[Maybe]:  # fmt: skip
+    config: _LaunchConfig, programs: int, x: Tensor, other_inputs: tuple[Tensor | None, ...],
+    parameters: Sequence[Tensor | None], strides: tuple[int, int, int], eps: float, offset: float,
+    n_rows: int,
+) -> list[Tensor | None]:  # fmt: skip
     """Runs a reduction pass for each level. Returns both levels' totals, each as (rows, SLOTS) or None."""
     formula, tiling, width = config.formula, config.reduction_tiling, x.shape[-1]
-    totals: list[Maybe] = [None, None]
+    totals: list[Tensor | None] = [None, None]
     for level, reduction in enumerate(formula.reductions):
         if level == 0 and formula.estimates_mean and x.itemsize == 2:
             # From the row's first columns. Their number is a power of two, so a constant row's mean is exact.
@@ -188,10 +188,10 @@ def _reduce_split_rows(
 
 
 def _new_partial_gradients(
-    config: _LaunchConfig, programs: int, x: Tensor, gradients: Sequence[Maybe]
-) -> list[Maybe]:
+    config: _LaunchConfig, programs: int, x: Tensor, gradients: Sequence[Tensor | None]
+) -> list[Tensor | None]:
     """The kernel's `dp0` to `dp3`: an fp32 buffer of partial sums for each gradient that is needed."""
-    partials: list[Maybe] = [None] * 4
+    partials: list[Tensor | None] = [None] * 4
     groups = config.layout.groups
     for i, gradient in enumerate(gradients):
         if gradient is not None:
@@ -202,7 +202,9 @@ def _new_partial_gradients(
     return partials
 
 
-def _sum_partial_gradients(kinds: ParamKinds, partials: Sequence[Maybe], gradients: Sequence[Maybe]) -> None:
+def _sum_partial_gradients(
+    kinds: ParamKinds, partials: Sequence[Tensor | None], gradients: Sequence[Tensor | None]
+) -> None:
     if kinds[:2] == ("per_column", "per_column") and partials[0] is not None and partials[1] is not None:
         sum_partials(partials[0], gradients[0], partials[1], gradients[1])  # weight and bias in one launch
         kinds, partials, gradients = kinds[2:], partials[2:], gradients[2:]
@@ -218,11 +220,11 @@ def _sum_partial_gradients(kinds: ParamKinds, partials: Sequence[Maybe], gradien
 
 
 def run_formula(
-    formula: Formula, layout: ParamLayout, eps: float, offset: float, x: Tensor, parameters: Sequence[Maybe],
-    *,
-    residual: Maybe = None, dy: Maybe = None, dsummed: Maybe = None,
-    y: Maybe = None, summed: Maybe = None, dx: Maybe = None, gradients: Sequence[Maybe] = (),
-    level0: Maybe = None, fp8: Fp8Outputs = NO_FP8,
+    formula: Formula, layout: ParamLayout, eps: float, offset: float, x: Tensor,
+    parameters: Sequence[Tensor | None], *,
+    residual: Tensor | None = None, dy: Tensor | None = None, dsummed: Tensor | None = None,
+    y: Tensor | None = None, summed: Tensor | None = None, dx: Tensor | None = None,
+    gradients: Sequence[Tensor | None] = (), level0: Tensor | None = None, fp8: Fp8Outputs = NO_FP8,
 ) -> None:  # fmt: skip
     """Runs the formula over `x`, and fills the outputs that are given. With `dy` it is backward.
 
@@ -260,16 +262,16 @@ def run_formula(
 
 
 def forward(
-    formula: Formula, x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
-    y: Tensor,
+    formula: Formula, x: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings,
+    layout: ParamLayout, y: Tensor,
 ) -> None:  # fmt: skip
     """Fills `y`. With `formula` bound by `functools.partial`, this is the `forward` of an op's kernel.py."""
     run_formula(formula, layout, settings.eps, settings.offset, x, parameters, y=y)
 
 
 def backward(
-    formula: Formula, x: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings,
-    layout: ParamLayout, dx: Maybe, gradients: Sequence[Maybe],
+    formula: Formula, x: Tensor, dy: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings,
+    layout: ParamLayout, dx: Tensor | None, gradients: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     """Fills `dx` and the parameters' `gradients`, except those that are None. It is bound as `forward` is."""
     eps, offset = settings.eps, settings.offset

@@ -19,39 +19,42 @@ import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import autocast_dtype, dense_like, distinct, first_derivative_only, gradient_like
+from ...core.autograd import autocast_dtype, dense_like, first_derivative_only, function_inputs, gradient_like
 from ...core.dispatch import backend
 from ...core.registry import op
-from ...core.tensors import Maybe
 from .reference import ParamLayout, RowSettings
 
 # These two are not `kernel_op`s, because their folder is known only from `settings`.
 
 
-def _new_output(x: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout) -> Tensor:
+def _new_output(
+    x: Tensor, parameters: list[Tensor | None], settings: RowSettings, layout: ParamLayout
+) -> Tensor:
     return dense_like(x, settings.dtype)
 
 
 @op("rows_forward", _new_output)
-def _forward(x: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout) -> Tensor:
+def _forward(
+    x: Tensor, parameters: list[Tensor | None], settings: RowSettings, layout: ParamLayout
+) -> Tensor:
     y = _new_output(x, parameters, settings, layout)
     backend(settings.folder, x).forward(x, parameters, settings, layout, y)
     return y
 
 
 def _new_gradients(
-    saved: Tensor, dy: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout,
+    saved: Tensor, dy: Tensor, parameters: list[Tensor | None], settings: RowSettings, layout: ParamLayout,
     x_dtype: torch.dtype, needs_grad: list[bool],
-) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     dp0, dp1, dp2, dp3 = map(gradient_like, parameters, needs_grad[1:])
     return dense_like(saved, x_dtype) if needs_grad[0] else None, dp0, dp1, dp2, dp3
 
 
 @op("rows_backward", _new_gradients)
 def _backward(
-    saved: Tensor, dy: Tensor, parameters: list[Maybe], settings: RowSettings, layout: ParamLayout,
+    saved: Tensor, dy: Tensor, parameters: list[Tensor | None], settings: RowSettings, layout: ParamLayout,
     x_dtype: torch.dtype, needs_grad: list[bool],
-) -> tuple[Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """dx and the four parameters' gradients. `saved` is x, or y for an op that saves its output."""
     outputs = _new_gradients(saved, dy, parameters, settings, layout, x_dtype, needs_grad)
     dx, gradients = outputs[0], outputs[1:]
@@ -62,7 +65,7 @@ def _backward(
 class _OverRows(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, p0: Maybe, p1: Maybe, p2: Maybe, p3: Maybe,
+        ctx: Any, x: Tensor, p0: Tensor | None, p1: Tensor | None, p2: Tensor | None, p3: Tensor | None,
         settings: RowSettings, layout: ParamLayout, saves_output: bool,
     ) -> Tensor:  # fmt: skip
         y = _forward(x, [p0, p1, p2, p3], settings, layout)
@@ -71,7 +74,7 @@ class _OverRows(torch.autograd.Function):
         return y
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Maybe, ...]:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         settings, needs_grad = ctx.settings, list(ctx.needs_input_grad[:5])
         first_derivative_only(settings.variant or settings.folder)
         saved, *parameters = ctx.saved_tensors
@@ -80,7 +83,11 @@ class _OverRows(torch.autograd.Function):
 
 
 def run_on_rows(
-    settings: RowSettings, layout: ParamLayout, x: Tensor, *parameters: Maybe, saves_output: bool = False
+    settings: RowSettings,
+    layout: ParamLayout,
+    x: Tensor,
+    *parameters: Tensor | None,
+    saves_output: bool = False,
 ) -> Tensor:
     """Applies the op in `settings.folder` to each row of `x`, with autograd and under `torch.compile`.
 
@@ -91,10 +98,10 @@ def run_on_rows(
     Backward gets x and recomputes the rest. With `saves_output` it gets y instead, as a softmax needs.
     """
     padded = (*parameters, None, None, None, None)[:4]
-    return _OverRows.apply(*distinct(x, *padded), settings, layout, saves_output)
+    return _OverRows.apply(*function_inputs(x, *padded), settings, layout, saves_output)
 
 
-def check_parameter(x: Tensor, name: str, value: Maybe, shape: Sequence[int], because: str) -> None:
+def check_parameter(x: Tensor, name: str, value: Tensor | None, shape: Sequence[int], because: str) -> None:
     """Unless it is None, `value` is floating-point, on the device of `x`, and has `shape`.
 
     `because` ends the error message, and says where that shape comes from.
@@ -110,7 +117,7 @@ def check_scalar(x: Tensor, name: str, value: Tensor) -> None:
     checks.shape(name, value, (1,) if value.dim() else (), "one number")
 
 
-def promoted_dtype(*tensors: Maybe) -> torch.dtype:
+def promoted_dtype(*tensors: Tensor | None) -> torch.dtype:
     """The dtype that type promotion gives the tensors. A None is skipped."""
     dtype = torch.bool
     for t in tensors:

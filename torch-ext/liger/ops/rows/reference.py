@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
+from ...core.tensors import widen
 
 #: How a parameter is broadcast over x.
 #: - "per_column": a value for each column, the same in all rows, like a norm's weight.
@@ -89,7 +89,7 @@ def _sum_terms(terms: Tensor, kind: ParamKind, layout: ParamLayout) -> Tensor:
 
 
 def _evaluate(
-    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Maybe],
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Tensor | None],
     settings: RowSettings, layout: ParamLayout,
 ) -> FormulaResult:  # fmt: skip
     values = [None if p is None else _broadcast(p, kind, layout) for p, kind in zip(parameters, kinds)]
@@ -97,7 +97,7 @@ def _evaluate(
 
 
 def forward(
-    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Maybe],
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, parameters: Sequence[Tensor | None],
     settings: RowSettings, layout: ParamLayout, y: Tensor,
 ) -> None:  # fmt: skip
     """Fills `y`. With `formula` and `kinds` bound, this is the `forward` of an op's reference.py."""
@@ -106,8 +106,8 @@ def forward(
 
 
 def backward(
-    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, dy: Tensor, parameters: Sequence[Maybe],
-    settings: RowSettings, layout: ParamLayout, dx: Maybe, gradients: Sequence[Maybe],
+    formula: ReferenceFormula, kinds: ParamKinds, x: Tensor, dy: Tensor, parameters: Sequence[Tensor | None],
+    settings: RowSettings, layout: ParamLayout, dx: Tensor | None, gradients: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     """Fills `dx` and the parameters' `gradients`, except those that are None. It is bound as `forward` is."""
     if x.numel() == 0:

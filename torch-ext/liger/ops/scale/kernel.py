@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, hardware, launch_often, power_of_two
+from ...core.kernels.launch import as_rows, cdiv, hardware, launch_cached, power_of_two
 from ...core.kernels.tiles import indices, load_tile
 
 
@@ -54,7 +54,7 @@ def scale_rows(x: Tensor, factor: Tensor, out: Tensor) -> None:
     block = min(power_of_two(width), 4096)
     rows = 4096 // block
     programs = min(cdiv(n_rows, rows) * cdiv(width, block), 16 * hardware(x.device).processors)
-    launch_often(
+    launch_cached(
         _scale_rows, (programs,),
         (x, factor, out), stride, 0 if scalar else factor.stride(0), n_rows,
         skip_if_one, width, rows, block, num_warps=4,

@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp_of_any_size
+from ...core.kernels.elementary import accurate_exp
 from ...core.kernels.launch import as_rows, launch, power_of_two, warps
-from ...core.tensors import Maybe
 from ..rows import launch as rows
 from ..rows.kernel import SLOTS, Reductions, Tile, row_max, row_sum
 from ..rows.launch import Formula
@@ -29,7 +28,7 @@ def _softmax(
     OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
     xs = tl.where(tile.mask, xs, -float("inf"))
-    e = exp_of_any_size(xs - row_max(xs, reductions, LEVEL=0, SLOT=0), tile.x.dtype.element_ty != tl.float32)
+    e = accurate_exp(xs - row_max(xs, reductions, LEVEL=0, SLOT=0), tile.x.dtype.element_ty != tl.float32)
     ys = e * (1 / row_sum(e, reductions, LEVEL=1, SLOT=0))
     return ys, 0.0, (0.0, 0.0, 0.0, 0.0)
 
@@ -115,7 +114,7 @@ _BACKWARD = {
 
 
 def forward(
-    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+    x: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout, y: Tensor
 ) -> None:
     if settings.variant == "softmax":
         rows.forward(_SOFTMAX, x, parameters, settings, layout, y)
@@ -130,7 +129,7 @@ def forward(
 
 
 def backward(
-    y: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
-    dx: Maybe, gradients: Sequence[Maybe],
+    y: Tensor, dy: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout,
+    dx: Tensor | None, gradients: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     rows.backward(_BACKWARD[settings.variant], y, dy, parameters, settings, layout, dx, gradients)

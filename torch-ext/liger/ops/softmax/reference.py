@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ...core.tensors import Maybe, widen
-from ..logits.reference import balanced
+from ...core.tensors import widen
+from ..logits.reference import fix_dominant_class
 from ..rows.reference import ParamLayout, RowSettings
 
 
@@ -23,19 +23,19 @@ def _sparsemax(x: Tensor) -> Tensor:
 
 
 def forward(
-    x: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout, y: Tensor
+    x: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout, y: Tensor
 ) -> None:
     if x.numel() > 0:
         y.copy_(widen(x).softmax(-1) if settings.variant == "softmax" else _sparsemax(widen(x)))
 
 
 def backward(
-    y: Tensor, dy: Tensor, parameters: Sequence[Maybe], settings: RowSettings, layout: ParamLayout,
-    dx: Tensor, gradients: Sequence[Maybe],
+    y: Tensor, dy: Tensor, parameters: Sequence[Tensor | None], settings: RowSettings, layout: ParamLayout,
+    dx: Tensor, gradients: Sequence[Tensor | None],
 ) -> None:  # fmt: skip
     p, dy = widen(y), widen(dy)
     if settings.variant == "softmax":
-        dx.copy_(balanced(p * (dy - (p * dy).sum(-1, keepdim=True)), p))
+        dx.copy_(fix_dominant_class(p * (dy - (p * dy).sum(-1, keepdim=True)), p))
     else:
         p, total = torch.where(p > 0, 1, p), (p > 0).sum(-1, keepdim=True)  # this propagates NaN
         dx.copy_(p * (dy - (p * dy).sum(-1, keepdim=True) / total))

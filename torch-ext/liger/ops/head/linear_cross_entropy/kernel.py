@@ -18,7 +18,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ....core.kernels.elementary import exp
-from ....core.kernels.launch import as_rows, hardware, launch_often, power_of_two
+from ....core.kernels.launch import as_rows, hardware, launch_cached, power_of_two
 from ...cross_entropy.kernel import finish_row
 from ...cross_entropy.reference import TermOptions, TokenBuffers
 from ...gemm.logits_kernel import LogitsGemm, TilePartials
@@ -228,22 +228,22 @@ def loss_and_gradient(
     row_counts = x.new_empty(2, dtype=torch.int32)
     partials = TilePartials(sum_exp, max_z, sum_d_exp, sum_z)
 
-    launch_often(
+    launch_cached(
         _label_logits, (n_rows,),
         (x, weight, low_x, low_weight, bias, tokens.labels, label_raw, shifts, chunk.used, row_counts),
         weight.stride(0), low_stride, scale, softcap,
         hidden, 0 if low_x is None else low_x.shape[1], min(power_of_two(hidden), 2048),
     )  # fmt: skip
     gemm.exponentials(tokens.labels, shifts, partials, row_counts)
-    launch_often(_raise_shifts, (n_rows,), (max_z, shifts, row_counts), _HEADROOM, *row, num_warps=1)
+    launch_cached(_raise_shifts, (n_rows,), (max_z, shifts, row_counts), _HEADROOM, *row, num_warps=1)
     gemm.exponentials(tokens.labels, shifts, partials, row_counts[1:])
-    launch_often(
+    launch_cached(
         _finish, (n_rows,),
         (sum_exp, out, label_raw, shifts, tokens.labels, tokens.weights, tokens.terms, factors),
         0 if out is None else out.stride(0), scale, softcap, options.by_probability, *row, num_warps=1,
     )  # fmt: skip
     if moments is not None:
-        launch_often(
+        launch_cached(
             _moments, (n_rows,), (*partials, label_raw, shifts, moments.values),
             scale, softcap, *row, num_warps=1,
         )  # fmt: skip

@@ -14,18 +14,24 @@ from torch import Tensor
 from ....core import sharding
 from ....core.dispatch import backend
 from ....core.registry import op
-from ....core.tensors import Maybe
 from ...cross_entropy import terms
-from ...cross_entropy.terms import CrossEntropySettings, Result
+from ...cross_entropy.terms import CrossEntropyResult, CrossEntropySettings
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import LogitOperands, Memory
+from ..arguments import LogitOperands, MemorySettings
 from ..products import Chunk
 from ..schedule import ChunkSchedule
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, *rest: Any) -> Any:
+def _fake(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    low_x: Tensor | None,
+    low_weight: Tensor | None,
+    *rest: Any,
+) -> Any:
     target, _, _, needs, _, _, s = rest
     grads = chunks.gradients_like((x, weight, bias, low_x, low_weight), needs)
     return *terms.collected_like(target, x.dtype, s), *grads
@@ -33,10 +39,21 @@ def _fake(x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Mayb
 
 @op("linear_cross_entropy", _fake)
 def _op(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe,
-    target: Tensor, class_weight: Maybe, token_weight: Maybe,
-    needs: list[bool], memory: Memory, skip_ignored: bool | None, s: CrossEntropySettings,
-) -> tuple[Tensor, Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    low_x: Tensor | None,
+    low_weight: Tensor | None,
+    target: Tensor,
+    class_weight: Tensor | None,
+    token_weight: Tensor | None,
+    needs: list[bool],
+    memory: MemorySettings,
+    skip_ignored: bool | None,
+    s: CrossEntropySettings,
+) -> tuple[
+    Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]:
     """The three outputs of `terms.collect`, and then the five `HeadGradients`."""
     shard = s.shard()
     # Every rank must use the same chunk size, so it is computed for a full shard.
@@ -82,13 +99,13 @@ def evaluate(
     accum_dtype: torch.dtype | None,
     skip_ignored: bool | None = None,
     low_rank: tuple[Tensor, Tensor] | None = None,
-) -> Result:
+) -> CrossEntropyResult:
     """`linear_cross_entropy`, together with each token's z-loss and argmax."""
     s = s.checked()
     # A frozen weight has no dW for each chunk to rewrite, so small chunks cost little.
     if scratch_bytes is None and not getattr(weight, "requires_grad", True):
         scratch_bytes = arguments.DEFAULT_SCRATCH_BYTES // 2
-    memory = Memory.of(scratch_bytes, accum_dtype)
+    memory = MemorySettings.of(scratch_bytes, accum_dtype)
     if sharding.is_dtensor(weight):
         if low_rank is not None:
             raise TypeError(
@@ -96,7 +113,7 @@ def evaluate(
                 "expected a local tensor beside low_rank"
             )
         vocabulary = weight.shape[0]
-        x, weight, bias, group = sharding.split_head(x, weight, bias)
+        x, weight, bias, group = sharding.local_head_shards(x, weight, bias)
         s = s._replace(group=group, split_vocabulary=vocabulary)
     head = arguments.flat_operands(x, weight, bias, low_rank)
     target, class_weight, token_weight = terms.token_arguments(
@@ -104,7 +121,9 @@ def evaluate(
     )
     settings = memory, arguments.checked_skip_ignored(skip_ignored), s
     plan = arguments.loss_plan("linear_cross_entropy", _op, settings, head, s.reduction)
-    return Result(*differentiate(plan, token_weight, *head, target, class_weight)).shaped(x.shape[:-1])
+    return CrossEntropyResult(*differentiate(plan, token_weight, *head, target, class_weight)).shaped(
+        x.shape[:-1]
+    )
 
 
 def linear_cross_entropy(

@@ -10,11 +10,11 @@ import torch
 import triton
 import triton.language as tl
 
-from ....core.kernels.elementary import exp, exp_of_any_size, fast_suffices, log_ratio, tanh
+from ....core.kernels.elementary import accurate_exp, allows_fast_math, exp, log_ratio, tanh
 from ....core.kernels.launch import as_rows, launch
 from ...cross_entropy.kernel import label_gradient
 from ...divergence.kernel import clamp_min, jensen_shannon, kernel_parameters, needs_exact, pointwise
-from ...divergence.reference import Measure
+from ...divergence.reference import DivergenceSpec
 from ...logits.kernel import (
     block_columns,
     init_lanes,
@@ -71,7 +71,7 @@ def _compare_exactly(
     FAST: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each element's loss and u, to the relative precision of gap = log q - log p."""
-    q, p = exp_of_any_size(log_q, FAST), exp_of_any_size(log_p, FAST)
+    q, p = accurate_exp(log_q, FAST), accurate_exp(log_p, FAST)
     gap = tl.where(q + p == 0, 0.0, gap)
     difference = (q + p) * tanh(0.5 * gap)  # q - p
     if KIND == "log_kl":
@@ -112,7 +112,7 @@ def _compare(
             loss, u, _ = pointwise(log_q, log_p, parameters, KIND, FAST, False)
             if KIND == "reverse_log_kl":  # u = loss + q, and that q would cancel in u - q Σ u
                 u = loss
-    return tl.where(mask, loss, 0.0), tl.where(mask, u, 0.0), exp_of_any_size(log_q, FAST)
+    return tl.where(mask, loss, 0.0), tl.where(mask, u, 0.0), accurate_exp(log_q, FAST)
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def _distil(
                 u_sums += tl.sum(u, 1)
             u_sum = tl.sum(u_sums)
 
-    # As in `balanced`, a dominant class's gradient is stored last, as minus the sum of the others'.
+    # As in `fix_dominant_class`, a dominant class's gradient is stored last, as minus the sum of the others'.
     BALANCE: tl.constexpr = GRADIENT and EXACT and KIND != "cosine"
     if GRADIENT or U_SUM_IS_KNOWN:
         weight = tl.load(weights + token)
@@ -268,7 +268,7 @@ def distil(
     student: SideLogits,
     teacher: SideLogits,
     tokens: DistillationBuffers,
-    measure: Measure,
+    measure: DivergenceSpec,
     temperature: float,
     gradient: bool,
     dtype: torch.dtype,
@@ -282,5 +282,5 @@ def distil(
         _distil, (len(s),),
         s, tuple(student.transform), t, tuple(teacher.transform), *tokens, s.stride(0), teacher_stride,
         None if temperature == 1 else 1 / temperature, kernel_parameters(measure), measure.kind, gradient,
-        fast_suffices(s), exact, s.shape[1], t.shape[1], lanes, num_warps=num_warps,
+        allows_fast_math(s), exact, s.shape[1], t.shape[1], lanes, num_warps=num_warps,
     )  # fmt: skip

@@ -13,22 +13,22 @@ from torch import Tensor
 from ....core import checks
 from ....core.dispatch import backend
 from ....core.registry import op
-from ....core.tensors import Maybe, wide_dtype
+from ....core.tensors import wide_dtype
 from ...cross_entropy import terms
 from ...cross_entropy.reference import TermOptions
 from ...divergence.op import REDUCTIONS
-from ...divergence.reference import Measure
+from ...divergence.reference import DivergenceSpec
 from ...logits.labels import counted_rows, flat_labels, row_factors
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import LogitOperands, Memory, Scaling
+from ..arguments import LogitOperands, MemorySettings, Scaling
 from ..products import Chunk
 from ..schedule import ChunkSchedule
 from .reference import DistillationBuffers, SideLogits
 
 
-class Head(NamedTuple):
+class DistillationHead(NamedTuple):
     """The student's or the teacher's head. A teacher whose `weight` is None has its probabilities in `x`."""
 
     x: Tensor
@@ -47,18 +47,18 @@ class DistillationSettings(NamedTuple):
     skip_ignored: bool | None = None
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Maybe, *rest: Any) -> Any:
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
     losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
     return *losses, *chunks.gradients_like((x, weight, bias), rest[5])[:3]
 
 
 @op("linear_divergence", _fake)
 def _op(
-    x: Tensor, weight: Tensor, bias: Maybe, teacher_x: Tensor, teacher_weight: Maybe, teacher_bias: Maybe,
-    labels: Maybe, upstream: Maybe, needs: list[bool],
-    memory: Memory, scaling: Scaling, teacher_scaling: Scaling, measure: Measure,
+    x: Tensor, weight: Tensor, bias: Tensor | None, teacher_x: Tensor, teacher_weight: Tensor | None,
+    teacher_bias: Tensor | None, labels: Tensor | None, upstream: Tensor | None, needs: list[bool],
+    memory: MemorySettings, scaling: Scaling, teacher_scaling: Scaling, measure: DivergenceSpec,
     s: DistillationSettings,
-) -> tuple[Tensor, Tensor, Tensor, Maybe, Maybe, Maybe]:  # fmt: skip
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Each token's weighted sum of the two losses, its soft loss and its hard loss; then dX, dW and dbias."""
     transform = LogitTransform.of(bias, *scaling)
     teacher_transform = LogitTransform.of(teacher_bias, *teacher_scaling)
@@ -124,7 +124,9 @@ def _op(
     return losses, soft_losses, hard_losses, *grads[:3]
 
 
-def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: bool) -> tuple[Maybe, ...]:
+def _teacher_operands(
+    teacher: DistillationHead, x: Tensor, vocabulary: int, may_be_wider: bool
+) -> tuple[Tensor | None, ...]:
     """Checks the teacher against the student. Returns the op's `teacher_x`, weight and bias."""
     if teacher.weight is None:
         checks.floating("target", teacher.x, ("x", x))
@@ -146,12 +148,12 @@ def _teacher_operands(teacher: Head, x: Tensor, vocabulary: int, may_be_wider: b
 
 def evaluate(
     name: str,
-    student: Head,
-    teacher: Head,
+    student: DistillationHead,
+    teacher: DistillationHead,
     labels: Tensor | None,
-    measure: Measure,
+    measure: DivergenceSpec,
     s: DistillationSettings,
-    memory: Memory,
+    memory: MemorySettings,
     teacher_may_be_wider: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The loss, and then each token's share of the soft and of the hard loss, before their weights.
@@ -204,14 +206,18 @@ def linear_jsd(
     which hides the difference from a teacher that is close. `skip_ignored` is that of `linear_cross_entropy`.
     """
     checks.floating("teacher_weight", teacher_weight)
-    student = Head(x, weight, bias, Scaling(logit_scale, softcap))
-    teacher = Head(teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap))
-    measure = Measure.jsd(checks.number("beta", beta, 0, 1))
+    student = DistillationHead(x, weight, bias, Scaling(logit_scale, softcap))
+    teacher = DistillationHead(
+        teacher_x, teacher_weight, teacher_bias, Scaling(teacher_logit_scale, teacher_softcap)
+    )
+    measure = DivergenceSpec.jsd(checks.number("beta", beta, 0, 1))
     s = DistillationSettings(
         ignore_index, reduction, temperature, fp32_logits=bool(fp32_logits), skip_ignored=skip_ignored
     )
     name = "linear_jsd" if measure.kind == "jsd" else "linear_kl_div"
-    return evaluate(name, student, teacher, labels, measure, s, Memory.of(scratch_bytes, accum_dtype, 2))[0]
+    return evaluate(
+        name, student, teacher, labels, measure, s, MemorySettings.of(scratch_bytes, accum_dtype, 2)
+    )[0]
 
 
 def linear_kl_div(

@@ -2,7 +2,7 @@
 
 q and p are the student's and the teacher's softmax at the temperature. A token's loss is the sum over the
 vocabulary of `pointwise(log q, log p)`. With u the derivative of that with respect to log q, the gradient
-with respect to the student's logits is (u - q Σ u) / temperature. Two kinds of `Measure` differ:
+with respect to the student's logits is (u - q Σ u) / temperature. Two kinds of `DivergenceSpec` differ:
 
     "kl"       the teacher's row holds p itself, not logits
     "cosine"   the loss is 1 - the cosine similarity of the two rows of logits
@@ -11,7 +11,7 @@ Two cancellations are avoided:
 
 - If the student is close to the teacher, log q - log p cancels, so it is computed from the difference of the
   logits. Each term of a KL also gets ±(q - p), which sums to 0 and makes every term non-negative.
-- A dominant class's gradient cancels, so `balanced` derives it from those of the other classes.
+- A dominant class's gradient cancels, so `fix_dominant_class` derives it from those of the other classes.
 
 If the student has a smaller vocabulary than the teacher, its missing logits count as 0.
 """
@@ -25,8 +25,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...cross_entropy.reference import label_gradient
-from ...divergence.reference import Measure, jensen_shannon, pointwise
-from ...logits.reference import LogitTransform, balanced, transform_logits
+from ...divergence.reference import DivergenceSpec, jensen_shannon, pointwise
+from ...logits.reference import LogitTransform, fix_dominant_class, transform_logits
 
 #: Temporary bytes for each pair of logits, which the head counts against its budget: 12 tensors in fp32.
 WORKING_BYTES = 48
@@ -62,7 +62,9 @@ def _log_ratio(s: Tensor, t: Tensor, log_q: Tensor, log_p: Tensor, temperature: 
     return torch.where(lse_gap.abs() < 0.25, logit_gap.sub_(lse_gap), log_q - log_p)
 
 
-def _compare(s: Tensor, t: Tensor, measure: Measure, temperature: float) -> tuple[Tensor, Tensor, Tensor]:
+def _compare(
+    s: Tensor, t: Tensor, measure: DivergenceSpec, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's loss, and then u and q for each class."""
     log_q = (s / temperature).log_softmax(1)
     if measure.kind == "kl":
@@ -84,17 +86,17 @@ def _compare(s: Tensor, t: Tensor, measure: Measure, temperature: float) -> tupl
     return loss.sum(1).clamp_(min=0), u, q
 
 
-def _divergence(s: Tensor, t: Tensor, measure: Measure, temperature: float) -> tuple[Tensor, Tensor]:
+def _divergence(s: Tensor, t: Tensor, measure: DivergenceSpec, temperature: float) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient with respect to the student's logits `s`."""
     losses, u, q = _compare(s, t, measure, temperature)
-    return losses, balanced(u - q * u.sum(1, keepdim=True), q).div_(temperature)
+    return losses, fix_dominant_class(u - q * u.sum(1, keepdim=True), q).div_(temperature)
 
 
 def distil(
     student: SideLogits,
     teacher: SideLogits,
     tokens: DistillationBuffers,
-    measure: Measure,
+    measure: DivergenceSpec,
     temperature: float,
     gradient: bool,
     dtype: torch.dtype,

@@ -17,7 +17,7 @@ WORKING_BYTES = 0
 
 
 @triton.jit(do_not_specialize_on_alignment=["labels", "moments"])
-def _add_up(
+def _moment_sums(
     logits: tl.tensor,
     transform: tl.tensor,
     labels: tl.tensor,
@@ -50,7 +50,7 @@ def fill_moments(logits: Tensor, transform: LogitTransform, labels: Tensor, mome
     vocabulary = logits.shape[1]
     lanes, num_warps = lanes_and_warps(vocabulary)
     launch(
-        _add_up, (len(logits),),
+        _moment_sums, (len(logits),),
         logits, tuple(transform), labels, moments.values, logits.stride(0), moments.entropy, vocabulary,
         lanes, num_warps=num_warps,
     )  # fmt: skip

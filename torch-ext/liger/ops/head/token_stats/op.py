@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ....core import checks
-from ....core.autograd import distinct, first_derivative_only, needs_grad
+from ....core.autograd import first_derivative_only, function_inputs, needs_grad
 from ...logits.labels import classes_per_token, flat_ids, flat_labels
 from ...loss import can_differentiate_in_forward
 from .. import arguments
@@ -122,7 +122,7 @@ def _what_to_precompute(
 
 
 def _settings(
-    temperature: float, scaling: arguments.Scaling, memory: arguments.Memory, ignore_index: int,
+    temperature: float, scaling: arguments.Scaling, memory: arguments.MemorySettings, ignore_index: int,
     skip_ignored: bool | None, only_ids: bool = False,
 ) -> TokenStatsSettings:  # fmt: skip
     scaling = scaling.checked("", checks.positive("temperature", temperature))
@@ -159,7 +159,10 @@ def evaluate(
     """
     for name in stats:
         checks.one_of("an entry of stats", name, TokenStats._fields)
-    scaling, memory = arguments.Scaling(logit_scale, softcap), arguments.Memory.of(scratch_bytes, accum_dtype)
+    scaling, memory = (
+        arguments.Scaling(logit_scale, softcap),
+        arguments.MemorySettings.of(scratch_bytes, accum_dtype),
+    )
     s = _settings(temperature, scaling, memory, ignore_index, skip_ignored)
     head = arguments.flat_operands(x, weight, bias, low_rank)
     target, leading = flat_labels("target", target, "x", x), x.shape[:-1]
@@ -175,7 +178,7 @@ def evaluate(
         "" if score_ids is not None else _what_to_precompute(head, needs, other_gradients, uniform, s)
     )
     plan = _TokenStatsPlan(wanted, differentiable, precompute, needs, s)
-    outputs = list(_TokenStatsFunction.apply(plan, *distinct(*head, target, score_ids)))
+    outputs = list(_TokenStatsFunction.apply(plan, *function_inputs(*head, target, score_ids)))
     if not differentiable:  # after a None, the compiler's `mark_non_differentiable` marks the wrong output
         outputs[1:4] = [None if y is None else y.detach() for y in outputs[1:4]]
     *values, scores = (None if y is None else y.reshape((*leading, *y.shape[1:])) for y in outputs)
@@ -233,11 +236,14 @@ def log_probs_at(
     Ids may repeat. One that equals `ignore_index` gives 0 and has no gradient, and a token that has only
     those is ignored. The other options are those of `token_stats`.
     """
-    scaling, memory = arguments.Scaling(logit_scale, softcap), arguments.Memory.of(scratch_bytes, accum_dtype)
+    scaling, memory = (
+        arguments.Scaling(logit_scale, softcap),
+        arguments.MemorySettings.of(scratch_bytes, accum_dtype),
+    )
     s = _settings(temperature, scaling, memory, ignore_index, skip_ignored, only_ids=True)
     head, token_ids = arguments.flat_operands(x, weight, bias, low_rank), flat_ids(ids, x)
     any_id = token_ids.gather(1, (token_ids != ignore_index).int().argmax(1, keepdim=True))[:, 0]
     plan = _TokenStatsPlan(
         WantedStats(False, False, False, False), False, "", tuple(map(needs_grad, head)), s
     )
-    return _TokenStatsFunction.apply(plan, *distinct(*head, any_id, token_ids))[5].reshape(ids.shape)
+    return _TokenStatsFunction.apply(plan, *function_inputs(*head, any_id, token_ids))[5].reshape(ids.shape)

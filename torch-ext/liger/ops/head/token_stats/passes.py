@@ -15,10 +15,10 @@ from torch import Tensor
 
 from ....core.dispatch import backend
 from ....core.registry import op
-from ....core.tensors import Maybe, wide_dtype
+from ....core.tensors import wide_dtype
 from ...cross_entropy import terms
 from ...cross_entropy.reference import TermOptions, TokenBuffers
-from ...gemm.dispatch import syncs_with_host
+from ...gemm.ragged_dispatch import syncs_with_host
 from ...logits.labels import classify_labels
 from ...logits.reference import LogitTransform
 from .. import chunks
@@ -54,19 +54,19 @@ class ForwardOutputs(NamedTuple):
     """The six results, and then what forward precomputes for backward. What was not asked for is None."""
 
     logp: Tensor
-    lse: Maybe
-    entropy: Maybe
-    mean_logit: Maybe
-    is_top1: Maybe
-    scores: Maybe
-    summary: Maybe  # (tokens, 4), in the schedule's order: shift, Σ exp(d), Σ d exp(d), -logp
-    dlogits: Maybe  # this and the rest are gradients of -Σ logp
-    factors: Maybe  # by which the rows of `dlogits` still have to be multiplied
-    dx: Maybe
-    dweight: Maybe
-    dbias: Maybe
-    dlow_x: Maybe
-    dlow_weight: Maybe
+    lse: Tensor | None
+    entropy: Tensor | None
+    mean_logit: Tensor | None
+    is_top1: Tensor | None
+    scores: Tensor | None
+    summary: Tensor | None  # (tokens, 4), in the schedule's order: shift, Σ exp(d), Σ d exp(d), -logp
+    dlogits: Tensor | None  # this and the rest are gradients of -Σ logp
+    factors: Tensor | None  # by which the rows of `dlogits` still have to be multiplied
+    dx: Tensor | None
+    dweight: Tensor | None
+    dbias: Tensor | None
+    dlow_x: Tensor | None
+    dlow_weight: Tensor | None
 
 
 def chunk_size(x: Tensor, weight: Tensor, s: TokenStatsSettings) -> int:
@@ -98,7 +98,7 @@ class _PassState(NamedTuple):
 
     @staticmethod
     def of(
-        head: LogitOperands, target: Tensor, score_ids: Maybe, s: TokenStatsSettings, predict: bool
+        head: LogitOperands, target: Tensor, score_ids: Tensor | None, s: TokenStatsSettings, predict: bool
     ) -> _PassState:
         x, weight = head.x, head.weight
         skip = chunks.skips_ignored(s.skip_ignored, weight)
@@ -127,10 +127,11 @@ class _PassState(NamedTuple):
 
 
 def _fake_forward(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, target: Tensor, score_ids: Maybe,
-    wanted: WantedStats, keep_dlogits: bool, needs: list[bool], s: TokenStatsSettings,
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_x: Tensor | None, low_weight: Tensor | None,
+    target: Tensor, score_ids: Tensor | None, wanted: WantedStats, keep_dlogits: bool, needs: list[bool],
+    s: TokenStatsSettings,
 ) -> ForwardOutputs:  # fmt: skip
-    def new_floats(like: Maybe, want: bool = True) -> Any:
+    def new_floats(like: Tensor | None, want: bool = True) -> Any:
         return like.new_empty(like.shape, dtype=wide_dtype(x.dtype)) if want and like is not None else None
 
     logp, lse, entropy, mean = (new_floats(target, want) for want in (True, *wanted[:3]))
@@ -146,8 +147,9 @@ def _fake_forward(
 
 @op("token_stats_forward", _fake_forward)
 def forward(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, target: Tensor, score_ids: Maybe,
-    wanted: WantedStats, keep_dlogits: bool, needs: list[bool], s: TokenStatsSettings,
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_x: Tensor | None, low_weight: Tensor | None,
+    target: Tensor, score_ids: Tensor | None, wanted: WantedStats, keep_dlogits: bool, needs: list[bool],
+    s: TokenStatsSettings,
 ) -> ForwardOutputs:  # fmt: skip
     """The statistics, and those gradients of -Σ logp that `needs` names.
 
@@ -201,8 +203,9 @@ def forward(
 
 
 def _differentiate(
-    head: LogitOperands, target: Tensor, score_ids: Maybe, dlogits: Maybe, factors: Maybe, summary: Maybe,
-    g: UpstreamGradients, needs: list[bool], s: TokenStatsSettings, onto: chunks.HeadGradients | None = None,
+    head: LogitOperands, target: Tensor, score_ids: Tensor | None, dlogits: Tensor | None,
+    factors: Tensor | None, summary: Tensor | None, g: UpstreamGradients, needs: list[bool],
+    s: TokenStatsSettings, onto: chunks.HeadGradients | None = None,
 ) -> chunks.HeadGradients:  # fmt: skip
     """The backward loop. It reuses `dlogits` if forward kept them, and otherwise recomputes the logits."""
     schedule, transform, fused, tokens, moments, ids = state = _PassState.of(
@@ -238,9 +241,9 @@ def _differentiate(
 
 @op("token_stats_backward", lambda *args: chunks.gradients_like(args[:5], args[-2]))
 def backward(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, target: Tensor, score_ids: Maybe,
-    dlogits: Maybe, factors: Maybe, summary: Maybe, g: UpstreamGradients, needs: list[bool],
-    s: TokenStatsSettings,
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_x: Tensor | None, low_weight: Tensor | None,
+    target: Tensor, score_ids: Tensor | None, dlogits: Tensor | None, factors: Tensor | None,
+    summary: Tensor | None, g: UpstreamGradients, needs: list[bool], s: TokenStatsSettings,
 ) -> chunks.HeadGradients:  # fmt: skip
     head = LogitOperands(x, weight, bias, low_x, low_weight)
     return _differentiate(head, target, score_ids, dlogits, factors, summary, g, needs, s)
@@ -248,9 +251,9 @@ def backward(
 
 @op("token_stats_rescale_or_recompute", lambda *_: None)
 def rescale_or_recompute(
-    dweight: Tensor, out_dbias: Maybe, out_dlow_weight: Maybe,
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe, target: Tensor,
-    upstream: Tensor, s: TokenStatsSettings,
+    dweight: Tensor, out_dbias: Tensor | None, out_dlow_weight: Tensor | None,
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_x: Tensor | None, low_weight: Tensor | None,
+    target: Tensor, upstream: Tensor, s: TokenStatsSettings,
 ) -> None:  # fmt: skip
     """Turns forward's parameter gradients, which are those of -Σ logp, into those of Σ upstream * logp.
 

@@ -20,8 +20,8 @@ from torch import Tensor
 from ....core.dispatch import backend
 from ....core.tensors import wide_dtype
 from ...cross_entropy.reference import TermOptions, TokenBuffers
-from ...divergence.reference import Measure, pointwise
-from ...logits.reference import LogitTransform, balanced, logits_at, sum_by_slot
+from ...divergence.reference import DivergenceSpec, pointwise
+from ...logits.reference import LogitTransform, fix_dominant_class, logits_at, sum_by_slot
 
 
 class TeacherEntries(NamedTuple):
@@ -107,10 +107,10 @@ def distil(
 
     buckets = torch.nn.functional.pad(entries.buckets, (0, 1), value=k)
     log_p = _teacher_log_probs(entries, rest, logits.shape[1])
-    terms, minus_p, _ = pointwise(log_q.gather(1, buckets), log_p, Measure("log_kl"))
+    terms, minus_p, _ = pointwise(log_q.gather(1, buckets), log_p, DivergenceSpec("log_kl"))
     if weights is not None:
         q, minus_mass = log_q.exp(), sum_by_slot(buckets, minus_p)
-        dz = balanced(minus_mass - q * minus_mass.sum(1, keepdim=True), q) * weights[:, None]
+        dz = fix_dominant_class(minus_mass - q * minus_mass.sum(1, keepdim=True), q) * weights[:, None]
         if rest == "renormalize":
             logits.zero_()
         else:

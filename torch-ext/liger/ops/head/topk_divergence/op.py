@@ -11,13 +11,13 @@ from torch import Tensor
 from ....core import checks
 from ....core.dispatch import backend
 from ....core.registry import op
-from ....core.tensors import Maybe, wide_dtype
+from ....core.tensors import wide_dtype
 from ...divergence.op import REDUCTIONS
 from ...logits.labels import classify_labels, counted_rows, flat_ids, flat_labels, row_factors
 from ...logits.reference import LogitTransform
 from ...loss import differentiate
 from .. import arguments, chunks
-from ..arguments import LogitOperands, Memory, Scaling
+from ..arguments import LogitOperands, MemorySettings, Scaling
 from ..products import Chunk
 from ..schedule import ChunkSchedule
 from . import buckets
@@ -37,10 +37,10 @@ def _fake(x: Tensor, *rest: Any) -> Any:
 
 @op("linear_topk_kl_div", _fake)
 def _op(
-    x: Tensor, weight: Tensor, bias: Maybe, low_x: Maybe, low_weight: Maybe,
-    ids: Tensor, teacher_logp: Tensor, labels: Maybe, upstream: Maybe, needs: list[bool],
-    memory: Memory, scaling: Scaling, s: TopKSettings,
-) -> tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe]:  # fmt: skip
+    x: Tensor, weight: Tensor, bias: Tensor | None, low_x: Tensor | None, low_weight: Tensor | None,
+    ids: Tensor, teacher_logp: Tensor, labels: Tensor | None, upstream: Tensor | None, needs: list[bool],
+    memory: MemorySettings, scaling: Scaling, s: TopKSettings,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:  # fmt: skip
     """Each token's share of the loss, and then the five `HeadGradients`."""
     vocabulary, wide, transform = len(weight), wide_dtype(x.dtype), LogitTransform.of(bias, *scaling)
     ids = torch.where(counted_rows(labels, s.ignore_index, x)[:, None], ids, s.ignore_index)
@@ -112,7 +112,7 @@ def linear_topk_kl_div(
         arguments.checked_skip_ignored(skip_ignored),
     )
     scaling = Scaling(logit_scale, softcap).checked("", checks.positive("temperature", temperature))
-    settings = Memory.of(scratch_bytes, accum_dtype), scaling, s
+    settings = MemorySettings.of(scratch_bytes, accum_dtype), scaling, s
 
     head, token_ids = arguments.flat_operands(x, weight, bias, low_rank), flat_ids(ids, x)
     checks.floating("teacher_logp", teacher_logp, ("x", x))

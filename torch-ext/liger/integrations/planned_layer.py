@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..blocks.plan import Plan
 from ..core import activity
-from ..core.modules import is_plain
+from ..core.modules import is_plain_tensor
 from ..core.torch_private import children_of, in_autograd_function, untraced
 from ..recognition import norm
 from ..recognition.layer_plans import LayerPlan
@@ -41,7 +41,11 @@ def _fetch_parameters(layer: nn.Module, plan: Plan, x: Tensor) -> dict[int, Any]
         )
         values.update(zip(slots, tensors))
     device = x.device
-    return values if all(t is None or (is_plain(t) and t.device == device) for t in values.values()) else None
+    return (
+        values
+        if all(t is None or (is_plain_tensor(t) and t.device == device) for t in values.values())
+        else None
+    )
 
 
 def _is_decoding_step(x: Tensor) -> bool:
@@ -61,7 +65,7 @@ def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         kwargs = {"hidden_states": kwargs["hidden_states"], **kwargs}
     x: Any = args[0] if args else next(iter(kwargs.values()), None)
     found: LayerPlan | str
-    if not is_plain(x) or x.dim() == 0 or not x.is_floating_point():
+    if not is_plain_tensor(x) or x.dim() == 0 or not x.is_floating_point():
         activity.note(layer, "fusions", found := "its input is not a plain tensor of floating-point numbers")
     elif _is_decoding_step(x):
         activity.note(layer, "fusions", found := "it decodes a single token, where a plan saves nothing")

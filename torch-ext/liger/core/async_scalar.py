@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Reading:
+class AsyncScalar:
     """An asynchronous copy of a tensor of one element to the host.
 
     Whether it arrives in time depends on timing. So use it only to skip work, never to change a result.

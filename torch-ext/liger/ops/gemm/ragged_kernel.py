@@ -1,4 +1,4 @@
-"""Ragged (grouped) GEMMs in Triton. `reference.py` defines the operations and the layout of the groups.
+"""Ragged (grouped) GEMMs in Triton. `ragged_reference.py` defines the operations and the groups' layout.
 
 Both kernels read the groups' sizes from device memory, so there is no host sync. They run on every GPU with
 tensor cores: through TMA descriptors where there is TMA, and through pointers elsewhere.
@@ -18,8 +18,8 @@ from ...core.kernels.launch import cdiv, hardware, power_of_two
 from .epilogues import store_tile
 from .launch import aligned, descriptor, is_transposed, launch_tiles, pointer_layout, weights_descriptor
 from .loaders import PointerLayout, RowsAndWeights, load_block, load_rows_and_weights
-from .loop import main_loop
-from .reference import TILE, Groups, LowRankTerm
+from .main_loop import main_loop
+from .ragged_reference import TILE, Groups, LowRankTerm
 from .schedule import (
     HOPPER,
     GemmTiling,
@@ -103,7 +103,7 @@ def _load_rows_and_weights_by_pointer(
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["used"])
-def _multiply(
+def _grouped_gemm(
     low_a: tl.tensor, low_weights: tl.tensor, a: tl.tensor, weights: tl.tensor, out: tl.tensor,
     used: tl.tensor, owners: tl.tensor, n_rows: tl.tensor, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -134,7 +134,7 @@ def _load_rows_of_both(
 
 
 @triton.jit(do_not_specialize=["n_rows"], do_not_specialize_on_alignment=["counts"])
-def _outer(
+def _grouped_outer(
     a: tl.tensor, b: tl.tensor, out: tl.tensor, counts: tl.tensor, starts: tl.tensor, n_rows: tl.tensor,
     GROUP_BLOCK: tl.constexpr, T: tl.constexpr, C: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -204,11 +204,11 @@ def _multiply_once(
     c = _RaggedConstants(None, columns, a.shape[1], parts, transposed, _add_mode(add, out))
     low = descriptor(low_a, t.m, t.k), weights_descriptor(low_weights, t, transposed)
     b = (weights.mT, (1, t.n, t.k)) if transposed else (weights, (1, t.k, t.n))
-    _launch(_multiply, t, c, low, (a, (t.m, t.k)), b, out, (groups.used, groups.owners))
+    _launch(_grouped_gemm, t, c, low, (a, (t.m, t.k)), b, out, (groups.used, groups.owners))
 
 
 def outer(a: Tensor, b: Tensor, groups: Groups, out: Tensor, add: bool = False) -> None:
     count, rows, columns = out.shape
     t, c = _tiling(a, columns), _RaggedConstants(rows, columns, None, count, add=_add_mode(add, out))
     tensors = groups.used if groups.starts is None else groups.counts, groups.starts
-    _launch(_outer, t, c, (), (a, (t.k, t.m)), (b, (t.k, t.n)), out, tensors, power_of_two(count))
+    _launch(_grouped_outer, t, c, (), (a, (t.k, t.m)), (b, (t.k, t.n)), out, tensors, power_of_two(count))

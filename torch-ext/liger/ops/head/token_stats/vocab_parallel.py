@@ -32,7 +32,7 @@ class _AllReduceGradient(torch.autograd.Function):
         return dx, None
 
 
-def split_token_stats(
+def vocab_parallel_token_stats(
     x: Tensor, weight: Tensor, target: Tensor, group: dist.ProcessGroup | None, entropy: bool,
     ignore_index: int, **options: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip

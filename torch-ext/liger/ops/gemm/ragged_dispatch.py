@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...core.dispatch import load, runs_kernels
 from ...core.gemm import before_ampere
-from . import reference
+from . import ragged_reference
 
 
 def ragged_backend(x: Tensor) -> ModuleType:
@@ -16,9 +16,11 @@ def ragged_backend(x: Tensor) -> ModuleType:
 
     Below sm80 Triton uses no tensor cores, so the reference is faster there despite its host sync.
     """
-    return load("gemm", "kernel") if runs_kernels(x) and not before_ampere(x.device) else reference
+    if runs_kernels(x) and not before_ampere(x.device):
+        return load("gemm", "ragged_kernel")
+    return ragged_reference
 
 
 def syncs_with_host(x: Tensor) -> bool:
     """Whether the ragged GEMMs cause a host sync anyway, so that one more costs their caller nothing."""
-    return ragged_backend(x) is reference
+    return ragged_backend(x) is ragged_reference
