@@ -56,7 +56,7 @@ def own_shards(results):
 
 def assert_nothing_left(report):
     """A plan calls the children that an engine has hooked."""
-    assert [entry for entry in report.left if not entry.reason.startswith("it is called as it is")] == []
+    assert report.left == ()
 
 
 def wrapped_pair(mesh, order, wrap, family="llama", switches=None, **changes):

@@ -69,8 +69,7 @@ def test_each_switch(switch, expected, triton_device, launches):
     liger.apply(model)
     report = liger.apply(model, **{switch: False})
     assert count_launches(model, launches) == expected
-    left = [entry for entry in report.left if not entry.reason.startswith("it is called as it is")]
-    assert all((entry.op, entry.reason) == (switch, "switched off") for entry in left)
+    assert all((entry.op, entry.reason) == (switch, "switched off") for entry in report.left)
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -324,15 +323,13 @@ def test_an_error_in_forward_leaves_the_head_disarmed(reference_device):
 
 def test_the_report_says_what_was_swapped_and_why_not(reference_device):
     assert str(liger.apply(small("bitnet"), rope=False)).splitlines() == [
-        "liger on plain PyTorch (cpu): 15 swapped, 6 left",
+        "liger on plain PyTorch (cpu): 15 swapped, 4 left",
         "  swapped fused_linear_cross_entropy    1 x BitNetForCausalLM",
         "  swapped cross_entropy                 1 x BitNetForCausalLM",
         "  swapped fusions                       2 x BitNetDecoderLayer",
         "  swapped rms_norm                      9 x BitNetRMSNorm",
         "  swapped relu_squared                  2 x ReLUSquaredActivation",
         "  left    rope                          2 x BitNetAttention: switched off",
-        "  left    fusions                       2 x BitNetAttention: "
-        "it is called as it is, because its forward or its rotary function is not on our op",
         "  left    swiglu                        2 x BitNetMLP: "
         "it holds ffn_sub_norm.weight beside its projections",
     ]

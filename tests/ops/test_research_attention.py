@@ -1,4 +1,4 @@
-"""Multi-token attention, neighbourhood attention and the embedding."""
+"""Multi-token attention and neighbourhood attention."""
 
 from functools import partial
 
@@ -87,11 +87,3 @@ def test_a_bad_window_is_refused(options, message):
 def test_a_padding_by_name_is_refused():
     with pytest.raises(TypeError, match="got 'same', expected an int"):
         nn.LigerMultiTokenAttention(2, 2, 3, padding="same")
-
-
-def test_the_embeddings_padding_stays_zero():
-    module = nn.LigerEmbedding(5, 3, padding_idx=1)
-    y = module(torch.tensor([[1, 4], [4, 0]]))
-    y.sum().backward()
-    assert not y[0, 0].any()
-    assert module.weight.grad[:, 0].tolist() == [1, 0, 0, 0, 2]

@@ -105,10 +105,6 @@ def _swap_layer(layer: nn.Module, enabled: bool, predicted: LayerPlan | str) -> 
         reason = _swap_forward(layer, enabled, None, planned_layer.forward)
         reason = reason or "only its first call can tell: see liger.report"
     vars(layer)[DECIDED] = {"fusions": reason}
-    if reason is None and not isinstance(predicted, str):
-        for part in predicted.report_parts:
-            if part.reason is not None:
-                decisions_of(layer.get_submodule(part.path)).setdefault(part.op, part.reason)
 
 
 def _plan_layers(model: nn.Module, options: ApplyOptions) -> None:

@@ -96,14 +96,9 @@ def report(model_or_trainer: Any) -> Report:
     # The step to report on: the latest of training, or else the latest of evaluation.
     last = max(((outcome.training, outcome.step) for _, _, outcome in recorded), default=None)
     ran: dict[nn.Module, dict[str, tuple[str, str | None]]] = {}  # by swap: the op that ran, and the reason
-    in_plans: set[nn.Module] = (
-        set()
-    )  # children of layers that ran a plan, which overrides `apply`'s prediction
     for module, op, outcome in recorded:
         if (outcome.training, outcome.step) == last:
             ran.setdefault(module, {})[_SAME_SWAP.get(op, op)] = op, outcome.reason
-            if op == "fusions" and outcome.reason is None:
-                in_plans.update(module.children())
             for part in outcome.parts:
                 child = dict(module.named_modules()).get(part.path, module)
                 ran.setdefault(child, {})[_SAME_SWAP.get(part.op, part.op)] = part.op, part.reason
@@ -114,8 +109,6 @@ def report(model_or_trainer: Any) -> Report:
         decided = vars(module).get(DECIDED, {}).items()
         unused = swaps.why_lost(module) or idle
         found = {_SAME_SWAP.get(op, op): (op, reason or unused) for op, reason in decided}
-        if module in in_plans:
-            found.pop("fusions", None)
         found |= ran.get(module, {})
         entries += [Entry(op, name, type(module).__name__, reason) for op, reason in found.values()]
     return report_of(model, entries)

@@ -5,5 +5,6 @@
 - `reference.py` has the op's types, and the same functions as `kernel.py` in plain PyTorch. It is the
   fallback for devices without Triton, for float64 and for empty tensors.
 
-`core/dispatch.py` picks one of the last two for each call. To add an op over rows, start from `dyt/`.
+`core/dispatch.py` picks one of the last two for each call. To add an op over rows, start from `dyt/`, and for
+any other from `embedding/`.
 """

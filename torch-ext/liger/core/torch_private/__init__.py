@@ -33,6 +33,7 @@ from .dispatcher import (
     pop_dispatch_mode,
     push_dispatch_mode,
     stream_reader,
+    unpatched_linear,
     without_autocast,
     without_torch_function,
 )

@@ -36,9 +36,13 @@ def without_torch_function() -> Any:
     return torch._C.DisableTorchFunctionSubclass()
 
 
+#: PyTorch's own `F.linear`, whatever has been monkeypatched over that name.
+unpatched_linear = torch._C._nn.linear
+
+
 def is_unpatched_linear(function: Any) -> bool:
     """Whether `function` is PyTorch's `F.linear`, and not a monkeypatch in its place."""
-    return function is torch._C._nn.linear
+    return function is unpatched_linear
 
 
 def stream_reader() -> Callable[[int], int]:

@@ -11,10 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ...core.torch_private import assert_on_device, is_meta_or_fake, version_if_known
+from ...core.torch_private import assert_on_device, is_meta_or_fake, unpatched_linear, version_if_known
 
 #: Ends each error that lazy logits cause.
 WORKAROUND = "To get real logits, pass fused_linear_cross_entropy=False to liger.apply."
@@ -34,8 +33,9 @@ class HeadTensors(NamedTuple):
     low_rank: tuple[Tensor, Tensor] | None = None  # S (tokens, rank) and B (vocabulary, rank): adds S Bᵀ
 
     def logits(self) -> Tensor:
-        logits = F.linear(self.hidden, self.weight, self.bias)
-        return logits if self.low_rank is None else logits + F.linear(*self.low_rank)
+        """This can run long after the head's call, when `F.linear` may have been monkeypatched."""
+        logits = unpatched_linear(self.hidden, self.weight, self.bias)
+        return logits if self.low_rank is None else logits + unpatched_linear(*self.low_rank)
 
 
 def _sample(x: Tensor) -> list[Tensor]:

@@ -184,4 +184,4 @@ def mhc_coeffs(
 
 
 def embedding(embeddings: Tensor, indices: Tensor) -> Tensor:
-    return torch.nn.functional.embedding(indices, embeddings)
+    return functional.embedding(indices, embeddings)

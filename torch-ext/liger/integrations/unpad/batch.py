@@ -108,7 +108,7 @@ class Batch:
         self._wants_graphs: bool | None = None
         self._graphs: dict[torch.device, Graphs | None] = {}
         # Both are keyed by a tensor's id, and keep the tensor alive so that the id cannot be reused.
-        self._sequences: dict[int, tuple[Tensor | None, Sequences | None]] = {}
+        self._sequences: dict[tuple[int, int | None], tuple[Tensor | None, Sequences | None]] = {}
         self._tables: dict[int, _PackedTable] = {}
 
     def add_obstacle(self, reason: str) -> None:
@@ -148,9 +148,10 @@ class Batch:
 
     def sequences(self, packing: Packing, mask: Tensor | None, device: torch.device) -> Sequences | None:
         """The sequences that this attention mask describes, or None if variable-length attention cannot."""
-        if id(mask) not in self._sequences:
-            self._sequences[id(mask)] = mask, packing.sequences(mask, device)
-        found = self._sequences[id(mask)][1]
+        key = id(mask), None if mask is None else version_if_known(mask)  # a hook may edit the mask in place
+        if key not in self._sequences:
+            self._sequences[key] = mask, packing.sequences(mask, device)
+        found = self._sequences[key][1]
         if found is None or found.bounds.device == device:
             return found
         return found._replace(bounds=found.bounds.to(device), longest=found.longest.to(device))

@@ -163,7 +163,8 @@ def packed_call(
             attention_values.update(dict.fromkeys(packed.unused, (None, None)))
             batch.skipped_mask |= varlen.mask is not None
     if _has_active_hooks(layer):
-        # A pre-hook may have written to the padded input through `.data`, which no version counter shows.
+        # A pre-hook may have written to the padded input through `.data`, which no version counter shows,
+        # or may have kept that input to get its gradient.
         batch.handover = None
     given = _packed_values(batch, packing, packed, values, arguments)
     given.update(attention_values)

@@ -72,6 +72,8 @@ def _reads_of_model(frame: FrameType, model: nn.Module, local_values: dict[str, 
         positions = NO_LABELS
     elif "loss_function" not in frame.f_code.co_names or loss.why_changed(model) or _has_z_loss(model):
         positions = "its loss is not the stock causal one, and may read any position"
+    elif isinstance(local_values.get("logits_to_keep"), Tensor):
+        positions = "logits_to_keep picks the positions that its labels belong to"
     else:
         shift_labels = local_values.get("shift_labels", keywords.get("shift_labels"))
         positions = _labelled_positions(

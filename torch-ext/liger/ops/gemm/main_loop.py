@@ -67,7 +67,8 @@ def main_loop(
     `k` of the reduction. Beyond the reduction's end, their product must be zero.
 
     `EPILOGUE(epilogue_args, tile, acc, T, C)` is called once for each finished tile. It returns nothing, and
-    does all the storing. For example, out = relu(a @ w.T) on Hopper:
+    does all the storing. This module's docstring has an example.
+
     What an epilogue can rely on, and has to mind:
 
     - `acc` is (T.m, T.n), fp32 and in registers. `acc[0, 0]` is the output element (`tile.row`, `tile.col`).
