@@ -8,7 +8,7 @@ import sys
 
 # Otherwise asking whether there is a device initialises CUDA, and the trainers' processes cannot be forked.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-# So does importing torchao, as transformers would if it found it.
+# Importing torchao also initialises CUDA, so hide it from transformers until the imports below are done.
 sys.modules.setdefault("torchao", None)  # type: ignore[arg-type]
 
 import argparse
@@ -44,7 +44,7 @@ from .trainer.runs import CONTENDERS, ROWS, Options
 if sys.modules["torchao"] is None:
     del sys.modules["torchao"]
 
-#: These go first: they fork, which a process cannot once it has used CUDA.
+#: These run first: they fork, and a process that has initialised CUDA cannot use it in a forked child.
 TRAINER_SUITES = {
     "trainer": speed.run,
     "trainer-cold": cold.run,
@@ -79,7 +79,8 @@ SUITES = {
 }
 
 
-def _row(text: str) -> tuple[str, tuple[str, ...]]:
+def _parse_row(text: str) -> tuple[str, tuple[str, ...]]:
+    """Parses an argument of `--rows`: a row's key, then optionally a colon and its contenders."""
     key, *names = text.replace(":", ",", 1).split(",")
     for name, known in ((key, [*ROWS]), *((name, [*CONTENDERS]) for name in names)):
         if name not in known:
@@ -96,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     group.add_argument(
         "--rows",
         nargs="+",
-        type=_row,
+        type=_parse_row,
         default=[],
         help=f"of {', '.join(ROWS)}; a row may name its own contenders, as in lora:stock,ours",
     )
@@ -150,7 +151,7 @@ def main() -> None:
             for table in TRAINER_SUITES[name](options):
                 figures[name] = table
                 write()
-        chosen = [name for name in SUITES if name in args.suites]  # the rows go last: they profile
+        chosen = [name for name in SUITES if name in args.suites]  # those that profile come last
         liger = get_kernel("org/liger", version=1, trust_remote_code=True) if chosen else None
         for name in chosen:
             torch.manual_seed(0)

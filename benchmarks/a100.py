@@ -1,4 +1,4 @@
-"""The experts and the head with the code that an A100 or an RTX 4090 gets, run on whatever card is here."""
+"""The experts and the LM head on the code path of an A100 or an RTX 4090, run on the GPU at hand."""
 
 from __future__ import annotations
 
@@ -17,15 +17,16 @@ from .experts import TOKENS, both_ways, make_layer
 from .head import DISTILLATION_SHAPE, make_inputs, skipping, skipping_heads
 from .measure import Later, elapsed, error, require
 
-#: hidden size, experts, their inner size, choices
+#: hidden size, number of experts, intermediate size, top-k
 OLMOE = (2048, 64, 1024, 8)
 
 
 @contextlib.contextmanager
 def emulated(liger: Any) -> Iterator[None]:
-    """The ragged GEMMs take their branches for sm80, and Triton lowers every kernel of ours for it.
+    """Makes the ragged GEMMs and the head take their sm80 branches, and compiles cached launches for sm80.
 
-    PTX for sm80 runs on later cards. It is an error if no GEMM was compiled, or one with a later instruction.
+    PTX for sm80 runs on later GPUs. Kernels whose module imports `launch` by name are still compiled for the
+    real GPU. Raises on exit if no ragged GEMM was compiled, or if one uses `wgmma` or TMA.
     """
     names = ".core.kernels.launch", ".ops.gemm.ragged_kernel", ".ops.head.linear_cross_entropy.kernel"
     launch, gemm, epilogue = (importlib.import_module(name, liger.__name__) for name in names)
@@ -72,7 +73,7 @@ def ours(liger: Any, layer: Any, *inputs: Tensor) -> Tensor:
 
 
 def run_head(liger: Any) -> dict[str, Any]:
-    """Without skipping the GEMMs are cuBLAS's, which keeps this card's faster instructions."""
+    """The gain from skipping ignored tokens. Its baseline is cuBLAS, which still uses this GPU's own code."""
     print(f"\nSkipping at {DISTILLATION_SHAPE}, lowered for an A100: time over that without")
     inputs, heads = make_inputs(DISTILLATION_SHAPE, False), skipping_heads(liger, DISTILLATION_SHAPE)
     with emulated(liger):

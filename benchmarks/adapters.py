@@ -14,6 +14,8 @@ from .models import Case, build, contender, floor_ms
 
 
 class Tuning(NamedTuple):
+    """One way to fine-tune with adapters."""
+
     name: str
     checkpointing: bool = False
     dropout: float = 0.0
@@ -53,7 +55,7 @@ def quantize(model: Any) -> None:
 
 
 def adapted(tuning: Tuning, model: Any) -> Any:
-    """Rank 16 on all seven projections. B is not zero, so that every gradient can be checked."""
+    """The model with LoRA of rank 16 on all seven projections. B is random, so that A has a gradient too."""
     from peft import LoraConfig, get_peft_model
 
     if tuning.nf4:
@@ -77,7 +79,7 @@ def _loss(model: Any, ids: Tensor) -> Tensor:
 
 
 def step_of(model: Any, parameters: list[Tensor], ids: Tensor) -> list[Any]:
-    """The loss, and the gradient that has the longest way behind it."""
+    """Forward and backward. Returns the loss and the first parameter's gradient, which passes every layer."""
     loss = _loss(model, ids)
     loss.backward()
     results = [loss.detach(), parameters[0].grad]
@@ -93,13 +95,14 @@ def trained(model: Any) -> list[Tensor]:
 def _measure(
     name: str, case: Case, tuning: Tuning, liger: Any, ids: Tensor, expected: list[Tensor]
 ) -> dict[str, Any]:
+    """One contender's figures. The first contender fills `expected`, and the others must agree with it."""
     with contender(name, case, liger, wrap=partial(adapted, tuning)) as model:
         step = partial(step_of, model, trained(model), ids)
         results = step()
         if not expected:
             expected += results
         loss_gap, gradient_gap = map(error, results, expected)
-        # With dropout each contender has masks of its own.
+        # Each contender draws its own dropout masks, so with dropout the gradients agree only roughly.
         require(f"the loss on {name}", loss_gap, 1e-3)
         require(f"a gradient on {name}", gradient_gap, 5e-1 if tuning.dropout else 2e-1)
         if name == "ours" and (left := liger.report(model).left):
@@ -117,7 +120,7 @@ def _measure(
 
 
 def _profile(case: Case, liger: Any, ids: Tensor, figures: dict[str, Any]) -> None:
-    """The floor is the frozen model's GEMMs and attention, with no adapter and nothing recomputed."""
+    """Adds our kernel times, and the floor: the frozen model's GEMMs and attention, with no recomputation."""
     gc.collect()
     model = build(case).train().requires_grad_(False)
     embeddings = model.get_input_embeddings().weight.requires_grad_(not case.tie_word_embeddings)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 
 class _Op:
-    """An op's `inputs`, and `eager` and `ours` on them. The runner compares the first input's gradient."""
+    """A subclass defines `inputs`, `eager` and `ours`. The runner compares the first input's gradients."""
 
     seed = 0
     device: str

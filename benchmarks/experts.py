@@ -1,4 +1,4 @@
-"""One layer's experts, forward and backward in bf16, against dense GEMMs with the same arithmetic."""
+"""One MoE layer's experts, forward and backward in bf16, against dense GEMMs with the same FLOPs."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_byte
 from .models import sharing_parameters
 
 TOKENS = 8192
-#: hidden size, experts, their inner size, choices
+#: hidden size, number of experts, intermediate size, top-k
 LAYERS = {"Qwen3-30B-A3B": (2048, 128, 768, 8), "Mixtral": (4096, 8, 14336, 2)}
 LORA_TARGETS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def make_layer(hidden: int, count: int, inner: int, choices: int) -> tuple[Any, list[Tensor]]:
-    """transformers' module, and its inputs from a router of random logits, followed by a gradient."""
+    """transformers' experts module, and [x, expert indices, routing weights, dy] with random routing."""
     from transformers import MixtralConfig
     from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
@@ -35,17 +35,19 @@ def make_layer(hidden: int, count: int, inner: int, choices: int) -> tuple[Any, 
 
 
 def both_ways(layer: Any, forward: Any, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+    """Forward and backward. Returns the output and every gradient."""
     x, index, weights, dy = inputs
     y = forward(layer, x, index, weights)
     return y.detach(), *torch.autograd.grad(y, (x, weights, *layer.parameters()), dy)
 
 
-def _back_end(name: str, layer: Any, *inputs: Tensor) -> Tensor:
+def _forward_on_back_end(name: str, layer: Any, *inputs: Tensor) -> Tensor:
     layer.config._experts_implementation = name
     return layer(*inputs)
 
 
-def _dense(layer: Any, choices: int) -> Work:
+def _dense_gemms(layer: Any, choices: int) -> Work:
+    """The six GEMMs of forward and backward, as if one expert got all the tokens."""
     up, down = layer.gate_up_proj[0].detach(), layer.down_proj[0].detach()
     x, inner, active = (noise(TOKENS * choices, width) for width in (up.shape[1], len(up), down.shape[1]))
     products = ((x, up.T), (active, down.T), (x, down), (inner, up), (inner.T, x), (x.T, active))
@@ -57,10 +59,10 @@ def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
 
     layer, inputs = make_layer(*LAYERS[title])
     forwards = {
-        "eager": partial(_back_end, "eager"),
-        "grouped_mm": partial(_back_end, "grouped_mm"),
+        "eager": partial(_forward_on_back_end, "eager"),
+        "grouped_mm": partial(_forward_on_back_end, "grouped_mm"),
         "liger-kernel": LigerExperts.forward,
-        "ours": partial(_back_end, "liger"),
+        "ours": partial(_forward_on_back_end, "liger"),
     }
     works = {name: partial(both_ways, layer, forward, inputs) for name, forward in forwards.items()}
     wide = [t.detach().float().requires_grad_() if t.is_floating_point() else t for t in inputs]
@@ -73,8 +75,8 @@ def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
         require(f"{title}, {name},", worst, 3e-2)
         figures[name] = {"error": worst, "scratch_mib": (peak_bytes(work) - gradient_bytes) / 2**20}
 
-    # A host that has waited for the last contender is slow for its next few calls, and these are short.
-    times = elapsed({**works, "gemms": _dense(layer, LAYERS[title][3])}, rounds=2, repeats=20)
+    # Many repeats, because these calls are short, and the CPU is slow for a few calls after a long host sync.
+    times = elapsed({**works, "gemms": _dense_gemms(layer, LAYERS[title][3])}, rounds=2, repeats=20)
     print(f"{title}: dense GEMMs {times['gemms']:.2f} ms")
     for name, f in figures.items():
         f.update(ms=times[name], over_gemms=times[name] / times["gemms"])
@@ -89,7 +91,7 @@ def _measure(title: str, liger: Any, later: Later) -> dict[str, Any]:
 
 
 def shorten_peers_search() -> None:
-    """liger-kernel would compile 240 candidates for each layer. It keeps the larger tiles and pipelines."""
+    """Prunes liger-kernel's autotuning, 240 configs for each layer, to the larger tiles and pipelines."""
     from liger_kernel.ops import fused_moe_kernels
     from triton.runtime import Autotuner
 
@@ -117,7 +119,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
 
 
 def with_lora(model: Any, modules: list[str], parameters: list[str]) -> Any:
-    """Rank 16 in fp32, as PEFT keeps it. B is not zero, so that every gradient can be checked."""
+    """The model with LoRA of rank 16 in fp32, as PEFT has it. B is random, so A has a gradient too."""
     from peft import LoraConfig, get_peft_model
 
     with torch.device("cuda"):
@@ -139,27 +141,27 @@ def require_our_experts(liger: Any, model: Any) -> None:
 
 
 def _adapted(layer: Any, back_end: str) -> Any:
-    """PEFT's wrappers around a layer with the same weights. Each gets the same adapters."""
+    """A copy of `layer` that shares its weights, wrapped by PEFT. Every copy gets the same adapters."""
     block: Any = torch.nn.ModuleDict({"experts": sharing_parameters(layer)})
     block["experts"].config._experts_implementation = back_end
     return with_lora(block, [], LORA_TARGETS).get_base_model()["experts"]
 
 
-def _adapted_both_ways(layer: Any, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+def _lora_forward_backward(layer: Any, inputs: list[Tensor]) -> tuple[Tensor, ...]:
     x, index, weights, dy = inputs
     y, trained = layer(x, index, weights), [p for p in layer.parameters() if p.requires_grad]
     return y.detach(), *torch.autograd.grad(y, (x, weights, *trained), dy)
 
 
 def run_lora(liger: Any, later: Later) -> dict[str, Any]:
-    """Against PEFT on transformers' own back ends. `batched_mm` would copy an expert for each pair."""
+    """Against PEFT on transformers' back ends, except `batched_mm`, which copies an expert for each token."""
     title = "Qwen3-30B-A3B"
     layer, inputs = make_layer(*LAYERS[title])
     wide = [t.detach().float().requires_grad_() if t.is_floating_point() else t for t in inputs]
-    truth = _adapted_both_ways(_adapted(copy.deepcopy(layer).float(), "eager"), wide)
+    truth = _lora_forward_backward(_adapted(copy.deepcopy(layer).float(), "eager"), wide)
     layers = {name: _adapted(layer, name) for name in ("eager", "grouped_mm")}
     liger.apply(layers.setdefault("ours", _adapted(layer, "grouped_mm")))
-    works = {name: partial(_adapted_both_ways, adapted, inputs) for name, adapted in layers.items()}
+    works = {name: partial(_lora_forward_backward, adapted, inputs) for name, adapted in layers.items()}
     held = sum(t.nbytes for t in (*inputs, *layers["ours"].parameters()))
 
     figures: dict[str, Any] = {}
@@ -184,7 +186,7 @@ def run_lora(liger: Any, later: Later) -> dict[str, Any]:
     def profile() -> None:
         layer, inputs = make_layer(*LAYERS[title])
         liger.apply(adapted := _adapted(layer, "grouped_mm"))
-        figures["ours"]["kernels"] = kernel_times(partial(_adapted_both_ways, adapted, inputs), 3)
+        figures["ours"]["kernels"] = kernel_times(partial(_lora_forward_backward, adapted, inputs), 3)
 
     later.append(profile)
     return {title: {"speed_over_peft": speed, "peak_over_peft": memory, "contenders": figures}}

@@ -1,6 +1,6 @@
-"""Our main loop against cuBLAS in bf16 on Hopper: bare, and with the passes that it spares.
+"""Our GEMM against cuBLAS in bf16 on Hopper: by itself, and with the memory passes that it fuses away.
 
-Under a steady load a card may reach its power limit, and lower its clock to stay there. A short burst would
+Under a steady load a GPU may reach its power limit, and lower its clock to stay there. A short burst would
 favour whatever overlaps best, so each contender runs for a third of a second, and only its end is timed.
 """
 
@@ -16,9 +16,9 @@ import torch
 
 from .measure import Later, Work, elapsed, error, noise, require
 
-#: tokens, inner, columns
+#: M, K and N: tokens, input features, output features
 BARE = ((16384, 1024, 3072), (16384, 2048, 8192), (4096, 4096, 14336))
-#: Of Llama-3-8B: the features of the input, and those of each projection.
+#: Llama-3-8B's projections that share an input: the input features, and each one's output features.
 GROUPS = {
     "q, k and v": (4096, (4096, 1024, 1024)),
     "gate and up": (4096, (14336, 14336)),
@@ -27,8 +27,8 @@ GROUPS = {
 TOKENS = 3072
 
 
-def _steady(title: str, works: Mapping[str, Work]) -> dict[str, float]:
-    """Microseconds a call. Every contender has to give what the first does."""
+def _time_under_load(title: str, works: Mapping[str, Work]) -> dict[str, float]:
+    """Microseconds per call, replayed from a CUDA graph. Every contender must agree with the first."""
     expected, figures = [t.clone() for t in next(iter(works.values()))()], {}
     for name, work in works.items():
         require(f"{title}, {name},", max(map(error, work(), expected)), 1e-2)
@@ -43,7 +43,8 @@ def _steady(title: str, works: Mapping[str, Work]) -> dict[str, float]:
     return figures
 
 
-def _bare(liger: Any, tokens: int, inner: int, columns: int) -> dict[str, float]:
+def _plain_gemm(liger: Any, tokens: int, inner: int, columns: int) -> dict[str, float]:
+    """x Wᵀ with no epilogue: cuBLAS, our ragged GEMM with a single group, and the two Gluon kernels."""
     from . import gluon
 
     ragged = importlib.import_module(".ops.gemm.ragged_kernel", liger.__name__)
@@ -56,11 +57,11 @@ def _bare(liger: Any, tokens: int, inner: int, columns: int) -> dict[str, float]
         "Gluon": lambda: [in_gluon(in_turns=False)],
         "Gluon in turns": lambda: [in_gluon(in_turns=True)],
     }
-    return _steady(f"{tokens} x {inner} x {columns}", works)
+    return _time_under_load(f"{tokens} x {inner} x {columns}", works)
 
 
-def _group(liger: Any, title: str, rank: int) -> dict[str, float]:
-    """Forward and dX, with adapters unless the rank is 0."""
+def _projection_group(liger: Any, title: str, rank: int) -> dict[str, float]:
+    """Forward and dX of projections that share an input, with LoRA unless the rank is 0."""
     block = importlib.import_module(".blocks.projection", liger.__name__)
     dense = importlib.import_module(".ops.gemm.dense_kernel", liger.__name__)
     (inner, widths), adapter = GROUPS[title], block.Adapter(rank, 2.0) if rank else None
@@ -77,10 +78,11 @@ def _group(liger: Any, title: str, rank: int) -> dict[str, float]:
             return [*ys, block.input_gradient(group, tensors, kept, None, 0, dys, needs, True)[0]]
 
     works = {"cuBLAS": partial(both_ways, False), "ours": partial(both_ways, True)}
-    return _steady(f"{title}, rank {rank}", works)
+    return _time_under_load(f"{title}, rank {rank}", works)
 
 
 def _accumulation(liger: Any) -> dict[str, float]:
+    """Gradient accumulation: dW computed and then added, against a GEMM that adds into `.grad`."""
     ops = importlib.import_module(".ops.low_rank.op", liger.__name__)
     inner, (width, _) = GROUPS["gate and up"]
     x, dy, total = noise(TOKENS, inner), noise(TOKENS, width), noise(width, inner)
@@ -88,7 +90,7 @@ def _accumulation(liger: Any) -> dict[str, float]:
         "then added": lambda: [total.zero_().add_(ops.weight_gradient(dy, x, total.dtype))],
         "in place": lambda: ops.add_weight_gradient(total.zero_(), dy, x) or [total],
     }
-    return _steady("the gate's dW into .grad", works)
+    return _time_under_load("the gate's dW into .grad", works)
 
 
 def run(liger: Any, later: Later) -> dict[str, Any]:
@@ -96,8 +98,8 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         print("\nThe suite of GEMMs needs a Hopper card")
         return {}
     print(f"\nGEMMs under a steady load, in microseconds: bare, then forward and dX at {TOKENS} tokens")
-    figures = {" x ".join(map(str, shape)): _bare(liger, *shape) for shape in BARE}
+    figures = {" x ".join(map(str, shape)): _plain_gemm(liger, *shape) for shape in BARE}
     for title, (_, widths) in GROUPS.items():
         for rank in (0, 16) if len(widths) > 1 else (16,):
-            figures[f"{title}, rank {rank}"] = _group(liger, title, rank)
+            figures[f"{title}, rank {rank}"] = _projection_group(liger, title, rank)
     return {**figures, "accumulation": _accumulation(liger)}

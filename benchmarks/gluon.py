@@ -1,7 +1,8 @@
 """x Wᵀ in Gluon with warp specialisation: the contender against which our plain Triton main loop is measured.
 
-One warp loads, and the others multiply: all on one tile, or in two groups that take turns, so that the
-epilogue of one overlaps the products of the other.
+A producer warp loads by TMA into a ring buffer in shared memory. The consumer warps multiply: either all on
+one tile (cooperative), or in two warp groups that take turns (ping-pong), so that one group's epilogue
+overlaps the other's main loop.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ _load = getattr(tma, "async_load", tma.async_copy_global_to_shared)
 _store = getattr(tma, "async_store", tma.async_copy_shared_to_global)
 
 
+# The first row and column of an output tile. Tiles are ordered in bands of 8 tile rows, for reuse in L2.
 @gluon.jit
 def _corner(index: gl.tensor, x: gl.tensor, w: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     m: gl.constexpr = x.block_type.shape[0]
@@ -28,6 +30,7 @@ def _corner(index: gl.tensor, x: gl.tensor, w: gl.tensor) -> tuple[gl.tensor, gl
     return (top + index % band % height) * m, index % band // height * n
 
 
+# Each slot of the ring has two barriers: `full` when its loads have landed, `empty` when it has been read.
 @gluon.jit
 def _produce(x: gl.tensor, w: gl.tensor, ring: gl.tensor, tiles: gl.tensor) -> None:
     xs, ws, full, empty = ring
@@ -44,6 +47,7 @@ def _produce(x: gl.tensor, w: gl.tensor, ring: gl.tensor, tiles: gl.tensor) -> N
             count += 1
 
 
+# The main loop and epilogue of consumer GROUP out of GROUPS. `turns` lets one run its main loop at a time.
 @gluon.jit
 def _consume(
     x: gl.tensor, w: gl.tensor, y: gl.tensor, ring: gl.tensor, turns: gl.tensor, staging: gl.tensor,
@@ -114,7 +118,7 @@ def _linear(
 
 
 def linear(x: Tensor, weight: Tensor, y: Tensor, in_turns: bool, processors: int) -> Tensor:
-    """Fills y and returns it. In bf16, on Hopper."""
+    """Writes x Wᵀ into `y` and returns it, in bf16 on Hopper. `in_turns` selects the ping-pong schedule."""
     n, stages, warps = (128, 6, 4) if in_turns else (256, 4, 8)
     descriptors = [
         TensorDescriptor.from_tensor(matrix, block, gl.NVMMASharedLayout.get_default_for(block, gl.bfloat16))

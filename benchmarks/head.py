@@ -1,4 +1,4 @@
-"""The losses through the head, forward and backward in bf16, against their bare GEMMs."""
+"""The losses that are fused with the LM head, forward and backward in bf16, against their GEMMs alone."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .measure import Later, Work, elapsed, error, kernel_times, noise, peak_byte
 from .rows import jsd
 
 Shape = tuple[int, int, int]  # tokens, hidden, vocabulary
-Loss = Callable[..., Tensor]  # of (x, weight, target), or of (x, weight, teacher_x, teacher_weight)
+Loss = Callable[..., Tensor]  # takes (x, weight, target), or (x, weight, teacher_x, teacher_weight)
 
 SHAPES = ((16384, 1024, 151936), (16384, 2048, 128256), (8192, 4096, 128256), (2048, 4096, 128256))
 DISTILLATION_SHAPE = (8192, 2048, 151936)
@@ -30,12 +30,15 @@ def cross_entropy(x: Tensor, weight: Tensor, target: Tensor, label_smoothing: fl
 
 
 def pytorchs_own() -> dict[str, Loss]:
-    """Its chunked `linear_cross_entropy`, if this release has one."""
+    """PyTorch's chunked `linear_cross_entropy` as a contender, if this release has one."""
     options = getattr(torch.nn, "LinearCrossEntropyOptions", None)
     return {} if options is None else {"PyTorch": partial(F.linear_cross_entropy, options=options())}
 
 
-def _both_sides(divergence: Loss, x: Tensor, weight: Tensor, teacher_x: Tensor, teacher: Tensor) -> Tensor:
+def _distillation_loss(
+    divergence: Loss, x: Tensor, weight: Tensor, teacher_x: Tensor, teacher: Tensor
+) -> Tensor:
+    """`divergence` between the student's and the teacher's log-probabilities, unfused."""
     return divergence(logits_of(x, weight).log_softmax(-1), logits_of(teacher_x, teacher).log_softmax(-1))
 
 
@@ -45,7 +48,11 @@ def peer_chunk_constant(tokens: int, hidden: int, vocabulary: int) -> int:
 
 
 def make_inputs(shape: Shape, teacher: bool) -> list[Tensor]:
-    """Logits with a deviation of 4, and labels drawn from their softmax, as a trained model has."""
+    """[x, weight, target], or with `teacher` [x, weight, teacher_x, teacher_weight].
+
+    The logits have a standard deviation of 4 and the labels are drawn from their softmax, as in a trained
+    model.
+    """
     tokens, hidden, vocabulary = shape
     x, weight, *rest = (
         t
@@ -59,12 +66,13 @@ def make_inputs(shape: Shape, teacher: bool) -> list[Tensor]:
     return [x.requires_grad_(), weight.requires_grad_(), *rest]
 
 
-def _both_ways(loss: Loss, inputs: list[Tensor]) -> tuple[Tensor, ...]:
+def _forward_backward(loss: Loss, inputs: list[Tensor]) -> tuple[Tensor, ...]:
     value = loss(*inputs)
     return value.detach(), *torch.autograd.grad(value, inputs[:2])
 
 
 def _in_float64(formula: Loss, inputs: list[Tensor]) -> list[Tensor]:
+    """The reference loss, dX and dW. It takes 1,024 tokens at a time, so that the logits fit in memory."""
     x, weight, per_token, *teacher = (t.detach().double() if t.is_floating_point() else t for t in inputs)
     total, chunks = x.new_zeros(()), torch.arange(len(x), device=x.device).split(1024)
     x, weight = x.requires_grad_(), weight.requires_grad_()
@@ -76,13 +84,16 @@ def _in_float64(formula: Loss, inputs: list[Tensor]) -> list[Tensor]:
 
 
 def _bare_gemms(inputs: list[Tensor]) -> Work:
+    """The lower bound: the GEMMs for the logits, dX and dW, and for the teacher's logits if there is one."""
     x, weight, *rest = (t.detach() for t in inputs)
     g = noise(len(x), len(weight)).softmax(-1)
     return lambda: (x @ weight.T, g @ weight, g.T @ x, rest[0] @ rest[1].T if len(rest) > 1 else None)
 
 
 def _profile(ours: Loss, fresh_inputs: Callable[[], list[Tensor]], figures: dict[str, Any]) -> None:
-    figures["kernels"] = dict(list(kernel_times(partial(_both_ways, ours, fresh_inputs()), 3).items())[:10])
+    figures["kernels"] = dict(
+        list(kernel_times(partial(_forward_backward, ours, fresh_inputs()), 3).items())[:10]
+    )
 
 
 def _measure(
@@ -92,7 +103,7 @@ def _measure(
     truth = _in_float64(formula, inputs)
     torch.compiler.reset()
     losses = {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False), **losses}
-    works = {name: partial(_both_ways, loss, inputs) for name, loss in losses.items()}
+    works = {name: partial(_forward_backward, loss, inputs) for name, loss in losses.items()}
     figures: dict[str, Any] = {}
     for name, work in works.items():
         errors = dict(zip(("loss_error", "dx_error", "dw_error"), map(error, work(), truth)))
@@ -111,23 +122,30 @@ def _measure(
 
 
 def _with_random_labels(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
-    """As at the start of training, when a label's logit is far below the largest."""
+    """Our time as at the start of training, when a label's logit is far below the largest."""
     inputs = [*inputs[:2], torch.randint_like(inputs[2], len(inputs[1]))]
-    work = partial(_both_ways, ours, inputs)
+    work = partial(_forward_backward, ours, inputs)
     require("random labels", max(map(error, work(), _in_float64(cross_entropy, inputs))), 1e-1)
     times = elapsed({"ours": work, "gemms": _bare_gemms(inputs)}, rounds=3, repeats=3)
     print(f"{SHAPES[0]} with random labels: {times['ours'] / times['gemms']:.2f}")
     return {"over_gemms": times["ours"] / times["gemms"]}
 
 
-def _ten_times(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
-    """The short call is repeated ten times, so that the card is as hot for the one as for the other."""
+def _with_ten_times_the_tokens(ours: Loss, inputs: list[Tensor]) -> dict[str, float]:
+    """How time and memory scale with ten times the tokens.
+
+    The short call is repeated ten times, so that the GPU is equally hot for both.
+    """
     x, weight, target = inputs
     long = [x.detach().repeat(10, 1).requires_grad_(), weight, target.repeat(10)]
-    require("ten times the tokens", error(_both_ways(ours, long)[2], _both_ways(ours, inputs)[2]), 1e-2)
+    require(
+        "ten times the tokens",
+        error(_forward_backward(ours, long)[2], _forward_backward(ours, inputs)[2]),
+        1e-2,
+    )
     works: dict[str, Work] = {
-        "short": lambda: [_both_ways(ours, inputs)[0] for _ in range(10)],
-        "long": partial(_both_ways, ours, long),
+        "short": lambda: [_forward_backward(ours, inputs)[0] for _ in range(10)],
+        "long": partial(_forward_backward, ours, long),
     }
     times = elapsed(works, rounds=2, repeats=2)
     scratch = peak_bytes(works["long"]) - long[0].nbytes - weight.nbytes
@@ -158,7 +176,9 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
         ours = liger.functional.linear_cross_entropy
         figures[title].update(skipping("skipping", ours, make_inputs(shape, False), (0.6,)))
     figures["random labels"] = _with_random_labels(losses["ours"], make_inputs(SHAPES[0], False))
-    figures["ten times the tokens"] = _ten_times(losses["ours"], make_inputs(SHAPES[1], False))
+    figures["ten times the tokens"] = _with_ten_times_the_tokens(
+        losses["ours"], make_inputs(SHAPES[1], False)
+    )
     return figures
 
 
@@ -192,13 +212,13 @@ def run_distillation(liger: Any, later: Later) -> dict[str, Any]:
     print(f"\nDistillation at {DISTILLATION_SHAPE}: time over four bare GEMMs, and as above")
     fresh_inputs = partial(make_inputs, DISTILLATION_SHAPE, True)
     return {
-        title: _measure(title, partial(_both_sides, divergence), losses, fresh_inputs, later)
+        title: _measure(title, partial(_distillation_loss, divergence), losses, fresh_inputs, later)
         for title, (divergence, losses) in cases.items()
     }
 
 
 def skipping_heads(liger: Any, shape: Shape) -> dict[str, Loss]:
-    """Each head as a function of (x, weight, target, skip_ignored)."""
+    """Each fused loss that can skip ignored tokens, as a function of (x, weight, target, skip_ignored)."""
     ops, (tokens, hidden, vocabulary) = liger.functional, shape
     teacher = noise(tokens, hidden), noise(vocabulary, hidden, scale=4 / hidden**0.5)
     ids = torch.randint(vocabulary, (tokens, 64), device=teacher[0].device)
@@ -213,13 +233,13 @@ def skipping_heads(liger: Any, shape: Shape) -> dict[str, Loss]:
 
 
 def skipping(title: str, head: Loss, inputs: list[Tensor], shares: tuple[float, ...]) -> dict[str, float]:
-    """The time with each share of the tokens ignored and skipped, over the time without skipping."""
+    """For each share of ignored tokens, the time with `skip_ignored` divided by the time without it."""
     x, weight, target = inputs
     draws, figures = torch.rand_like(target, dtype=torch.float32), {}
     for share in shares:
         masked = [x, weight, target.masked_fill(draws < share, -100)]
         works = {
-            name: partial(_both_ways, partial(head, skip_ignored=name == "skipping"), masked)
+            name: partial(_forward_backward, partial(head, skip_ignored=name == "skipping"), masked)
             for name in ("dense", "skipping")
         }
         require(f"{title}, skipping,", max(map(error, works["skipping"](), works["dense"]())), 1e-2)

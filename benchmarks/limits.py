@@ -1,4 +1,4 @@
-"""The longest sequence that fits, and what the first step costs with nothing in Triton's cache."""
+"""The longest sequence that fits in memory, and the time of the first step with an empty Triton cache."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def _longest(name: str, liger: Any) -> int:
                 return True
             return False
 
-        overflows(LENGTHS[0])  # the compiler gets a pass that succeeds
+        overflows(LENGTHS[0])  # so that compilation happens in a step that fits
         return LENGTHS[bisect.bisect_left(LENGTHS, True, key=overflows) - 1]
 
 
 def _first_steps(name: str) -> list[float]:
-    """Seconds for the first step, which for us includes loading and `apply`, and for some new lengths."""
+    """Seconds for the first step, including our loading and `apply`, and for steps at four new lengths."""
     model, seconds = build(CASES[0]).train(), []
     torch.cuda.synchronize()
     start = time.perf_counter()

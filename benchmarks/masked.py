@@ -1,6 +1,6 @@
 """Forward and backward of XLM-RoBERTa base as a masked language model, in bf16, with its dropout.
 
-The peers cannot reach this model's loss, so they get its head and its loss by hand.
+The peers have no hook into this model's loss, so the benchmark calls the head's layers and their loss itself.
 """
 
 from __future__ import annotations
@@ -22,10 +22,12 @@ BATCH, MASKED = (32, 512), 0.15
 VOCABULARY = 250002
 CONTENDERS = ("eager", "torch.compile", "liger-kernel tuned", "ours")
 
-Loss = Callable[[Tensor, Tensor], Tensor]  # of the ids and the labels
+Loss = Callable[[Tensor, Tensor], Tensor]  # takes the ids and the labels
 
 
-def _by_hand(model: Any, head_loss: Callable[..., Tensor]) -> Loss:
+def _with_head_loss(model: Any, head_loss: Callable[..., Tensor]) -> Loss:
+    """The model's forward pass written out, with `head_loss` for the last projection and the loss."""
+
     def loss(ids: Tensor, labels: Tensor) -> Tensor:
         head = model.lm_head
         hidden = head.layer_norm(F.gelu(head.dense(model.roberta(ids).last_hidden_state)))
@@ -42,12 +44,12 @@ def _loss_of(name: str, model: Any, liger: Any) -> Loss:
     if name == "torch.compile":
         for layer in model.roberta.encoder.layer:
             layer.compile(dynamic=False)
-        return _by_hand(model, torch.compile(_plain_loss, dynamic=False))
+        return _with_head_loss(model, torch.compile(_plain_loss, dynamic=False))
     if name == "liger-kernel tuned":
         from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy as peer
 
         constant = peer_chunk_constant(BATCH[0] * BATCH[1], model.config.hidden_size, VOCABULARY)
-        return _by_hand(model, lambda w, x, y, bias: peer(x, w, y, bias, chunk_mem_const=constant))
+        return _with_head_loss(model, lambda w, x, y, bias: peer(x, w, y, bias, chunk_mem_const=constant))
     if name == "ours":
         liger.apply(model, any_loss=True)
     return lambda ids, labels: model(input_ids=ids, labels=labels).loss
@@ -64,6 +66,7 @@ def _step(model: Any, loss_of: Loss, ids: Tensor, labels: Tensor) -> list[Tensor
 def _measure(
     name: str, liger: Any, batch: tuple[Tensor, Tensor], expected: list[Tensor], later: Later
 ) -> Any:
+    """One contender's figures. The first contender fills `expected`, and the others must agree with it."""
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.manual_seed(0)
@@ -72,7 +75,7 @@ def _measure(
         model = transformers.AutoModelForMaskedLM.from_config(config, dtype=torch.bfloat16)
     weights = torch.cuda.memory_allocated() - before
     step = partial(_step, model, _loss_of(name, model, liger), *batch)
-    model.eval()  # the contenders draw different masks
+    model.eval()  # compare without dropout, because the contenders draw different masks
     with torch.compiler.set_stance("force_eager"):
         results = step()
     expected += [] if expected else results

@@ -1,4 +1,4 @@
-"""The clocks and gauges that the suites share."""
+"""The timers, memory measurements and correctness checks that the suites share."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from torch.profiler import ProfilerActivity, profile
 
 Work = Callable[[], Any]
 
-#: Profiles that a suite puts off. Once the profiler has run, every launch in the process is slower.
+#: Profiling that is deferred until all suites have run, because the profiler slows every later launch.
 Later = list[Work]
 
 
 def kernel_times(work: Work, repeats: int) -> dict[str, float]:
-    """Milliseconds that the device spends in each kernel, per call. Gaps between kernels do not count."""
+    """The median GPU time of each kernel per call, in milliseconds, without the gaps between kernels."""
     work()
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
@@ -42,9 +42,9 @@ def kernel_times(work: Work, repeats: int) -> dict[str, float]:
 
 
 def elapsed(works: Mapping[str, Work], rounds: int, repeats: int) -> dict[str, float]:
-    """Median milliseconds per call, by device events, gaps included.
+    """Median milliseconds per call, timed by CUDA events, so gaps between kernels are included.
 
-    The contenders take turns, so that a card that warms up or throttles treats them alike.
+    The contenders are interleaved over `rounds`, so that thermal throttling affects them all alike.
     """
     times: dict[str, list[float]] = defaultdict(list)
     for _ in range(rounds):
@@ -61,7 +61,7 @@ def elapsed(works: Mapping[str, Work], rounds: int, repeats: int) -> dict[str, f
 
 
 def peak_bytes(work: Work) -> int:
-    """The most that a call allocates beyond what is allocated before it."""
+    """The peak of allocated GPU memory during a call, less what was allocated before it."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     work()
@@ -69,14 +69,16 @@ def peak_bytes(work: Work) -> int:
 
 
 def error(value: Tensor, truth: Tensor) -> float:
+    """The relative error in the L2 norm."""
     return ((value - truth).float().norm() / truth.float().norm()).item()
 
 
 def require(name: str, found: float, limit: float) -> None:
-    """A wrong result is not worth timing."""
+    """Raises if the error `found` is above `limit` or is NaN: a wrong result is not worth timing."""
     if not found <= limit:
         raise RuntimeError(f"{name} has a relative error of {found:.2e}, expected at most {limit:.0e}")
 
 
 def noise(*shape: int, scale: float = 1.0) -> Tensor:
+    """A bf16 tensor on the GPU, normally distributed with the standard deviation `scale`."""
     return (scale * torch.randn(shape, device="cuda")).bfloat16()

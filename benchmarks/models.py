@@ -20,6 +20,8 @@ from .measure import Later, Work, elapsed, error, kernel_times, peak_bytes, requ
 
 
 class Case(NamedTuple):
+    """A model and its batch of (sequences, length). The fields after `batch` go to transformers' config."""
+
     name: str
     batch: tuple[int, int]
     model_type: str
@@ -51,7 +53,7 @@ CASES = (
 
 
 def sharing_parameters(module: Any) -> Any:
-    """A copy for one contender, which takes no memory."""
+    """A deep copy that shares the parameters, so that each contender can patch its own at no memory cost."""
     return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
 
 
@@ -68,8 +70,8 @@ def build(case: Case, device: str = "cuda", seed: int = 0) -> Any:
 def contender(
     name: str, case: Case, liger: Any, dynamic: bool = False, wrap: Callable[[Any], Any] = lambda model: model
 ) -> Iterator[Any]:
-    """A new model with the same weights, on the contender's kernels. `wrap` may give it adapters."""
-    gc.collect()  # the last contender's model
+    """A new model with fixed weights, on the named contender's kernels. `wrap` may add adapters."""
+    gc.collect()  # frees the previous contender's model
     model = build(case).train()
     modeling = vars(sys.modules[type(model).__module__])
     stock, wrapped = dict(modeling), wrap(model)
@@ -94,7 +96,7 @@ def contender(
 
 
 def floor_ms(step: Work) -> float:
-    """Milliseconds that the device spends in GEMMs and attention."""
+    """The GPU time of a step's GEMMs and attention in milliseconds: a lower bound for any fusion."""
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA], acc_events=True) as trace:
         step()
         torch.cuda.synchronize()
@@ -105,7 +107,7 @@ def floor_ms(step: Work) -> float:
 
 
 def step_of(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
-    """The loss, and the gradient that has the longest way behind it."""
+    """Forward and backward. Returns the loss and a gradient of the first layer, which passes all others."""
     loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
     loss.backward()
     results = [loss.detach(), model.model.layers[0].self_attn.q_proj.weight.grad]
@@ -114,7 +116,7 @@ def step_of(model: Any, ids: Tensor, **options: Any) -> list[Tensor]:
 
 
 def held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
-    """What the loss keeps alive at the end of forward."""
+    """The memory that is allocated at the end of forward: mostly the tensors saved for backward."""
     before = torch.cuda.memory_allocated()
     loss = model(input_ids=ids, labels=ids, use_cache=False, **options).loss
     held = torch.cuda.memory_allocated() - before
@@ -124,7 +126,7 @@ def held_bytes(model: Any, ids: Tensor, **options: Any) -> int:
 
 
 def captured(step: Work) -> Work:
-    """The whole step as one CUDA graph. Its results stay in the same tensors."""
+    """`step` captured as one CUDA graph. Every replay writes its results into the same tensors."""
     with torch.cuda.stream(side := torch.cuda.Stream()):
         side.wait_stream(torch.cuda.default_stream())
         step()
@@ -140,6 +142,7 @@ def captured(step: Work) -> Work:
 
 
 def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tensor]) -> dict[str, Any]:
+    """One contender's figures. The first contender fills `expected`, and the others must agree with it."""
     options = {}
     if name == "liger-kernel tuned":
         options["chunk_mem_const"] = peer_chunk_constant(ids.numel(), case.hidden_size, case.vocab_size)
@@ -151,7 +154,7 @@ def _measure(name: str, case: Case, liger: Any, ids: Tensor, expected: list[Tens
             expected += results
         loss_gap, gradient_gap = map(error, results, expected)
         require(f"the loss on {name}", loss_gap, 1e-3)
-        require(f"a gradient on {name}", gradient_gap, 2e-1)  # bf16 against bf16, through every layer
+        require(f"a gradient on {name}", gradient_gap, 2e-1)  # both carry every layer's bf16 rounding
         ms = elapsed({name: timed}, rounds=1, repeats=7)[name]
         return {
             "ms": ms,
@@ -188,7 +191,7 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     return figures
 
 
-def _compare_ways_in(case: Case, liger: Any) -> dict[str, Any]:
+def _apply_against_kernelize(case: Case, liger: Any) -> dict[str, Any]:
     ids = torch.randint(case.vocab_size, case.batch, device="cuda")
     with contender("ours", case, liger) as applied, contender("kernelize", case, liger) as kernelized:
         models = {"ours": applied, "kernelize": kernelized}
@@ -209,12 +212,12 @@ def _compare_ways_in(case: Case, liger: Any) -> dict[str, Any]:
 
 
 def run_kernelize(liger: Any, later: Later) -> dict[str, Any]:
-    """`kernelize(head=True)` beside `apply`, in turns. The GPU bounds one case, and the CPU the other."""
+    """`kernelize(head=True)` against `apply`, interleaved, on one GPU-bound case and one CPU-bound case."""
     print("\nA step after apply, after kernelize, and their ratio")
     figures = {}
     for case in CASES[:2]:
         title = f"{case.name}, {case.batch[0]} x {case.batch[1]}"
-        found = figures[title] = _compare_ways_in(case, liger)
+        found = figures[title] = _apply_against_kernelize(case, liger)
         pairs = {key: (value, found["kernelize"][key]) for key, value in found["ours"].items()}
         print(
             f"{title:23}",

@@ -55,13 +55,13 @@ def _step(model: Any, trained: list[Tensor], watched: list[Tensor], ids: Tensor,
 
 
 def _measure(name: str, stock: Any, lora: bool, liger: Any, ids: Tensor, expected: list[Tensor]) -> Any:
-    gc.collect()  # the last contender's adapters
+    gc.collect()  # frees the previous contender's adapters
     base = sharing_parameters(stock)
     model = with_lora(base, _ATTENTION, LORA_TARGETS) if lora else base
     if name == "ours":
         liger.apply(model)
     trained = {path: p for path, p in model.named_parameters() if p.requires_grad}
-    # The first layer's gradients have the longest way behind them.
+    # The first layer's gradients have passed through every other layer, so an error anywhere shows in them.
     watched = [next(p for path, p in trained.items() if part in path) for part in ("q_proj", "experts")]
     step = partial(_step, model, list(trained.values()), watched, ids, lora)
     results = step()
@@ -70,7 +70,7 @@ def _measure(name: str, stock: Any, lora: bool, liger: Any, ids: Tensor, expecte
     loss_gap, *gradient_gaps = map(error, results, expected)
     del results
     require(f"the loss on {name}", loss_gap, 1e-3)
-    for gap in gradient_gaps:  # bf16 against bf16 through every layer, where rounding also changes routes
+    for gap in gradient_gaps:  # both carry every layer's bf16 rounding, which also changes the routing
         require(f"a gradient on {name}", gap, 5e-1)
     if name == "ours":
         require_our_experts(liger, model)
@@ -88,7 +88,7 @@ def _compare(liger: Any, lora: bool) -> dict[str, Any]:
     tuning = "LoRA of rank 16 on attention and experts" if lora else "all weights"
     title = f"OLMoE-1B-7B, {BATCH[0]} x {BATCH[1]}, {tuning}"
     print(f"\n{title}: ms a step (peak GiB above the weights; gradients' gap to the stock model's)")
-    gc.collect()  # an earlier suite's model
+    gc.collect()  # frees an earlier suite's model
     stock, ids = _build(), torch.randint(SIZES["vocab_size"], BATCH, device="cuda")
     expected: list[Tensor] = []
     return {title: {name: _measure(name, stock, lora, liger, ids, expected) for name in CONTENDERS}}

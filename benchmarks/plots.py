@@ -1,4 +1,4 @@
-"""Draws the figures of a run: `python -m benchmarks.plots out/bench.json`."""
+"""Plots the results of a run: `python -m benchmarks.plots out/bench.json`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TRAINER_COLOURS = {"stock": "#b8b8b8", "liger-kernel": "#e69f00", "ours": "#0069
 Bars = dict[str, dict[str, float]]  # a case -> a contender -> its value
 
 
-def _draw(axes: Any, bars: Bars, label: str, form: str, colours: dict[str, str] = COLOURS) -> None:
+def _draw_bars(axes: Any, bars: Bars, label: str, form: str, colours: dict[str, str] = COLOURS) -> None:
     height = 0.84 / len(colours)
     for i, (name, colour) in enumerate(colours.items()):
         found = [(row, values[name]) for row, values in enumerate(bars.values()) if name in values]
@@ -44,13 +44,13 @@ def _bars(cases: dict[str, Any], value: Any) -> Bars:
 
 
 def _draw_trainer(rows: dict[str, Any], card: str, path: Path) -> None:
-    """Only what has passed its check has a time."""
+    """Leaves out the contenders that failed or whose losses were wrong: they have no "ms"."""
     timed = {title: {name: f for name, f in found.items() if "ms" in f} for title, found in rows.items()}
     figure = Figure((10, 1.2 + 0.75 * len(rows)), layout="constrained")
     panels = ("ms", "milliseconds a step", "{:.0f}"), ("peak_reserved_gib", "peak GiB reserved", "{:.1f}")
     for axes, (key, label, form) in zip(figure.subplots(1, 2, sharey=True), panels):
         bars = {title: {name: f[key] for name, f in found.items()} for title, found in timed.items()}
-        _draw(axes, bars, label, form, TRAINER_COLOURS)
+        _draw_bars(axes, bars, label, form, TRAINER_COLOURS)
     _save(figure, card, path, "TRL's trainer at its defaults: 8 samples of mixed length, checkpointing, bf16")
 
 
@@ -60,13 +60,13 @@ def draw(figures: dict[str, Any], folder: Path) -> None:
     if "models" in figures:
         figure, cases = Figure((10, 4.2), layout="constrained"), figures["models"]
         speed, memory = figure.subplots(1, 2, sharey=True)
-        _draw(
+        _draw_bars(
             speed,
             _bars(cases, lambda f, name: f["eager"]["ms"] / f[name]["ms"]),
             "speed over eager's",
             "{:.2f}",
         )
-        _draw(
+        _draw_bars(
             memory, _bars(cases, lambda f, name: f[name]["peak_gib"]), "peak GiB above the weights", "{:.1f}"
         )
         _save(figure, figures["card"], folder / "models.png")
@@ -86,7 +86,7 @@ def draw(figures: dict[str, Any], folder: Path) -> None:
         figure = Figure((10, 1.2 + 0.5 * len(shares)), layout="constrained")
         axes = figure.subplots()
         axes.axvline(1, color="black", linewidth=0.6)
-        _draw(axes, shares, "share of the limit: a plain copy, or the bare GEMMs", "{:.0%}")
+        _draw_bars(axes, shares, "share of the limit: a plain copy, or the bare GEMMs", "{:.0%}")
         _save(figure, figures["card"], folder / "ops.png")
 
 

@@ -1,4 +1,4 @@
-"""The losses of fine-tuning and post-training through the head, in bf16, against their bare GEMMs."""
+"""The fused losses of fine-tuning and post-training, in bf16, against their GEMMs alone."""
 
 from __future__ import annotations
 
@@ -16,19 +16,20 @@ from .measure import Later, elapsed, error, kernel_times, noise, peak_bytes, req
 
 SEQUENCES, RANK, TOP_K = 8, 16, 64
 
-Loss = Callable[..., Any]  # of x, the weight and any adapter; gives the loss, or that and its metrics
-Head = Callable[
-    [Tensor, Tensor, Tensor, bool], Any
-]  # of those, the target and `entropy`; gives logp and that
+#: Takes x, the weight and any adapter. Returns the loss, or a tuple of the loss and its metrics.
+Loss = Callable[..., Any]
+#: Takes x, the weight, the target and whether to compute the entropy. Returns (logp, entropy or None).
+Head = Callable[[Tensor, Tensor, Tensor, bool], Any]
 
 
 class Case(NamedTuple):
-    gemms: int  # with 1 nothing takes a gradient, and with 2 only x; the fourth is a reference's
+    #: How many of these GEMMs the loss needs: the logits, dX, dW, and a reference model's logits.
+    gemms: int
     losses: dict[str, Loss]
-    adapter: tuple[Tensor, ...] = ()  # trained too
+    adapter: tuple[Tensor, ...] = ()  # LoRA's A and B, which get gradients too
 
 
-def _eager(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
+def _eager_logp(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
     logp = logits_of(x, weight).log_softmax(-1)
     return logp.gather(1, target[:, None])[:, 0], -(logp.exp() * logp).sum(1) if entropy else None
 
@@ -36,6 +37,7 @@ def _eager(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
 def _trls_head(
     x: Tensor, weight: Tensor, target: Tensor, outputs: tuple[str, ...], score_ids: Tensor | None = None
 ) -> Any:
+    """TRL's own chunked LM head."""
     from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE, _ChunkedLogProbFunction
 
     return _ChunkedLogProbFunction.apply(
@@ -43,7 +45,7 @@ def _trls_head(
     )
 
 
-def _trl(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
+def _trl_logp(x: Tensor, weight: Tensor, target: Tensor, entropy: bool) -> Any:
     return _trls_head(x, weight, target, ("entropy",) if entropy else ())[:2]
 
 
@@ -58,8 +60,8 @@ def _cases(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> dict[str, C
         return t.unflatten(0, (SEQUENCES, -1))
 
     ref_x, ref_weight = x + noise(*x.shape, scale=0.02), weight.clone()
-    old = _eager(x, weight, target, False)[0]
-    old[::10] -= 1  # some are clipped, and none is so near the bound that rounding decides
+    old = _eager_logp(x, weight, target, False)[0]
+    old[::10] -= 1  # so some ratios are clipped, and none is near enough to a bound for rounding to decide
     advantages, mask = torch.linspace(-1, 2, SEQUENCES, device=x.device), torch.ones_like(batched(target))
 
     def statistics(head: Head, entropy: bool, x: Tensor, weight: Tensor) -> Tensor:
@@ -82,7 +84,7 @@ def _cases(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> dict[str, C
     def dpo_module(module: Any, x: Tensor, weight: Tensor) -> Tensor:
         return module(weight, batched(x), batched(target), None, batched(ref_x), ref_weight)[0]
 
-    peers, homes = {"eager": _eager, "trl": _trl}, {"liger-kernel": peer, "ours": liger.nn}
+    peers, homes = {"eager": _eager_logp, "trl": _trl_logp}, {"liger-kernel": peer, "ours": liger.nn}
     with_entropy, logp = (
         {name: partial(statistics, head, entropy) for name, head in {**peers, "ours": ours}.items()}
         for entropy in (True, False)
@@ -107,7 +109,8 @@ def _cases(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> dict[str, C
     }
 
 
-def _beside(formula: Loss, others: dict[str, Loss]) -> dict[str, Loss]:
+def _with_baselines(formula: Loss, others: dict[str, Loss]) -> dict[str, Loss]:
+    """The contenders `others`, after `formula` itself, eager and compiled."""
     return {"eager": formula, "torch.compile": torch.compile(formula, dynamic=False), **others}
 
 
@@ -124,7 +127,7 @@ def _cross_entropy_peers(x: Tensor, weight: Tensor, target: Tensor, **options: A
 
 
 def _sft(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
-    """The loss, the mean entropy and the accuracy. liger-kernel and PyTorch are spared the two metrics."""
+    """The loss, the mean entropy and the accuracy. liger-kernel and PyTorch compute only the loss."""
     evaluate = importlib.import_module(".ops.head.token_stats.op", liger.__name__).evaluate
 
     def logged(logp: Tensor, entropy: Tensor, is_top1: Tensor) -> Any:
@@ -146,11 +149,11 @@ def _sft(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
         return logged(stats.logp, stats.entropy, stats.is_top1)
 
     own = {"ours": partial(ours, True), "ours, recomputing": partial(ours, False)}
-    return Case(3, _beside(eager, {"trl": trl, **_cross_entropy_peers(x, weight, target), **own}))
+    return Case(3, _with_baselines(eager, {"trl": trl, **_cross_entropy_peers(x, weight, target), **own}))
 
 
 def _lora(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
-    """The fused peers take no adapter, so it is merged into their weight. TRL refuses one."""
+    """LoRA on the head, merged into the weight for the fused peers, which take no adapter. TRL refuses it."""
 
     def eager(x: Tensor, weight: Tensor, a: Tensor, b: Tensor) -> Tensor:
         return F.cross_entropy((x @ weight.T + x @ a.T @ b.T).float(), target)
@@ -164,7 +167,7 @@ def _lora(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
     peers = {name: partial(merged, head) for name, head in _cross_entropy_peers(x, weight, target).items()}
     own: dict[str, Loss] = {"ours": ours, "ours, not skipping": partial(ours, skip_ignored=False)}
     adapter = noise(RANK, x.shape[1], scale=x.shape[1] ** -0.5), noise(len(weight), RANK, scale=0.1)
-    return Case(2, _beside(eager, {**peers, **own}), adapter)
+    return Case(2, _with_baselines(eager, {**peers, **own}), adapter)
 
 
 def _smoothed(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
@@ -172,12 +175,18 @@ def _smoothed(liger: Any, x: Tensor, weight: Tensor, target: Tensor) -> Case:
     ours = partial(liger.functional.linear_cross_entropy, **options)
     own = {"ours": ours, "ours, skipping": partial(ours, skip_ignored=True)}
     return Case(
-        3, _beside(partial(cross_entropy, **options), {**_cross_entropy_peers(x, weight, **options), **own})
+        3,
+        _with_baselines(
+            partial(cross_entropy, **options), {**_cross_entropy_peers(x, weight, **options), **own}
+        ),
     )
 
 
 def _top_k(liger: Any, x: Tensor, weight: Tensor, target: Tensor, tail: bool = False) -> Case:
-    """The teacher is the student with noise on its hidden states. TRL's head gives the scores alone."""
+    """Top-k distillation, from the student itself with noise on its hidden states.
+
+    TRL's head returns only the log-probabilities at the teacher's ids, and `divergence` does the rest.
+    """
     taught = (x + noise(*x.shape, scale=0.3)).split(2048)
     logp, ids = map(torch.cat, zip(*(logits_of(t, weight).log_softmax(1).topk(TOP_K) for t in taught)))
 
@@ -196,7 +205,7 @@ def _top_k(liger: Any, x: Tensor, weight: Tensor, target: Tensor, tail: bool = F
         "ours": partial(liger.functional.linear_topk_kl_div, ids=ids, teacher_logp=logp, tail=tail),
         "ours, log_probs_at": lambda x, weight: divergence(liger.functional.log_probs_at(x, weight, ids)),
     }
-    return Case(3, _beside(eager, others))
+    return Case(3, _with_baselines(eager, others))
 
 
 LOSSES: dict[str, Callable[..., Case]] = {

@@ -18,6 +18,7 @@ HEADS, LENGTH, VOCABULARY = 32, 2048, 32000
 
 
 def _weights(x: Tensor, phi: Tensor, bias: Tensor, *scales: Tensor) -> tuple[Tensor, ...]:
+    """A hyper-connection's mixing weights: pre, post, and the residual matrix after Sinkhorn's iteration."""
     flat, sizes = x.flatten(-2).float(), [STREAMS, STREAMS, STREAMS**2]
     projected = flat @ phi.float() * (flat.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
     pre, post, matrix = (p * s + b for p, s, b in zip(projected.split(sizes, -1), scales, bias.split(sizes)))
@@ -41,7 +42,7 @@ def _connection(x: Tensor, layer: Callable[[Tensor], Tensor], *parameters: Tenso
 
 
 def _with_three_scales(function: Callable[..., Any], *layer: Any) -> Callable[..., Any]:
-    """They are checked as one vector: alone, one's gradient may happen to be near 0."""
+    """Passes the three scales as one vector. Checked singly, one's gradient may happen to be near 0."""
     return lambda x, phi, bias, scales: function(x, *layer, phi, bias, *scales)
 
 
@@ -61,18 +62,19 @@ def _neighborhood(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     return F.scaled_dot_product_attention(query, key, value, (positions[:, None] - positions).abs() <= 3)
 
 
-def _scaled(scale: float, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+def _random_leaf(scale: float, *shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return noise(*shape, scale=scale).to(dtype).requires_grad_()
 
 
 def _streams_and_parameters() -> list[Tensor]:
     logits = STREAMS * (STREAMS + 2)
-    phi, bias = _scaled(0.01, STREAMS * WIDTH, logits), _scaled(1, logits, dtype=torch.float32)
+    phi, bias = _random_leaf(0.01, STREAMS * WIDTH, logits), _random_leaf(1, logits, dtype=torch.float32)
     return [*leaves((TOKENS, STREAMS, WIDTH)), phi, bias, torch.ones(3, device="cuda", requires_grad=True)]
 
 
-def _streams_and(vector: bool, *shapes: tuple[int, ...]) -> list[Tensor]:
-    weights = [_scaled(1, TOKENS, *shape, dtype=torch.float32) for shape in shapes]
+def _streams_and_weights(vector: bool, *shapes: tuple[int, ...]) -> list[Tensor]:
+    """The residual streams, a layer's output if `vector`, and per-token fp32 weights of the given shapes."""
+    weights = [_random_leaf(1, TOKENS, *shape, dtype=torch.float32) for shape in shapes]
     return [*leaves((TOKENS, STREAMS, WIDTH), *[(TOKENS, WIDTH)] * vector), *weights]
 
 
@@ -83,7 +85,10 @@ def _table_and_tokens(exponent: float) -> list[Tensor]:
 
 
 def cases(liger: Any) -> list[Case]:
-    """The fewest bytes are counted in vectors of a token. Those of a whole connection are its two halves'."""
+    """Minimal traffic is counted in `vector`s, one hidden state for each token.
+
+    A whole hyper-connection's is that of its collapse plus that of its expansion.
+    """
     from liger_kernel.ops import LigerEmbeddingFunction
     from liger_kernel.transformers import functional
 
@@ -98,12 +103,13 @@ def cases(liger: Any) -> list[Case]:
              *(_with_three_scales(f, torch.nn.Identity()) for f in (_connection, *both("mhc_forward")))),
         Case("its weights", 3 * n * vector, _streams_and_parameters,
              *map(_with_three_scales, (_weights, *both("mhc_coeffs")))),
-        Case("its collapse", (3 * n + 2) * vector, partial(_streams_and, False, (n,)),
+        Case("its collapse", (3 * n + 2) * vector, partial(_streams_and_weights, False, (n,)),
              _collapse, *both("mhc_pre")),
-        Case("its expansion", (5 * n + 3) * vector, partial(_streams_and, True, (n,), (n, n)),
+        Case("its expansion", (5 * n + 3) * vector, partial(_streams_and_weights, True, (n,), (n, n)),
              _expand, *both("mhc_post_res")),
         Case("attention residual", (3 * SOURCES + 2) * vector,
-             lambda: [*leaves((SOURCES, 4, TOKENS // 4, WIDTH)), _scaled(0.02, WIDTH), _scaled(1, WIDTH)],
+             lambda: [*leaves((SOURCES, 4, TOKENS // 4, WIDTH)),
+                      _random_leaf(0.02, WIDTH), _random_leaf(1, WIDTH)],
              _attention_residual, *both("attn_res")),
         Case("multi-token attention", 10 * HEADS * LENGTH**2,
              partial(leaves, (1, HEADS, LENGTH, LENGTH), (HEADS, 1, 5, 5)),

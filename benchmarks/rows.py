@@ -52,8 +52,10 @@ def _rope_inputs() -> list[Tensor]:
 
 
 class Case(NamedTuple):
+    """One op: how to make its inputs, and its three implementations."""
+
     name: str
-    fewest_bytes: int  # each input read once and each output written once, both ways
+    fewest_bytes: int  # forward and backward, if each input is read once and each output written once
     inputs: Callable[[], list[Tensor]]
     eager: Callable[..., Any]
     liger_kernel: Callable[..., Any]
@@ -61,6 +63,7 @@ class Case(NamedTuple):
 
 
 def layer_cases(liger: Any) -> list[Case]:
+    """The ops of a usual decoder layer."""
     from liger_kernel.transformers import functional as peer
     from liger_kernel.transformers import liger_rotary_pos_emb
 
@@ -130,7 +133,7 @@ def _cross_entropy_tvd(logits: Tensor, target: Tensor, teacher: Tensor) -> tuple
 
 
 def smaller_cases(liger: Any) -> list[Case]:
-    """liger-kernel's functions and ours under the same names take the same arguments."""
+    """The less common ops. Most are in `liger.nn.functional` with liger-kernel's names and arguments."""
     import liger_kernel.transformers as peer
     from liger_kernel.transformers import functional
 
@@ -175,7 +178,7 @@ def smaller_cases(liger: Any) -> list[Case]:
 
 
 def loss_cases(liger: Any) -> list[Case]:
-    """The fewest bytes are those of a loss that forms its gradient while it reads its inputs."""
+    """The losses on logits. `fewest_bytes` assumes one pass that reads the inputs and writes the gradient."""
     import liger_kernel.transformers as peer
 
     ours, elements, size = liger.functional, math.prod(LOGITS), "{} x {}".format(*LOGITS)
@@ -210,18 +213,23 @@ def loss_cases(liger: Any) -> list[Case]:
 
 
 def both_ways(function: Callable[..., Any], inputs: list[Tensor], upstream: list[Tensor]) -> list[Tensor]:
+    """Forward and backward. Returns the outputs and every gradient."""
     outputs = tree_leaves(function(*inputs))
     return [*outputs, *torch.autograd.grad(outputs, [t for t in inputs if t.requires_grad], upstream)]
 
 
 def copy_ceiling() -> float:
-    """Bytes read plus written per millisecond."""
+    """The bandwidth of a plain copy, in bytes read plus written per millisecond."""
     source = noise(1 << 30)
     target = torch.empty_like(source)
     return 2 * source.nbytes / sum(kernel_times(partial(target.copy_, source), 10).values())
 
 
 def measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
+    """Each contender's error, GPU time, share of `ceiling` and peak memory.
+
+    `scale` is the upstream gradient of a scalar output. Only our own error is enforced.
+    """
     inputs = case.inputs()
     upstream = [
         torch.randn_like(y) if y.dim() else torch.full_like(y, scale)
@@ -258,14 +266,14 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     ceiling = copy_ceiling()
     print(f"\nShare of the copy ceiling, {ceiling / 1e9:.2f} TB/s")
     figures: dict[str, Any] = {"ceiling_tb_per_s": ceiling / 1e9}
-    # A loss that forms its gradient in forward has less to do if the incoming gradient is 1.
+    # A loss that computes its gradient in forward need not rescale it if the upstream gradient is 1.
     runs = [(case.name, case, 1.0) for case in (*layer_cases(liger), *smaller_cases(liger))]
     runs += [
         (f"{case.name}, times {scale}", case, scale) for case in loss_cases(liger) for scale in (0.5, 1.0)
     ]
     for title, case, scale in runs:
         found = figures[title] = measure(case, ceiling, scale)
-        # A peer that sums a parameter's gradient in bf16 can be far off. Its figure says so.
+        # A peer that accumulates a parameter's gradient in bf16 can be far off, and is marked as inexact.
         cells = (
             f"{name} {f['share']:4.0%}{'' if f['error'] <= 2e-2 else ' (inexact)'} "
             for name, f in found.items()

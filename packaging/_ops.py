@@ -1,6 +1,6 @@
-"""Stands in for the file that kernel-builder generates, in wheels and in `make build`.
+"""Replaces the `_ops.py` that kernel-builder generates, in wheels and in `make build`.
 
-The loader imports each build under a name of its own. Taking the ops' namespace from that name
+The loader imports each build under a unique module name. Deriving the custom ops' namespace from that name
 lets two builds live in one process.
 """
 

@@ -1,4 +1,4 @@
-"""Writes what kernel-builder would, with the standard library alone: the variants and the card."""
+"""Writes the build variants and the Hub card as kernel-builder would, using only the standard library."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import project
 
 
 def card() -> bytes:
-    """`CARD.md` is a Jinja template to the builder. It keeps to these variables, so no engine is needed."""
+    """Fills in `CARD.md`, kernel-builder's Jinja template. It has only variables, so a regex will do."""
     values = {"repo_id": project.REPO_ID, "version": str(project.VERSION), "license": project.LICENSE.lower()}
     template = (project.ROOT / "CARD.md").read_text(encoding="utf-8")
     return re.sub(r"\{\{ (\w+) \}\}", lambda found: values[found[1]], template).removesuffix("\n").encode()

@@ -1,4 +1,4 @@
-"""What the checkout declares and holds, for the scripts beside this one. Standard library only."""
+"""The project's metadata and source files, for the other packaging scripts. Standard library only."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 
 
-def _declared(file: str, key: str) -> Any:
+def _toml_value(file: str, key: str) -> Any:
+    """The value of a dotted key in a TOML file. Exits with a message if it cannot be read."""
     try:
         value = tomllib.loads((ROOT / file).read_text(encoding="utf-8"))
         for part in key.split("."):
@@ -25,12 +26,12 @@ def _declared(file: str, key: str) -> Any:
     return value
 
 
-NAME: str = _declared("build.toml", "general.name")
-VERSION: int = _declared("build.toml", "general.version")
-LICENSE: str = _declared("build.toml", "general.license")
-BACKENDS: list[str] = _declared("build.toml", "general.backends")
-REPO_ID: str = _declared("build.toml", "general.hub.repo-id")
-RELEASE: str = _declared("pyproject.toml", "project.version")
+NAME: str = _toml_value("build.toml", "general.name")
+VERSION: int = _toml_value("build.toml", "general.version")
+LICENSE: str = _toml_value("build.toml", "general.license")
+BACKENDS: list[str] = _toml_value("build.toml", "general.backends")
+REPO_ID: str = _toml_value("build.toml", "general.hub.repo-id")
+RELEASE: str = _toml_value("pyproject.toml", "project.version")
 
 Files = dict[str, bytes]
 
@@ -55,7 +56,7 @@ def sources() -> Files:
 
 
 def unique_id(*contents: object) -> str:
-    """The end of a build's id. That names the module in `sys.modules`, so other code must get another."""
+    """A hash for the end of a build's id. The id is the module's name, so it must change with the code."""
     return hashlib.sha256(repr((VERSION, contents)).encode()).hexdigest()[:7]
 
 

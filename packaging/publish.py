@@ -1,7 +1,7 @@
-"""Uploads a build to its version's branch on the Hub. Users see the whole release or none of it.
+"""Uploads a build to its version's branch on the Hub, atomically: users see the whole release or none of it.
 
-`kernel-builder upload` is not used: it keeps variants that a release dropped, and makes a new
-version's branch before there is anything on it.
+`kernel-builder upload` is not used: it keeps variants that a release dropped, and makes a new version's
+branch before there is anything on it.
 """
 
 from __future__ import annotations
@@ -31,20 +31,22 @@ MESSAGE = f"Release {project.RELEASE}"
 _SET_TOKEN = "Run `hf auth login` or set HF_TOKEN. The release workflow takes it from the secret HF_TOKEN."
 
 
-def _heads(api: HfApi, repo: str) -> dict[str, str]:
+def _branch_heads(api: HfApi, repo: str) -> dict[str, str]:
+    """The commit at the head of each branch."""
     return {ref.name: ref.target_commit for ref in api.list_repo_refs(repo, repo_type=KERNEL).branches}
 
 
-def _stale(api: HfApi, repo: str, head: str, files: project.Files) -> list[str]:
+def _stale_files(api: HfApi, repo: str, head: str, files: project.Files) -> list[str]:
+    """The files in the commit `head` that this release no longer has."""
     present = api.list_repo_files(repo, revision=head, repo_type=KERNEL)
-    return sorted(set(present) - set(files) - {".gitattributes"})  # that one is the Hub's own
+    return sorted(set(present) - set(files) - {".gitattributes"})  # the Hub creates that file
 
 
-def _replace(api: HfApi, repo: str, branch: str, files: project.Files) -> str:
+def _replace_files(api: HfApi, repo: str, branch: str, files: project.Files) -> str:
     """Leave exactly `files` on the branch, in one commit, which fails if the branch moves meanwhile."""
-    head = _heads(api, repo)[branch]
+    head = _branch_heads(api, repo)[branch]
     operations: list[CommitOperation] = [
-        CommitOperationDelete(path) for path in _stale(api, repo, head, files)
+        CommitOperationDelete(path) for path in _stale_files(api, repo, head, files)
     ]
     operations += [CommitOperationAdd(path, content) for path, content in files.items()]
     return api.create_commit(
@@ -56,16 +58,16 @@ def publish(api: HfApi, repo: str, files: project.Files) -> None:
     if get_token() is None:
         sys.exit(f"Publishing needs a Hugging Face token that can write to {repo}. {_SET_TOKEN}")
     api.create_repo(repo, repo_type=KERNEL, exist_ok=True)
-    heads = _heads(api, repo)
+    heads = _branch_heads(api, repo)
     if BRANCH in heads:
-        commit = _replace(api, repo, BRANCH, files)
+        commit = _replace_files(api, repo, BRANCH, files)
     else:
         api.create_branch(repo, branch=DRAFT, repo_type=KERNEL, exist_ok=True)
-        commit = _replace(api, repo, DRAFT, files)
+        commit = _replace_files(api, repo, DRAFT, files)
         api.create_branch(repo, branch=BRANCH, revision=commit, repo_type=KERNEL)
     print(f"Published {len(files)} files to {BRANCH} of {repo}, as commit {commit}")
 
-    if DRAFT in _heads(api, repo):
+    if DRAFT in _branch_heads(api, repo):
         api.delete_branch(repo, branch=DRAFT, repo_type=KERNEL)
     # The front page shows the newest version, also after a fix to an older one.
     if all(int(name[1:]) <= project.VERSION for name in heads if re.fullmatch(r"v\d+", name)):
@@ -74,15 +76,16 @@ def publish(api: HfApi, repo: str, files: project.Files) -> None:
 
 
 def rehearse(api: HfApi, repo: str, files: project.Files) -> None:
+    """A dry run: prints what `publish` would do, and only reads from the Hub."""
     try:
-        head = _heads(api, repo).get(BRANCH)
+        head = _branch_heads(api, repo).get(BRANCH)
     except RepositoryNotFoundError:
         print(f"Would create {repo}, unless it exists and is private")
         head = None
     print(
         f"Would publish {len(files)} files to {'the new branch ' if head is None else ''}{BRANCH} of {repo}"
     )
-    for path in [] if head is None else _stale(api, repo, head, files):
+    for path in [] if head is None else _stale_files(api, repo, head, files):
         print(f"Would delete {path}")
 
 

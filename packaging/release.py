@@ -29,7 +29,8 @@ def _repo_id(text: str) -> str:
     return text
 
 
-def _variant(folder: Path) -> project.Files:
+def _checked_variant(folder: Path) -> project.Files:
+    """The files of one build variant. Exits unless its version and its digest are right."""
     files = project.read(folder)
     try:
         metadata = json.loads(files["metadata.json"])
@@ -45,7 +46,7 @@ def _variant(folder: Path) -> project.Files:
 
 
 def files(build: Path, repo: str) -> project.Files:
-    """Exits unless the build is whole: a variant that a release lacks is deleted from its branch."""
+    """The release's files. Exits if the build lacks a variant, which publishing would delete from the Hub."""
     found = sorted(path.parent.name for path in build.glob("torch-*/metadata.json"))
     declared = sorted(f"torch-{backend}" for backend in project.BACKENDS)
     if found != declared:
@@ -60,6 +61,6 @@ def files(build: Path, repo: str) -> project.Files:
     for name, content in project.read(project.ROOT / "benchmarks", "benchmark*.py").items():
         release[f"benchmarks/{name}"] = content
     for variant in found:
-        for name, content in _variant(build / variant).items():
+        for name, content in _checked_variant(build / variant).items():
             release[f"build/{variant}/{name}"] = content
     return release

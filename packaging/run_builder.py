@@ -14,7 +14,7 @@ import project
 
 
 def without_edition(config: str) -> str:
-    """kernel-builder 0.16.2 predates editions and refuses the key. It reads the rest of the file alike."""
+    """`build.toml` without its `edition` key, which kernel-builder 0.16.2 predates and refuses."""
     return re.sub(r"^edition *=.*\n", "", config, flags=re.MULTILINE)
 
 

@@ -56,8 +56,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not GPU:
         pytest.skip("needs a CUDA device")
-    # A full collection takes a second over the imported libraries, and each `Trainer` asks for some. What is
-    # frozen is never searched again, so on a GPU a tensor in a reference cycle could keep its memory.
+    # A full garbage collection takes a second with these libraries imported, and each `Trainer` runs some.
+    # Frozen objects are never collected, so not on a GPU, where a tensor in a cycle would keep its memory.
     if not GPU:
         gc.collect()
         gc.freeze()
@@ -71,8 +71,8 @@ def pytest_sessionfinish():
 def _fresh_state(monkeypatch):
     torch.manual_seed(0)
     if (ROOT / "packaging").is_dir():
-        bound.forget()  # another test may have recorded on the other back end
-        # Spares each `apply` its probes, and shows that a shared verdict's key has all that it depends on.
+        bound.forget()  # another test may have recorded bound launches on the other back end
+        # Keep verdicts cached across tests. That saves probing, and exposes a cache key that misses an input.
         monkeypatch.setattr(sys.modules["liger.integrations.apply"], "forget_shared", lambda: None)
     if GPU and (ROOT / "packaging").is_dir():
         # The default mapping would download other people's kernels. Kernelizing still resets named layers.
@@ -95,7 +95,7 @@ def launches():
 
 @pytest.fixture
 def own_gemm(monkeypatch, triton_device):
-    """Projections run on our GEMM wherever it spares a pass, however small they are."""
+    """Makes projections use our GEMM wherever it fuses away a memory pass, however small they are."""
     from liger.ops.gemm import dense_kernel
 
     if not dense_kernel.hardware(triton_device).hopper:
@@ -105,7 +105,7 @@ def own_gemm(monkeypatch, triton_device):
 
 @pytest.fixture
 def built_logits(monkeypatch):
-    """Grows whenever lazy logits are computed."""
+    """A list that gets the head's call each time that lazy logits are materialised."""
     from liger.integrations.head.call import HeadCall
 
     calls, compute = [], HeadCall.compute
@@ -128,7 +128,7 @@ def reference_device(monkeypatch):
 
 @pytest.fixture(params=["triton", "reference"])
 def device(request, launches):
-    """Each back end in turn. Afterwards, proves that kernels ran on the one and not on the other."""
+    """Runs the test on each back end. Then asserts that Triton launched kernels only on its own."""
     yield request.getfixturevalue(f"{request.param}_device")
     if request.param == "reference":
         assert not launches
@@ -138,7 +138,7 @@ def device(request, launches):
 
 @pytest.fixture
 def alone(tmp_path_factory):
-    """Parallel workers take turns at the tests that need much of a GPU's memory."""
+    """A lock across pytest's workers, so that only one test at a time takes much of the GPU's memory."""
     with open(tmp_path_factory.getbasetemp().parent / "huge.lock", "w") as lock:
         if GPU:
             fcntl.flock(lock, fcntl.LOCK_EX)

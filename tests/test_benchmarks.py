@@ -1,4 +1,4 @@
-"""The trainer suites' harness, on tiny models. Nothing here depends on a time."""
+"""The harness of the trainer benchmarks, on tiny models. No test here depends on a measured time."""
 
 import json
 import os

@@ -1,6 +1,6 @@
 name: GPU
 
-# No pull request starts this: the runner is a machine of ours.
+# Pull requests do not trigger this, because it runs on a self-hosted runner.
 on:
   push:
     branches: [main]

@@ -54,7 +54,7 @@ jobs:
 
   publish:
     needs: [build, gpu]
-    # Without a GPU runner that job is skipped, which alone would skip this one too.
+    # Without a GPU runner the `gpu` job is skipped, and by default that would skip this job too.
     if: ${{ !cancelled() && needs.build.result == 'success' && contains(fromJSON('["success", "skipped"]'), needs.gpu.result) }}
     runs-on: ubuntu-latest
     environment: hub
@@ -70,7 +70,7 @@ jobs:
         with:
           name: build
           path: build
-      # This also installs the environment, so that pip never runs beside the token.
+      # The dry run also installs the environment, so pip never runs in a step that has the token.
       - run: make publish DRY_RUN=1
       - run: make publish
         env:

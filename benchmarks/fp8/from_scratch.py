@@ -1,6 +1,7 @@
 """The held-out loss after 1,000 steps from random weights, on the bytes of Python's manual and library.
 
-The stock model evaluates every contender's weights. Ours in bf16 shows how far rounding alone moves the loss.
+Every contender's weights are evaluated by the stock model. Our bf16 run is the control: it shows how far a
+different rounding alone moves the loss.
 """
 
 from __future__ import annotations

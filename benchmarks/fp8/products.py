@@ -29,6 +29,7 @@ Results = tuple[list[Tensor], list[Tensor], list[Tensor]]  # in the order of PRO
 
 
 def _operands(model: Any, ids: Tensor) -> Iterator[Operands]:
+    """Runs one step, and yields the bf16 operands of each group of projections that share an input."""
     groups: dict[Tensor, list[tuple[Tensor, Tensor]]] = defaultdict(list)
 
     def note(module: Any, inputs: tuple[Tensor], y: Tensor) -> None:
@@ -48,7 +49,7 @@ def _operands(model: Any, ids: Tensor) -> Iterator[Operands]:
 
 
 def _by_modules(x: Tensor, weights: list[Tensor], dys: list[Tensor], recipe: str | None) -> Results:
-    """Without a recipe, in fp32."""
+    """y, dX and dW from `nn.Linear`s under a torchao recipe, or in fp32 if `recipe` is None."""
     dtype = torch.float32 if recipe is None else x.dtype
     x, linears = x.to(dtype, copy=True).requires_grad_(), nn.ModuleList()
     for weight in weights:
@@ -62,6 +63,7 @@ def _by_modules(x: Tensor, weights: list[Tensor], dys: list[Tensor], recipe: str
 
 
 def _ours(x: Tensor, weights: list[Tensor], dys: list[Tensor]) -> Results:
+    """y, dX and dW from our FP8 ops."""
     op, widths = recipes.package().ops.fp8.op, [len(weight) for weight in weights]
     x8, dy8, stacked = op.cast(x, []), op.cast(dys[0], dys[1:]), op.cast(torch.cat(weights), [])
     transposed = op.transposed_stack(weights[0], weights[1:], stacked.scales.amax())

@@ -1,4 +1,4 @@
-"""The contenders, as changes to a model."""
+"""The contenders of the FP8 suites, and how each is applied to a model."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ def to_float8(module: Any, name: str, emulate: bool) -> None:
 
 
 def _to_torchao(model: Any, name: str) -> None:
-    """It gets the projections that we take, unless its name says more. On a GPU it is compiled."""
+    """Converts the projections that we run in FP8, and the head for `WITH_HEAD`. Compiles on a GPU."""
     layers, on_cpu = model.model.layers, model.device.type == "cpu"
     to_float8(model if name == WITH_HEAD else layers, name, emulate=on_cpu)
-    if on_cpu:  # it casts its inputs only under CUDA's autocast
+    if on_cpu:  # torchao casts its inputs only under CUDA's autocast
         for module in (module for path, module in layers.named_modules() if path.endswith("_proj")):
             module.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
     else:
@@ -39,6 +39,7 @@ def _to_torchao(model: Any, name: str) -> None:
 
 
 def converted(model: Any, name: str, fp8: bool | str = "force") -> Any:
+    """Applies the named contender to `model` in place, and returns it."""
     if name.startswith("ours"):
         package().apply(model, fp8=name == FP8 and fp8)
     elif name.startswith("torchao"):
@@ -47,7 +48,7 @@ def converted(model: Any, name: str, fp8: bool | str = "force") -> Any:
 
 
 def require_fp8(model: Any) -> None:
-    """In its last step, every projection of every layer ran in FP8."""
+    """Raises unless every projection of every layer ran in FP8 in the model's last step."""
     report = package().report(model)
     if any(entry.op == "fp8" for entry in report.left) or all(entry.op != "fp8" for entry in report.swapped):
         raise RuntimeError(f"not every projection ran in FP8: {report}")

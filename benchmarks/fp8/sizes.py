@@ -1,4 +1,4 @@
-"""Where FP8 pays: a few layers of each model, without the head, with FP8 forced on every projection."""
+"""The sizes at which FP8 beats bf16: a few layers of each model, with no head and with FP8 forced."""
 
 from __future__ import annotations
 

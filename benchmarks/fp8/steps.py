@@ -18,7 +18,7 @@ from . import recipes
 from .recipes import BF16, FP8, ROWWISE, TENSORWISE, WITH_HEAD
 
 CONTENDERS = (BF16, FP8, TENSORWISE, ROWWISE, WITH_HEAD)
-#: With the GiB that each takes before its turn.
+#: Each model, and the GiB of GPU memory that its job takes while it warms up.
 MODELS = ((CASES[2], 20), (CASES[3], 14))
 
 
@@ -30,7 +30,7 @@ def _contenders(case: Case, tiny: bool) -> dict[str, Any]:
 
 def _work(case: Case, tiny: bool, channel: Channel) -> None:
     ids = torch.randint(case.vocab_size, case.batch, device=device.name())
-    for model in _contenders(case._replace(num_hidden_layers=2), tiny).values():  # which compiles everything
+    for model in _contenders(case._replace(num_hidden_layers=2), tiny).values():  # a warm-up, to compile
         step_of(model, ids)
         device.reset_peaks()
     channel.wait_for_turn()

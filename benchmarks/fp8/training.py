@@ -1,4 +1,4 @@
-"""What the studies of quality share. Weights are in fp32 under autocast, so no update is rounded away."""
+"""The accuracy studies' training loop. Weights are fp32 under autocast, so no update is rounded away."""
 
 from __future__ import annotations
 
@@ -20,14 +20,14 @@ def split(tokens: Tensor, length: int) -> tuple[Tensor, Tensor]:
 
 
 def batches_of(rows: Tensor, steps: int, batch: int, seed: int) -> Tensor:
-    """No row comes twice before all have come."""
+    """Shuffled batches, of the shape (steps, batch, length). Each epoch takes every row once."""
     generator = torch.Generator().manual_seed(seed)
     epochs = [torch.randperm(len(rows), generator=generator) for _ in range(steps * batch // len(rows) + 1)]
     return rows[torch.cat(epochs)[: steps * batch]].view(steps, batch, -1)
 
 
 def loss_of(model: Any, ids: Tensor, autocast: bool = True) -> Tensor:
-    # transformers would build this mask only inside a capture, where compiled layers cannot compile again.
+    # transformers builds this mask only during a graph capture, which would make compiled layers recompile.
     length, mask = ids.shape[1], None
     if ids.is_cuda:
         mask = ids.new_ones((len(ids), 1, length, length), dtype=torch.bool).tril()
@@ -54,7 +54,7 @@ def train(model: Any, batches: Tensor, peak_rate: float) -> list[float]:
         model.zero_grad()
         return loss.detach()
 
-    run, losses = captured(step) if on_gpu else step, []  # its warm-up has a rate of 0
+    run, losses = captured(step) if on_gpu else step, []  # the warm-up's learning rate is 0
     for i, batch in enumerate(batches):
         ids.copy_(batch)
         rate.fill_(peak_rate * min((i + 1) / max(1, steps // 10), (1 + math.cos(math.pi * i / steps)) / 2))

@@ -22,7 +22,9 @@ STEPS = 100
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-class _Marks(TrainerCallback):
+class _StepTimes(TrainerCallback):
+    """Records the seconds from its creation to the end of each step."""
+
     def __init__(self) -> None:
         self.start = device.clock()
         self.seconds: list[float] = []
@@ -35,7 +37,7 @@ def _work(row: Row, contender: str, steps: int, folder: str, channel: Channel) -
     os.environ.update({name: tempfile.mkdtemp(dir=folder) for name in CACHES})
     run = Run(row, contender, row.samples(steps), max_steps=steps, logging_first_step=True)
     channel.wait_for_turn()
-    marks = _Marks()
+    marks = _StepTimes()
     run.train(marks)
     seconds = device.clock() - marks.start
     channel.record(unchecked={"seconds": seconds}, step_ends=marks.seconds, **device.peaks(), **run.logged())

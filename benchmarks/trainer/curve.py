@@ -1,4 +1,4 @@
-"""The loss over 300 steps on real text, beside stock's in bf16 and in fp32, and the memory along the way."""
+"""The loss curve of 300 steps on real text, against the stock model's in bf16 and fp32, with memory use."""
 
 from __future__ import annotations
 
@@ -25,7 +25,9 @@ ROWS = {
 }
 
 
-class _Gauge(TrainerCallback):
+class _MemoryLog(TrainerCallback):
+    """Records the GPU memory in use every `GAUGE_STEPS` steps, and after the last."""
+
     def __init__(self) -> None:
         self.readings: dict[int, dict[str, float]] = {}
 
@@ -38,7 +40,7 @@ def _work(row: Row, name: str, steps: int, channel: Channel) -> None:
     contender, dtype = ("stock", torch.float32) if name == FP32 else (name, torch.bfloat16)
     schedule = {"max_steps": steps, "warmup_steps": steps // 10, "learning_rate": 1e-3 if row.lora else 3e-4}
     samples = data.text_samples(row.lengths, steps * BATCH)
-    run, gauge = Run(row, contender, samples, dtype, logging_steps=1, **schedule), _Gauge()
+    run, gauge = Run(row, contender, samples, dtype, logging_steps=1, **schedule), _MemoryLog()
     run.train(gauge)
     channel.record(memory=gauge.readings, **run.logged())
     channel.record(**run.what_ran())

@@ -21,12 +21,14 @@ PROMPT_SHARE = 0.4
 
 
 class Lengths(NamedTuple):
+    """A log-normal distribution of sample lengths, cut off at `longest`."""
+
     median: int = 300
     longest: int = 1024
     sigma: float = 0.8
 
     def draw(self, seed: int = 10) -> Iterator[int]:
-        """With the default seed the first 64 make 3,176 tokens a step; in the long run there are 3,054."""
+        """With the default seed, the first 8 batches average 3,176 tokens. The long-run mean is 3,054."""
         generator = random.Random(seed)
         while True:
             length = round(generator.lognormvariate(math.log(self.median), self.sigma))
@@ -60,7 +62,7 @@ def random_samples(lengths: Lengths, rows: int, vocab_size: int, packed: bool = 
 
 
 def random_pairs(lengths: Lengths, rows: int) -> Any:
-    """As text, which is all that `DPOTrainer` takes. A rejected answer is up to half shorter."""
+    """Preference pairs as text, which `DPOTrainer` requires. A rejected answer is up to half shorter."""
     generator, pairs = random.Random(0), []
     for length in itertools.islice(lengths.draw(), rows):
         prompt = int(PROMPT_SHARE * length)
@@ -71,13 +73,13 @@ def random_pairs(lengths: Lengths, rows: int) -> Any:
 
 
 def real_text() -> bytes:
-    """Python's manual and library, which every machine has."""
+    """The text of Python's manual and standard library, which needs no download."""
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     return "".join(pydoc_data.topics.topics.values()).encode() + b"".join(p.read_bytes() for p in library)
 
 
 def text_samples(lengths: Lengths, rows: int) -> Any:
-    """Pieces of `real_text`, a byte a token."""
+    """Random pieces of `real_text`, with one token for each byte."""
     text, generator, samples = real_text(), random.Random(0), []
     for length in itertools.islice(lengths.draw(), rows):
         start = generator.randrange(len(text) - length)

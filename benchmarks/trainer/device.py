@@ -1,4 +1,4 @@
-"""The clock and the memory gauges of a job. On the CPU, which only checks the harness, the gauges read 0."""
+"""A job's clock and memory statistics. On the CPU, which only tests the harness, memory reads as 0."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def name() -> str:
 
 
 def clock() -> float:
-    """Seconds, once the device has finished its work."""
+    """The wall clock in seconds, after a host sync."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()
@@ -43,11 +43,11 @@ def in_use() -> dict[str, float]:
 
 
 def free_gib() -> float:
-    """What no process has taken."""
+    """The GPU memory that no process has reserved."""
     return torch.cuda.mem_get_info()[0] / GIB if torch.cuda.is_available() else 0.0
 
 
 def cap(gib: float) -> None:
-    """Makes the allocator raise beyond that much."""
+    """Makes this process's allocator raise `OutOfMemoryError` beyond `gib`."""
     if torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(min(1.0, gib * GIB / torch.cuda.mem_get_info()[1]))

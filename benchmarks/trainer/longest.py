@@ -1,6 +1,7 @@
 """The longest single sequence on which 8B QLoRA with checkpointing takes a step in 24 GiB.
 
-A step at such a length takes seconds, so the search starts where the peaks of two short ones point.
+A step at such a length takes seconds, so the search starts at a length extrapolated from the peak memory of
+two short steps.
 """
 
 from __future__ import annotations
@@ -22,11 +23,15 @@ from .table import Table
 
 BUDGET_GIB = 24
 ROW = "8b-qlora"
-PROBES, MOST = (8, 16), 256  # in strides, each as long as the row's longest sample: 1,024 tokens
+#: The two short lengths, and the search's upper bound. The unit is the row's longest sample: 1,024 tokens.
+PROBES, MOST = (8, 16), 256
 
 
 def last_that_fits(fits: Callable[[int], bool], guess: int, known: int, most: int) -> int:
-    """`known` fits. Doubles its steps away from `guess`, and then bisects. A right guess takes two calls."""
+    """The largest n from `known`, which fits, to `most` for which `fits(n)` holds.
+
+    An exponential search outwards from `guess`, and then a bisection. A right guess takes two calls.
+    """
     low, high, at, step = known, most + 1, max(known + 1, min(guess, most)), 1
     while low < at < high:
         low, high, at = (at, high, at + step) if fits(at) else (low, at, at - step)
@@ -35,7 +40,7 @@ def last_that_fits(fits: Callable[[int], bool], guess: int, known: int, most: in
 
 
 class _Search(TrainerCallback):
-    """Runs after the trainer's first step, when the optimizer has its state."""
+    """Searches from inside the trainer after its first step, so that the optimizer's state is allocated."""
 
     def __init__(self, run: Run, row: Row, channel: Channel) -> None:
         self.run, self.row, self.channel = run, row, channel

@@ -1,7 +1,7 @@
-"""Runs jobs in processes of their own: side by side while they warm up, and alone while they are timed.
+"""Runs each job in its own process: concurrently while they warm up, and one at a time while they are timed.
 
-Importing transformers and TRL takes longer than many a job, so the processes are forked from one that has
-imported them. CUDA does not survive a fork: that process must not have used it.
+Importing transformers and TRL takes longer than many jobs, so the processes are forked from one that has
+imported them. CUDA does not survive a fork, so that process must not have initialised it.
 """
 
 from __future__ import annotations
@@ -31,17 +31,17 @@ class State(enum.Enum):
 
 
 class Channel:
-    """A job's line to the scheduler."""
+    """A job's end of the pipe to the scheduler."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def record(self, **figures: Any) -> None:
-        """What is recorded is kept, even if the job fails later."""
+        """Sends figures to the scheduler, which keeps them even if the job fails later."""
         self._connection.send((State.RUNNING, figures))
 
     def wait_for_turn(self) -> None:
-        """Returns when all other jobs are idle. They stay so until this one ends."""
+        """Blocks until this job has the GPU to itself. The other jobs stay idle until it ends."""
         self._connection.send((State.WAITING, {}))
         self._connection.recv()
 
@@ -50,7 +50,7 @@ class Job(NamedTuple):
     row: str
     contender: str
     work: Callable[[Channel], None]
-    gib: float  # an estimate of all that its process takes on the device
+    gib: float  # an estimate of its process's total GPU memory
 
 
 class Machine(NamedTuple):
@@ -66,6 +66,7 @@ def _exit_with_parent() -> None:
 
 
 def _serve(work: Callable[[Channel], None], connection: Connection) -> None:
+    """The main function of a job's process."""
     os.setpgid(0, 0)  # so that a compiler's workers are killed with the job
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)
@@ -80,6 +81,8 @@ def _serve(work: Callable[[Channel], None], connection: Connection) -> None:
 
 @dataclass
 class _Worker:
+    """The scheduler's record of a job that has started."""
+
     job: Job
     process: Any
     connection: Connection
@@ -139,10 +142,11 @@ def _advance(running: list[_Worker], limit: float) -> Iterator[tuple[Job, Figure
 
 
 def run(jobs: Iterable[Job], machine: Machine, limit: float) -> Iterator[tuple[Job, Figures]]:
-    """Yields each job with its figures as it ends. Those of a job that failed have an "error".
+    """Yields each job with its figures as it ends. The figures of a job that failed have an "error".
 
-    Jobs start as soon as their memory is free, but not between turns, where the rest would have to wait for
-    them. A job has `limit` seconds until it asks for its turn, and as many for the turn.
+    A job starts as soon as there is GPU memory for it, but not between two timed turns, where the waiting
+    jobs would be held up by its warm-up. It has `limit` seconds to ask for its turn, and as many for the
+    turn.
     """
     pending, most = list(jobs), max(2, (os.cpu_count() or 1) // 2)
     workers: list[_Worker] = []
@@ -170,7 +174,7 @@ def run(jobs: Iterable[Job], machine: Machine, limit: float) -> Iterator[tuple[J
         _kill(workers)
 
 
-def _describe(channel: Channel) -> None:
+def _record_gpu(channel: Channel) -> None:
     if torch.cuda.is_available():
         channel.record(card=torch.cuda.get_device_name(), free_gib=torch.cuda.mem_get_info()[0] / 2**30)
     else:
@@ -178,9 +182,12 @@ def _describe(channel: Channel) -> None:
 
 
 def find_machine() -> Machine:
-    """Asks a child. If an import has initialised CUDA here, a forked one fails, and jobs are spawned."""
+    """Queries the GPU from a child process, so that this one does not initialise CUDA.
+
+    If an import has done so already, the forked child fails, and jobs are spawned instead.
+    """
     for start_method in ("fork", "spawn"):
-        [(_, found)] = run([Job("", "", _describe, 0)], Machine(None, 0, start_method), limit=120)
+        [(_, found)] = run([Job("", "", _record_gpu, 0)], Machine(None, 0, start_method), limit=120)
         if "error" not in found:
             return Machine(found["card"], found["free_gib"], start_method)
         print(f"A process started by {start_method} failed: {found['error']}", flush=True)

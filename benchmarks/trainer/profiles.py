@@ -24,7 +24,10 @@ def _top(host: cProfile.Profile, order: str) -> list[str]:
 
 
 def take(channel: Channel) -> Iterator[bool]:
-    """Yields when the trainer is to take a step. The host goes first: the profiler slows later launches."""
+    """Profiles the CPU and then the GPU, and yields whenever the trainer is to take another step.
+
+    The CPU comes first, because PyTorch's profiler slows every later launch.
+    """
     with cProfile.Profile() as host:
         yield from [True] * STEPS
     channel.record(

@@ -1,4 +1,4 @@
-"""The rows and the contenders, and the trainer for one of each."""
+"""The rows (fine-tuning set-ups) and contenders of the trainer suites, and a trainer for any pair of them."""
 
 from __future__ import annotations
 
@@ -48,11 +48,13 @@ IN_EVERY_ROW = ("stock", "liger-kernel", "torch.compile", "ours", "ours-auto")
 
 
 class Row(NamedTuple):
+    """A fine-tuning set-up: one row of the results' table."""
+
     title: str
     case: Case
-    gib: float  # an estimate of what a process takes on the device, building the model included
-    auto_gib: float  # the same with "auto", which must find about twice its activations free
-    variants: tuple[str, ...] = ()  # the contenders that matter only here
+    gib: float  # an estimate of a process's GPU memory, including while it builds the model
+    auto_gib: float  # the same for "ours-auto", which needs free memory of about twice its activations
+    variants: tuple[str, ...] = ()  # contenders for this row, beyond `IN_EVERY_ROW`
     lora: bool = True
     nf4: bool = False
     packed: bool = False
@@ -85,11 +87,11 @@ ROWS = {
 
 
 class Options(NamedTuple):
-    """What the command line asks of these suites."""
+    """The command line's options for the trainer and FP8 suites."""
 
     machine: Machine
     rows: dict[str, tuple[str, ...]]  # each with the contenders named for it alone; empty for all rows
-    contenders: tuple[str, ...]  # empty for a suite's own
+    contenders: tuple[str, ...]  # empty for the suite's defaults
     profiled: tuple[str, ...]
     steps: int | None
     limit: float
@@ -167,7 +169,7 @@ class Run:
         return {"losses": [log["loss"] for log in logs], "gradient_norms": [log["grad_norm"] for log in logs]}
 
     def what_ran(self, padded: bool = True) -> Figures:
-        """Our report, and an "error" if the last step did not run what the contender's name promises."""
+        """Our report, and an "error" if the last step did not run the contender's kernels and features."""
         if self.contender.config.get("use_liger_kernel"):
             layer = self.model.model.layers[-1]
             rope = sys.modules[type(self.model).__module__].apply_rotary_pos_emb

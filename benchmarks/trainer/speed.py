@@ -1,4 +1,4 @@
-"""Milliseconds a step by the wall clock, and the peak of memory, in an epoch after two that warm up."""
+"""Wall-clock milliseconds per step and peak memory, over one epoch that follows two warm-up epochs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ WARM_EPOCHS, EPOCH_STEPS = 2, 8
 
 
 class _Timer(TrainerCallback):
-    """Logs every step while it warms up. The timed epoch logs at the trainer's own pace."""
+    """Times the third epoch. The warm-up logs every step, and the timed epoch at the default rate."""
 
     def __init__(self, run: Run, channel: Channel, profiled: bool) -> None:
         self.run, self.channel = run, channel
@@ -55,13 +55,13 @@ class _Timer(TrainerCallback):
             control.should_training_stop = not next(self.profile, False)
 
     def _step_ms(self) -> list[float]:
-        """By the host's clock, to show a step that compiled or captured."""
+        """Each step's time with no host sync. An outlier shows a compilation or a graph capture."""
         return [round((end - start) * 1e3, 1) for start, end in itertools.pairwise(self.marks)]
 
 
 def _work(row: Row, contender: str, steps: int, profiled: bool, channel: Channel) -> None:
     start = time.perf_counter()
-    # The profile's steps are in everyone's schedule, so that all have the same learning rates.
+    # Every contender's schedule includes the profiled steps, so that all have the same learning rates.
     run = Run(row, contender, row.samples(steps), max_steps=(WARM_EPOCHS + 1) * steps + 2 * profiles.STEPS)
     channel.record(build_s=time.perf_counter() - start)
     run.train(_Timer(run, channel, profiled))

@@ -1,4 +1,4 @@
-"""Collects the jobs' figures by row, and lets a time count once its losses are those of the reference."""
+"""Collects the jobs' figures by row. A time counts only once the job's losses match the reference's."""
 
 from __future__ import annotations
 
@@ -13,16 +13,20 @@ from .runs import ROWS, Options, Row
 Table = dict[str, dict[str, Figures]]  # a row's title -> a contender -> its figures
 
 
-def _gap(values: list[float], expected: list[float]) -> float:
+def _relative_gap(values: list[float], expected: list[float]) -> float:
+    """The relative distance in the L2 norm."""
     return math.dist(values, expected) / math.hypot(*expected) if len(values) == len(expected) else math.inf
 
 
 def check(row: Row, figures: Figures, reference: Figures) -> None:
-    """Moves what is under "unchecked" up into `figures`, or gives them an "error"."""
+    """Compares losses and gradient norms with the reference's.
+
+    If they agree, the times move from `figures["unchecked"]` into `figures`. Otherwise it gets an "error".
+    """
     # DPO's loss takes differences between sums of hundreds of log-probabilities, each rounded in bf16.
     limits = {"losses": 3e-2 if row.dpo else 5e-3, "gradient_norms": 5e-2}
     for name, limit in limits.items():
-        gap = figures[f"gap_of_{name}"] = _gap(figures[name], reference[name])
+        gap = figures[f"gap_of_{name}"] = _relative_gap(figures[name], reference[name])
         if not gap <= limit:
             figures.setdefault("error", f"its {name} have a gap of {gap:.1e}, expected at most {limit:.0e}")
     if "error" not in figures:
@@ -30,7 +34,7 @@ def check(row: Row, figures: Figures, reference: Figures) -> None:
 
 
 def _reference(names: list[str], found: dict[str, Figures]) -> str | None:
-    """The first contender that has not failed. None until that is known."""
+    """The first of `names` that succeeded, or None while an earlier one is still running."""
     for name in names:
         if name not in found:
             return None

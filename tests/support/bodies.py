@@ -1,4 +1,4 @@
-"""Functions of the kind that `bound` takes: a layer without its attention, made of our ops."""
+"""Pure functions to test `bound` with: a decoder layer without its attention, made of our ops."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from liger.ops.rope.reference import Pairing
 
 
 class Layer(NamedTuple):
+    """The `settings` argument of `forward` and `backward`. `head` is the head size."""
+
     head: int
     dtype: torch.dtype
 
@@ -48,7 +50,7 @@ def forward(s, tensors):
 
 
 def backward(s, tensors):
-    """Takes `forward`'s inputs and results, of which the first two stand for their gradients too."""
+    """Takes `forward`'s inputs and results. The first and third results double as upstream gradients."""
     x, weight, *matrices, q_weight, k_weight, cos, sin, bias, dout, q_out, dk_out, q, k, v, y = tensors
     dq_out, dv, _ = glu.backward(rows(q_out), v, dout, "silu", [True, True, False])
     dq, dk, dnorms = norm_rope.backward(

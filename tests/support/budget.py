@@ -1,4 +1,4 @@
-"""A head's scratch budget: how to set it in tokens, and how to see what was really held."""
+"""The LM head's scratch budget: setting it in tokens per chunk, and measuring the memory really used."""
 
 import gc
 import weakref
@@ -22,7 +22,7 @@ def budget(inputs, tokens):
 
 
 class LiveLogits(TorchDispatchMode):
-    """The most bytes that were alive at once, in new tensors with a dimension of the vocabulary's size."""
+    """Tracks the peak bytes of live logit-sized tensors: new matrices at least as wide as the vocabulary."""
 
     def __init__(self, inputs):
         super().__init__()
@@ -33,7 +33,7 @@ class LiveLogits(TorchDispatchMode):
 
     def __enter__(self):
         self.inside = mock.patch.object(registry, "_needs_dispatcher", lambda args, plain: args[0].is_meta)
-        self.inside.start()  # a dispatch mode does not see inside a registered op
+        self.inside.start()  # bypass the dispatcher: a dispatch mode cannot see inside a custom op
         return super().__enter__()
 
     def __exit__(self, *exception):

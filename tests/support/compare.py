@@ -1,4 +1,4 @@
-"""The one tolerance: against float64, at most 1.5 times the error of eager PyTorch in the same dtypes."""
+"""The tests' one tolerance: against float64, at most 1.5 times eager PyTorch's error in the same dtypes."""
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -25,7 +25,7 @@ def takes_gradient(name, value):
 
 
 def upstream_for(outputs):
-    """Incoming gradients that every dtype holds exactly, and that are the same at every call."""
+    """Upstream gradients that are exact in every dtype, and the same at every call."""
     generator = torch.Generator().manual_seed(1)
     noise = [torch.randn(y.shape, generator=generator) if y.dim() else torch.ones(()) for y in outputs]
     return [((n * 16).round() / 16).to(y.device, y.dtype) for n, y in zip(noise, outputs)]
@@ -54,7 +54,11 @@ def in_float64(inputs):
 
 
 def assert_close(name, ours, eager, truth, eps, factor=1.5):
-    """The floor is one `eps` for the whole tensor and four for any element; four times that in fp32."""
+    """Asserts that our error is at most `factor` times eager's in norm, and twice that in any element.
+
+    A relative error of `eps` in norm and of 4 `eps` in an element always passes. In fp32 both are four times
+    as large.
+    """
     assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype), name
     finite = truth.isfinite()
     assert torch.equal(ours.isfinite(), finite), f"{name} is not finite just where float64 is"
@@ -71,7 +75,7 @@ def assert_close(name, ours, eager, truth, eps, factor=1.5):
 
 
 def assert_right(ours, formula, inputs, *, eps=None, factors=None, **options):
-    """`ours` gives the outputs, dtypes and gradients of `formula`. Returns our results."""
+    """Asserts that `ours` has the outputs, dtypes and gradients of `formula`. Returns our results."""
     results, eager = run(ours, inputs, **options), run(formula, inputs, **options)
     truth = run(formula, in_float64(inputs), **options)
     eps = eps or max(torch.finfo(value.dtype).eps for value in inputs.values() if is_float(value))

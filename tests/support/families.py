@@ -50,7 +50,7 @@ SHRINK = {
 #: Fields that may be None by default, and that a model needs.
 NEEDED = r"head_dim|num_key_value_heads|num_experts(_per_tok)?|n_(routed_experts|group)|topk_group"
 
-#: What the rules above do not reach. A dot leads into a part's config.
+#: Further changes, by a pattern of model types. A dotted name is a field of a sub-config.
 CHANGES = {
     r"(qwen2(_5)?_vl|paddleocr_vl|glm4v|glm46v|glmga|glm_ocr|cosmos3_edge|hunyuan_vl|ernie4_5_vl_moe)": {
         "text_config.rope_parameters": {"mrope_section": [3, 3, 2]}
@@ -103,15 +103,15 @@ def _shrunk(name, value, token_ids):
     return value
 
 
-def _fields(config, token_ids):
-    """The arguments of a tiny twin of `config`."""
+def _shrunk_fields(config, token_ids):
+    """The fields of `config`, shrunk."""
     fields = {}
     layers = getattr(config, "num_hidden_layers", None)
     for name, value in config.to_dict().items():
         if name == "per_layer_config":  # derived from the rest
             continue
         if isinstance(vars(config).get(name), transformers.PreTrainedConfig):
-            value = _fields(getattr(config, name), token_ids)
+            value = _shrunk_fields(getattr(config, name), token_ids)
         elif isinstance(value, list) and len(value) == layers and name != "architectures":
             # One entry a layer: keep two kinds, the rarer last, as hybrids have them.
             value = [value[0], next((kind for kind in value if kind != value[0]), value[0])]
@@ -128,7 +128,7 @@ def _fields(config, token_ids):
 
 def tiny_config(model_type):
     default = transformers.AutoConfig.for_model(model_type)
-    fields = _fields(default, {})
+    fields = _shrunk_fields(default, {})
     if "output_router_logits" in (text := fields.get("text_config") or fields):
         text["output_router_logits"] = True
     for pattern, changes in CHANGES.items():
@@ -142,7 +142,7 @@ def tiny_config(model_type):
 
 
 def tiny(task, model_type):
-    """In training mode. Every vector is random: at their initial values a norm's wrong offset passes."""
+    """A tiny model in training mode. Vectors are random: a norm's initial weights hide a wrong offset."""
     cls, config = getattr(transformers, TASKS[task][model_type]), tiny_config(model_type)
     if task == "text" and not isinstance(config, cls.config_class):
         config = config.get_text_config(decoder=True)
@@ -164,7 +164,7 @@ def tiny(task, model_type):
 
 
 def _images(config):
-    """One image, in each of the forms that towers take."""
+    """One image, in each of the input formats that vision towers take."""
     vision = getattr(config, "vision_config", None)
     side, merge = 4 * PATCH, getattr(vision, "temporal_patch_size", 1)
     square, ones = torch.randn(1, 3, side, side), torch.ones(1, 1, 1, dtype=torch.long)
@@ -199,7 +199,7 @@ def _text(model, length, image_tokens=0):
 
 
 def _speech(model, length):
-    """Sound in the first of the usual forms that fits the model, and its transcript; or None."""
+    """Audio in the first of the usual shapes that the model accepts, with labels; or None."""
     labels = _text(model, length)["labels"]
     for shape in ((2, 16, 32), (2, 32, 16), (2, 4000)):
         with contextlib.suppress(Exception), torch.no_grad():
@@ -210,7 +210,7 @@ def _speech(model, length):
 
 
 def batch_for(model, length=9):
-    """With an image or sound if one of the usual forms fits the model, and otherwise text alone."""
+    """A batch with an image or audio if the model accepts one of the usual formats, and otherwise of text."""
     if model.main_input_name in ("input_features", "input_values") and (sound := _speech(model, length)):
         return sound
     takes = inspect.signature(model.forward).parameters

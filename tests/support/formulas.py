@@ -1,4 +1,4 @@
-"""Each op as its users write it in eager PyTorch. In float64 this is the truth."""
+"""Each op as its users write it in eager PyTorch. Run in float64, these are the tests' ground truth."""
 
 import collections
 import math
@@ -270,7 +270,7 @@ def experts(
     x, index, weights, up_weight, down_weight, *, up_bias=None, down_bias=None, activation="silu",
     layout="halves", limit=None, alpha=1.0, lift=0.0,
 ):  # fmt: skip
-    """Every expert on every token."""
+    """Runs every expert on every token, and weights the results by the routing."""
     act, total = ACTIVATIONS[activation], 0
     for e in range(len(up_weight)):
         h = F.linear(x, up_weight[e], None if up_bias is None else up_bias[e])
@@ -287,7 +287,7 @@ def experts(
 
 
 def adapted_experts(up_weight, down_weight, up_a, up_b, down_a, down_b, **rest):
-    """As PEFT does it."""
+    """Merges the adapters into the weights, as PEFT does."""
     return experts(up_weight=up_weight + up_b @ up_a, down_weight=down_weight + down_b @ down_a, **rest)
 
 

@@ -1,4 +1,4 @@
-"""FP8 as its formula, with none of our code."""
+"""A reference for FP8 training in plain PyTorch, which shares no code with the package."""
 
 import pytest
 import torch
@@ -11,11 +11,12 @@ needs_fp8 = pytest.mark.skipif(not HAS_FP8, reason="this GPU has no FP8")
 
 
 def scales_of(x, dims=-1):
-    """The smallest powers of two that bring the largest magnitudes down to 448."""
+    """The smallest power-of-two scales that bring the largest magnitudes down to 448, E4M3's maximum."""
     return (x.double().abs().amax(dims, keepdim=True) / 448).log2().ceil().exp2().clamp(min=2.0**-126)
 
 
 def rounded(x, dims=-1):
+    """`x` quantised to E4M3 and dequantised to float64."""
     scales = scales_of(x, dims)
     return (x.double() / scales).float().to(torch.float8_e4m3fn).double() * scales
 
@@ -24,7 +25,7 @@ def values_of(data, scales):
     return data.double() * scales.double()[:, None]
 
 
-class _Product(torch.autograd.Function):
+class _Fp8Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, weight):
         ctx.save_for_backward(x, weight)
@@ -40,17 +41,17 @@ class _Product(torch.autograd.Function):
 
 
 class EmulatedLinear(nn.Linear):
-    """In float64 it is exact, so that a copy of the model in that dtype gives the truth."""
+    """Rounds its operands to FP8, except in float64, so that a float64 copy of the model is the reference."""
 
     def forward(self, x):
         if x.dtype == torch.float64:
             return super().forward(x)
-        y = _Product.apply(x, self.weight)
+        y = _Fp8Matmul.apply(x, self.weight)
         return y if self.bias is None else y + self.bias.to(y.dtype)
 
 
 def emulated(module):
-    """With the operands of its projections, but not of their adapters, rounded to FP8."""
+    """Makes the projections of `module`, but not their adapters, round their operands to FP8. Returns it."""
     for name, child in module.named_modules():
         if type(child) is nn.Linear and name.removesuffix(".base_layer").endswith("_proj"):
             child.__class__ = EmulatedLinear

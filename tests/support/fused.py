@@ -38,7 +38,11 @@ def norm_rope(
     interleaved=False,
     half_width=False,
 ):
-    """The stage of a planned layer, which has four dimensions and has checked its tensors' types."""
+    """The fused q/k norm and rotation of a planned layer.
+
+    That stage takes only 4-d tensors whose types the layer has checked, so this adds the checks and a
+    fallback.
+    """
     tensors = dict(q=q, k=k, cos=fixed_cos, sin=fixed_sin, q_weight=q_weight, k_weight=k_weight)  # noqa: C408
     for name, tensor in tensors.items():
         checks.floating(name, tensor, ("q", q))
@@ -69,7 +73,7 @@ def adapted_token_stats(low_x, low_weight, **options):
 def adapted_experts(
     x, index, weights, up_weight, down_weight, up_bias, down_bias, up_a, up_b, down_a, down_b
 ):
-    """The integration has checked the adapters."""
+    """The experts with LoRA. The checks here replace those of the PEFT integration."""
     factors = {"up_a": up_a, "up_b": up_b, "down_a": down_a, "down_b": down_b}
     for name, factor in factors.items():
         checks.floating(name, factor, ("x", x))
@@ -78,7 +82,7 @@ def adapted_experts(
 
 
 def token_nll(x, weight, target, bias=None, *, scratch_bytes=None):
-    """As `SFTTrainer` calls the head. Two chunks or more, or forward would keep the logits instead."""
+    """The head as `SFTTrainer` calls it, in at least two chunks: with one, forward would save the logits."""
     if scratch_bytes is None and not torch.compiler.is_compiling():
         tokens = max(1, (target.numel() + 1) // 2)
         working = backend("head.token_stats", weight).WORKING_BYTES

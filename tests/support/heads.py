@@ -1,11 +1,11 @@
-"""Inputs for the tests of a head with labels."""
+"""Inputs for the tests of an LM head with labels."""
 
 import pytest
 import torch
 
 from support.table import head_inputs, to
 
-# On Hopper, bf16 takes the GEMM's epilogue, and the other dtypes a pass over the logits.
+# On Hopper, bf16 computes the loss in the GEMM's epilogue. Other dtypes take a separate pass over the logits.
 both_routes = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bfloat16", "float32"])
 
 
@@ -26,6 +26,7 @@ def with_logits(bias, target, device, dtype):
 
 
 def spike(value, rest=0.0, size=300):
+    """Logits that all equal `rest`, except the last, which is `value`."""
     return torch.cat((torch.full((size - 1,), rest), torch.tensor([value])))
 
 

@@ -48,7 +48,7 @@ class Repository:
 
 
 class Hub(ThreadingHTTPServer):
-    """A context manager. `cut` is a pattern of "METHOD path": such a request loses its connection midway."""
+    """The mock server, as a context manager. Requests whose "METHOD path" matches `cut` are disconnected."""
 
     request_queue_size = 64  # the client downloads on many threads
 

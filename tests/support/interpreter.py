@@ -1,4 +1,4 @@
-"""Makes Triton's interpreter a fair stand-in for a Hopper GPU."""
+"""Monkeypatches Triton's interpreter to round and launch like a Hopper GPU, and to run faster."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ from support.launches import kernel_arguments
 
 
 def _patch_once_a_launch():
-    """The interpreter patches all of `tl` again at each call inside a kernel, which is half of its time."""
+    """Patches `tl` once per launch. The interpreter does so at each nested call, for half of its time."""
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -20,7 +20,7 @@ def _patch_once_a_launch():
 
     @functools.cache
     def namespaces(function):
-        """Those of Triton's that the function's module imports. A patch reaches these alone."""
+        """The Triton namespaces that the function's module imports, which are all that a patch changes."""
         return frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
 
     def patch_lang(function):
@@ -35,8 +35,8 @@ def _patch_once_a_launch():
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_lang, call
 
 
-def _spare_bookkeeping():
-    """Types are rebuilt at each operation, and each int32 one is repeated for a check that is off."""
+def _skip_bookkeeping():
+    """Caches the types that each operation rebuilds, and skips the disabled int32 overflow check."""
     import triton.language as tl
     from triton.language.semantic import TritonSemantic
     from triton.runtime import interpreter
@@ -70,8 +70,12 @@ def launch_wrapper(launch, **changes):
     return wrapper
 
 
-class _Compiled:
-    """What a launch returns on NVIDIA. `launch` takes addresses, and refuses what needs another kernel."""
+class _FakeCompiledKernel:
+    """A fake of the compiled kernel that a launch returns on NVIDIA.
+
+    Its `launch` takes raw addresses, and asserts that the arguments suit the specialisation that was
+    compiled.
+    """
 
     function, packed_metadata = "function", "metadata"
     metadata = SimpleNamespace(target=SimpleNamespace(backend="cuda"))
@@ -86,7 +90,7 @@ class _Compiled:
         return launch_wrapper(self.launch)
 
     def facts(self, arguments):
-        """What Triton specialises on."""
+        """The properties of the arguments on which Triton specialises a kernel."""
 
         def fact(x, name):
             if isinstance(x, tuple):
@@ -107,7 +111,7 @@ class _Compiled:
     def launch(self, *given):
         (x, y, z, stream, function), arguments = given[:5], kernel_arguments(given)
         assert (stream, function) == ("stream", self.function)
-        arguments = [x if dtype is None else _at(x, dtype) for x, dtype in zip(arguments, self.dtypes)]
+        arguments = [x if dtype is None else _tensor_at(x, dtype) for x, dtype in zip(arguments, self.dtypes)]
         assert self.facts(arguments) == self.compiled_for, "this kernel was compiled for other arguments"
         self.interpret(self.kernel, *arguments, grid=(x, y, z), warmup=False)
 
@@ -117,14 +121,15 @@ def _parameters(function):
     return list(inspect.signature(function).parameters.items())
 
 
-def _at(address, dtype):
+def _tensor_at(address, dtype):
+    """A tensor that starts at a raw address, for the interpreter to use as a pointer."""
     if address == 0:
         return torch.empty(0, dtype=dtype, device="cpu")
     return torch.frombuffer((ctypes.c_char * dtype.itemsize).from_address(address), dtype=dtype)
 
 
 def _return_compiled_kernels():
-    """So that the tests take the remembered launch, as a GPU does."""
+    """Makes interpreted launches return a fake compiled kernel, so that tests use the launch cache too."""
     from triton.runtime.interpreter import InterpretedFunction
 
     interpret = InterpretedFunction.run
@@ -132,14 +137,17 @@ def _return_compiled_kernels():
     def run(kernel, *arguments, **options):
         interpret(kernel, *arguments, **options)
         is_ours = "enable_fp_fusion" in options and len(arguments) == len(kernel.arg_names)
-        return _Compiled(kernel, interpret, arguments) if is_ours else None
+        return _FakeCompiledKernel(kernel, interpret, arguments) if is_ours else None
 
     InterpretedFunction.run = run
     torch._C._cuda_getCurrentRawStream = lambda index: "stream"
 
 
 def mend():
-    """The interpreter keeps bf16 as raw uint16: it truncates on casts, and `dot` multiplies the bits."""
+    """Installs all the patches, and corrects the interpreter's bf16 and FP8 arithmetic.
+
+    It stores bf16 as raw uint16, so its casts truncate and its `dot` multiplies the bit patterns.
+    """
     import triton.language as tl
     from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -159,7 +167,7 @@ def mend():
         return TensorHandle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
 
     def convert(self, source, dtype, rounding):
-        """Its own conversion misrounds FP8. A GPU's saturates, and keeps NaN."""
+        """The interpreter misrounds FP8. This saturates and keeps NaN, as a GPU does."""
         if source.dtype.scalar == tl.float8e4nv:
             wide = torch.from_numpy(np.array(source.data)).view(torch.float8_e4m3fn).float()
             return cast_impl(self, TensorHandle(wide.numpy(), tl.float32), dtype)
@@ -168,19 +176,19 @@ def mend():
         wide = torch.from_numpy(np.array(widened(source).data, dtype=np.float32)).clamp(-448, 448)
         return TensorHandle(wide.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), tl.float8e4nv)
 
-    def add_through(self, kind, descriptor, value, indices):
-        """It has no reduction through a descriptor. Ours are sums."""
+    def descriptor_add(self, kind, descriptor, value, indices):
+        """A TMA reduction, which the interpreter lacks. Our kernels use only addition."""
         old = self.create_descriptor_load(descriptor, indices, *[None] * (loads_take - 3))
         total = TensorHandle(widened(old).data.astype(np.float32) + widened(value).data, tl.float32)
         self.create_descriptor_store(descriptor, cast_impl(self, total, value.dtype), indices)
 
     loads_take = InterpreterBuilder.create_descriptor_load.__code__.co_argcount
-    InterpreterBuilder.create_descriptor_reduce = add_through
+    InterpreterBuilder.create_descriptor_reduce = descriptor_add
     InterpreterBuilder.cast_impl = cast_impl
     fp_to_fp, InterpreterBuilder.create_fp_to_fp = InterpreterBuilder.create_fp_to_fp, convert
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     _patch_once_a_launch()
-    _spare_bookkeeping()
+    _skip_bookkeeping()
     _return_compiled_kernels()
     launch.CPU_HARDWARE = launch.Hardware(processors=2, hopper=True, tma=True)
     np.seterr(all="ignore")  # a GPU does not warn of inf - inf in a lane that is then masked

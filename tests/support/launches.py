@@ -1,4 +1,4 @@
-"""Counts Triton's launches, whether they go through Triton or are remembered or replayed."""
+"""Counts kernel launches: through Triton's own path, through the launch cache, and in bound launches."""
 
 import contextlib
 import copy
@@ -7,8 +7,8 @@ from collections import Counter
 _counters = []
 
 
-def _name(kernel, arguments):
-    """`op.kernel`, and for the row kernel its formula and direction."""
+def _launch_name(kernel, arguments):
+    """A launch's name: `op.kernel`, or for the row kernel `formula._forward` or `formula._backward`."""
     *_, folder, file = f".{kernel.fn.__module__}".split(".")
     name = f"{folder if file.endswith('kernel') else file}.{kernel.fn.__name__}"
     if name != "rows.over_rows":
@@ -18,7 +18,7 @@ def _name(kernel, arguments):
 
 
 def kernel_arguments(given):
-    """Those among what Triton's compiled launcher is given."""
+    """The kernel's own arguments, out of all that Triton's compiled launcher receives."""
     import triton
 
     return given[13:] if triton.__version__.startswith("3.6.") else given[-1]
@@ -26,11 +26,11 @@ def kernel_arguments(given):
 
 def _count(kernel, arguments):
     for counter in _counters:
-        counter[_name(kernel, arguments)] += 1
+        counter[_launch_name(kernel, arguments)] += 1
 
 
-class _Counted:
-    """A compiled kernel whose launcher counts."""
+class _CountedKernel:
+    """Wraps a compiled kernel, so that direct calls of its launcher are counted too."""
 
     def __init__(self, kernel, compiled):
         self.source, self.compiled = kernel, compiled
@@ -52,7 +52,7 @@ class _Counted:
 
 
 def install():
-    """Before the first launch, as any build of ours may remember it for a later test."""
+    """Monkeypatches `kernel[grid]`. Call it before any launch, since launchers are cached across tests."""
     from triton.runtime.jit import KernelInterface
 
     stock = KernelInterface.__getitem__
@@ -61,7 +61,7 @@ def install():
         def launch(*arguments, **options):
             _count(kernel, arguments)
             compiled = stock(kernel, grid)(*arguments, **options)
-            return None if compiled is None else _Counted(kernel, compiled)
+            return None if compiled is None else _CountedKernel(kernel, compiled)
 
         return launch
 

@@ -1,4 +1,4 @@
-"""The same values in the layouts that models bring."""
+"""Functions that put a tensor's values into the non-contiguous or unaligned layouts that models produce."""
 
 import torch
 

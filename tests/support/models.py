@@ -34,7 +34,7 @@ TRAINING = {
 
 
 def small(model_type, device="cpu", dtype=torch.float32, **changes):
-    """In training mode. The norms' weights are random: at their initial values a wrong offset passes."""
+    """A small model in training mode. Norm weights are random: their initial values hide a wrong offset."""
     config = transformers.AutoConfig.for_model(model_type, **{**SIZES, **changes})
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
@@ -45,7 +45,7 @@ def small(model_type, device="cpu", dtype=torch.float32, **changes):
 
 
 def tokenizer():
-    """Of single characters."""
+    """A character-level tokenizer with a chat template."""
     special = ["<pad>", "<s>", "</s>"]
     pieces = [*special, *map(chr, range(32, 32 + SIZES["vocab_size"] - len(special)))]
     characters = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, []))
@@ -85,7 +85,7 @@ def batch(device, length=6):
 
 
 def step(model, inputs=None, call=None):
-    """The loss and every gradient."""
+    """Forward and backward. Returns the loss and every gradient, by name."""
     model.zero_grad()
     inputs = inputs or batch(next(model.parameters()).device)
     loss = (model if call is None else call)(**inputs, use_cache=False).loss
@@ -94,7 +94,7 @@ def step(model, inputs=None, call=None):
 
 
 def assert_same_step(ours, stock):
-    """For fp32 models: each tensor within 2e-5 of its norm."""
+    """Asserts that two results of `step` on fp32 models agree to a relative error of 2e-5."""
     assert ours.keys() == stock.keys()
     for name, expected in stock.items():
         assert (ours[name] - expected).norm() <= 2e-5 * expected.norm() + 1e-8, name
@@ -114,7 +114,7 @@ def count_launches(model, launches):
 
 
 def assert_planned(model, called=()):
-    """Each layer ran by its plan in the last step, and called only the children whose names end as given."""
+    """Asserts that the last step ran planned layers, which called only the children in `called`."""
     import liger
 
     report = liger.report(model)
@@ -141,7 +141,7 @@ def quantized(model, kind="nf4"):
 
 
 def padded_batch(device, lengths=(9, 4, 7), side="right", seed=2):
-    """With a prompt of two tokens, so that no label is predicted from the padding on either side."""
+    """A padded batch. Each sequence's first two labels are ignored, so none is predicted from padding."""
     ids = torch.randint(
         3, SIZES["vocab_size"], (len(lengths), max(lengths)), generator=torch.Generator().manual_seed(seed)
     )

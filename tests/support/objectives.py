@@ -27,7 +27,7 @@ GRPO_TYPES = ["grpo", "bnpo", "dr_grpo", "dapo", "luspo", "cispo", "sapo", "vesp
 
 
 def through_module(name, home=nn, **options):
-    """The objective's module of `home`, as a function of tensors under our names."""
+    """The objective's loss module from the package `home`, as a function with our argument names."""
     module = getattr(home, MODULES[name])(**options)
     ids = "selected_token_ids" if name in ("grpo", "score_centering") else "target"
     names = {"x": "_input", "weight": "lin_weight", "target": ids, "ref_x": "ref_input"}
@@ -39,7 +39,7 @@ def distributions(x, weight, bias, temperature=1.0, logit_scale=1.0, softcap=Non
 
 
 def picked(x, weight, bias, target, counted=None, **head):
-    """For each sequence, the log-probabilities of its tokens that count."""
+    """For each sequence, the log-probabilities of its tokens that are not masked or ignored."""
     counted = target != -100 if counted is None else counted
     rows = distributions(x, weight, bias, **head)
     return [row[on].gather(1, ids[on, None])[:, 0] for row, ids, on in zip(rows, target, counted)]
@@ -216,7 +216,7 @@ def inputs_for(name, leading=(2, 5), width=48, vocabulary=300):
     offsets = torch.tensor([-0.6, -0.05, 0.05, 0.6])[torch.randint(4, shape)]
     old = distributions(**head).gather(-1, target[..., None])[..., 0] + offsets
     labelled = {**head, "target": target.masked_fill(~mask, -100)}
-    # They do not cancel: a loss near 0 has no relative error.
+    # The advantages do not sum to 0, because a loss near 0 has no meaningful relative error.
     advantages = torch.tensor([1.5, -0.25, 0.75, 1.0]).repeat(shape[0])[: shape[0]]
     sample = {**head, "target": target, "attention_mask": mask.long(), "advantages": advantages}
     return {

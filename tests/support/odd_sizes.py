@@ -1,7 +1,7 @@
-"""Runs a share of the ops at sizes that fill no tile, and prints the kernels that it launched.
+"""Runs a share of the ops at sizes that leave partial tiles, and prints the kernels that it launched.
 
-It is the program that `compute-sanitizer` watches: `-m support.odd_sizes SHARE SHARES`. With no arguments it
-reads one element too many, to show that such a read is reported.
+`compute-sanitizer` runs it as `-m support.odd_sizes SHARE SHARES`. With no arguments it reads one element out
+of bounds, to show that such a read is reported.
 """
 
 import inspect
@@ -23,7 +23,7 @@ DEVICE = "cuda" if conftest.GPU else "cpu"
 
 
 def calls(op):
-    """An odd width; one that TMA takes; and rows that are cut up."""
+    """Inputs with an odd width, with a width aligned for TMA, and with rows longer than one block."""
     heads = "vocabulary" in inspect.signature(op.make).parameters
     for leading, width in (((3, 47), 37), ((131,), 72), ((3,), 33001)):
         if width < 100 or not (heads or RAGGED <= op.kernels):
@@ -31,7 +31,7 @@ def calls(op):
 
 
 def adapted_4_bit_projections():
-    """One rank is past the kernels', and has its dropout mask written out."""
+    """QLoRA with dropout. Rank 65 is too large for the fused kernels, so its dropout mask is materialised."""
     for widths, residual, rank in (((37, 259, 7), None, 5), ((67,), torch.bfloat16, 16), ((37,), None, 65)):
         lora = {"r": rank, "lora_dropout": 0.1}
         case = projections.Case(widths, 261, lora=lora, quantized={}, residual=residual)
@@ -46,7 +46,7 @@ def projections_on_our_gemm():
 
 
 def in_fp8():
-    """The GEMMs take only multiples of 16."""
+    """The FP8 kernels. Their GEMMs take only widths that are multiples of 16."""
     for sizes in ((131, 48, 80), (3, 272, 1104)):
         yield from offline.fp8(liger, lambda *shape: torch.randn(shape).to(DEVICE, torch.bfloat16), *sizes)
 

@@ -37,6 +37,7 @@ class Projected(torch.autograd.Function):
 
 
 def read(modules, x):
+    """The modules as a `Group` and its flat list of tensors."""
     described = tuple(untraced(describe, module) for module in modules)
     assert not any(isinstance(answer, str) for answer in described), described
     tensors = [t for module, answer in zip(modules, described) for t in tensors_of(module, answer)]
@@ -62,6 +63,8 @@ def mask_of(group, seed, member, shape, salt=SALT):
 
 
 class GivenMask(nn.Module):
+    """Dropout with a fixed mask. `stays` is True for the elements that are kept."""
+
     def __init__(self, stays, p):
         super().__init__()
         self.stays, self.factor = stays, 1 / (1 - p) if p < 1 else 0
@@ -109,7 +112,7 @@ class Case(NamedTuple):
         options = {"r": 16, "lora_alpha": 24, "target_modules": list(model), "init_lora_weights": False}
         peft.inject_adapter_in_model(peft.LoraConfig(**{**options, **self.lora, **changes}), model, name)
         for key, parameter in model.named_parameters():
-            if "lora_" in key and name in key:  # with all the bits of its dtype
+            if "lora_" in key and name in key:  # random to the full precision of its dtype
                 parameter.data = (torch.randn(parameter.shape) / parameter.shape[-1] ** 0.5).to(
                     parameter.device, self.adapter_dtype
                 )
@@ -137,6 +140,7 @@ def run(function, model, inputs, autocast=None, seed=None, frozen=(), upstream=u
 
 
 def with_our_masks(model, x, seed):
+    """A copy of the model whose dropout uses the masks that our kernels draw from `seed`."""
     group, _ = read(model.values(), x)
     model = copy.deepcopy(model)
     for i, (module, member) in enumerate(zip(model.values(), group.projections)):
@@ -147,7 +151,7 @@ def with_our_masks(model, x, seed):
 
 
 def in_float64(model):
-    """A 4-bit weight becomes the plain one that it stands for."""
+    """A float64 copy of the model, with its 4-bit weights dequantised."""
     model = copy.deepcopy(model)
     for name, module in list(model.named_modules()):
         if getattr(module, "quant_state", None) is not None:
@@ -163,7 +167,7 @@ def in_float64(model):
 
 
 def assert_right(model, inputs, autocast=None, function=ours, **options):
-    """We give the outputs, dtypes and gradients of the modules, if those are given our dropout masks."""
+    """Asserts that we match the modules' outputs, dtypes and gradients, given the same dropout masks."""
     x = inputs["x"]
     seed = projection.new_seed(x.device)
     results, twin = run(function, model, inputs, autocast, seed, **options), with_our_masks(model, x, seed)

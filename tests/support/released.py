@@ -17,7 +17,7 @@ def parse(text):
 
 
 def breaks(released, today):
-    """Why a call that the signature `released` took may fail, or mean something else, under `today`."""
+    """Yields each way in which a call that suited the signature `released` fails or differs under `today`."""
     old, new = released.parameters, today.parameters
     for position, (name, was) in enumerate(old.items()):
         if name not in new:
@@ -36,7 +36,7 @@ def breaks(released, today):
 
 
 def plain(result):
-    """A result as JSON holds it. `{"tuple": ...}` is unpacked by programs, and `{"fields": ...}` is not."""
+    """A result in a form that JSON can hold. Tuples are marked as such, because callers unpack them."""
     if isinstance(result, torch.Tensor):
         return {"dtype": str(result.dtype), "values": result.tolist()}
     if isinstance(result, tuple):
@@ -50,7 +50,7 @@ def plain(result):
 
 
 def assert_kept(released, today):
-    """Both come from `plain`. A dictionary or a dataclass may gain an entry, and a tuple may not."""
+    """Compares two results of `plain`. A dictionary or a dataclass may gain an entry, but a tuple may not."""
     if released is None:
         assert today is None
         return

@@ -15,14 +15,15 @@ from liger.integrations.stand_in import models
 _CACHE = tempfile.TemporaryDirectory()
 
 
-def _take_modules():
+def _pop_modules():
+    """Removes liger-kernel's modules from `sys.modules`, and returns them."""
     return {name: sys.modules.pop(name) for name in list(sys.modules) if name.split(".")[0] == "liger_kernel"}
 
 
 @contextlib.contextmanager
 def without_liger_kernel():
-    """As if it had not been imported. Whatever replaces it meanwhile is undone."""
-    real, was_available = _take_modules(), vars(import_utils).get("_liger_kernel_available")
+    """Hides the real liger-kernel's imported modules. On exit, undoes any replacement and restores them."""
+    real, was_available = _pop_modules(), vars(import_utils).get("_liger_kernel_available")
     try:
         with (
             mock.patch.dict(os.environ, XDG_CACHE_HOME=_CACHE.name),
@@ -33,7 +34,7 @@ def without_liger_kernel():
         ):
             yield
     finally:
-        _take_modules()
+        _pop_modules()
         sys.modules.update(real)
         models.functions_by_model_type.cache_clear()
 

@@ -1,4 +1,4 @@
-"""The part of a slow test's cases that runs without a GPU."""
+"""Chooses the sample of a slow test's cases that runs without a GPU, where kernels are interpreted."""
 
 import zlib
 from collections import defaultdict
@@ -27,13 +27,13 @@ def _options(item):
 
 
 def _covered(item):
-    """The values of the case's parameters. An op counts only where it runs on Triton."""
+    """The parameter values that the case covers. An op needs covering only where it runs on Triton."""
     with_op = _is_interpreted(item) and _options(item)["each_op"]
     return {(name, id(value)) for name, value in _params(item).items() if name != "op" or with_op}
 
 
 def left_out(items):
-    """The cases that are not run. Each test keeps every value of every parameter, and at least a sixth."""
+    """The cases to deselect. Each test keeps every value of every parameter, and one case in `one_in`."""
     tests = defaultdict(list)
     for item in items:
         slow = _params(item) and (_is_interpreted(item) or item.get_closest_marker("sampled"))

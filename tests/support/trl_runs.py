@@ -19,11 +19,12 @@ DATA = {
 
 
 def letters(completions, **_):
+    """A reward function: the number of letters in each completion."""
     return [float(sum(map(str.isalpha, text))) for text in completions]
 
 
 def trainer(kind, folder, device, model_type="llama", prepare=None, parts=None, **options):
-    """The same seed gives the same models and the same samples. `prepare` gets the policy first."""
+    """A seeded `trl.{kind}Trainer`. `prepare` gets the policy first, and `parts` go to the constructor."""
     set_seed(0)
     small(model_type).save_pretrained(folder / "policy")
     model = type(small(model_type)).from_pretrained(folder / "policy").to(device)
@@ -55,7 +56,7 @@ def trainer(kind, folder, device, model_type="llama", prepare=None, parts=None, 
 
 
 def train(trainer):
-    """Each step's logged metrics, but for the clocks."""
+    """Trains, and returns each step's logged metrics without the timings."""
     trainer.train()
     steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     return [{k: v for k, v in entry.items() if "time" not in k and "per_s" not in k} for entry in steps]
