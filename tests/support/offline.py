@@ -2,8 +2,14 @@
 
 The real ops run on CPU tensors, and each launch stops after its compilation, so the kernels get
 the very types, hints and launch parameters that they would get on the device.
+
+    make build && python tests/support/offline.py build sm90 dyt
+
+That prints each kernel's shared memory, registers and spills as JSON; sizes are in bytes. The last argument
+is a row of `table.py`, or one of the `SCOPES` below.
 """
 
+import ast
 import importlib
 import json
 import re
@@ -34,17 +40,28 @@ MEMORY_AND_MATRIX = r"cp\.async|ld\.global|mma\.|wgmma\.|tcgen05\.mma|buffer_loa
 LABELS = torch.arange(16)
 
 
+def launched_in(text):
+    """The kernels that a file launches: names that start with `_`, as the first argument of a launch."""
+    for node in ast.walk(ast.parse(text)):
+        if isinstance(node, ast.Call) and node.args:
+            function, first = ast.unparse(node.func), ast.unparse(node.args[0])
+            if re.search(r"launch(_cached|_tiles)?$", function) and re.fullmatch(r"_\w+|over_rows", first):
+                yield first
+
+
+def needs_hopper(path, text):
+    """A GEMM is taken to be Hopper's unless it can also load by pointer."""
+    only_by_tma = "launch_tiles(" in text and "pointer_layout(" not in text
+    return only_by_tma or path.parent.name == "linear_cross_entropy" or path.name == "fused_kernel.py"
+
+
 def kernels_in_source(hopper, fp8=True):
     """The names of all kernels that are launched on such a card."""
-    sources = (Path(__file__).parents[2] / "torch-ext" / "liger").rglob("*.py")
-    texts = (
-        source.read_text(encoding="utf-8")
-        for source in sources
-        if hopper or not re.search("linear_cross_entropy|(logits|dense|fused)_kernel", str(source))
-    )
-    found = set(
-        re.findall(r"(?:launch|launch_cached|launch_tiles|_run)\(\s*(_\w+|over_rows),", "".join(texts))
-    )
+    found = set()
+    for path in (Path(__file__).parents[2] / "torch-ext" / "liger").rglob("*.py"):
+        text = path.read_text(encoding="utf-8")
+        if hopper or not needs_hopper(path, text):
+            found.update(launched_in(text))
     return found if fp8 else found - {"_cast", "_transpose", "_balance", "_glu_to_fp8"}
 
 
@@ -196,16 +213,24 @@ def at_model_sizes(liger):
     both_ways(ops.linear_cross_entropy(x, weight.detach(), LABELS, low_rank=(leaf(16, 16), leaf(50257, 16))))
 
 
-def rest_of_the_table(liger, launched):
-    """Each row of the fault suite whose kernels have not been `launched`, so a new op needs no call here."""
+def table_for(liger):
+    """The rows of the fault suite, calling this build."""
     for name in [name for name in sys.modules if name.partition(".")[0] == liger.__name__]:
         sys.modules[name.replace(liger.__name__, "liger", 1)] = sys.modules[name]  # as the table imports it
-    from support.compare import run
-    from support.table import OPS
+    return importlib.import_module("support.table").OPS
 
-    for op in OPS.values():
+
+def one_row(op):
+    from support.compare import run
+
+    run(op.ours, op.inputs("cpu", width=4096))
+
+
+def rest_of_the_table(liger, launched):
+    """Each row of the fault suite whose kernels have not been `launched`, so a new op needs no call here."""
+    for op in table_for(liger).values():
         if not op.kernels <= launched.keys():
-            run(op.ours, op.inputs("cpu", width=4096))
+            one_row(op)
 
 
 def every_kernel(liger):
@@ -305,19 +330,30 @@ def train_at_new_lengths(liger, compiled):
     return len(compiled) - before
 
 
+#: What the command line can compile besides a row of the table. Add a kernel here while it is not yet an op.
+SCOPES = {"each kernel": every_kernel, "variants": every_kernel, "gemms": gemms, "low rank": low_rank_gemms}
+
 if __name__ == "__main__":
     import kernels
 
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    package = kernels.get_local_kernel(Path(sys.argv[1]))
-    kernels_compiled = compile_only(package, sys.argv[2])
-    if sys.argv[3:] == ["lengths"]:
+    if len(sys.argv) != 4:
+        sys.exit(__doc__)
+    build, card, scope = sys.argv[1:]
+    package = kernels.get_local_kernel(Path(build))
+    kernels_compiled = compile_only(package, card)
+    if scope == "lengths":
         print(train_at_new_lengths(package, kernels_compiled))
     else:
-        {"gemms": gemms, "low rank": low_rank_gemms}.get("".join(sys.argv[3:]), every_kernel)(package)
-        if sys.argv[3:] == ["variants"]:
+        if scope in SCOPES:
+            SCOPES[scope](package)
+        elif scope in (rows := table_for(package)):
+            one_row(rows[scope])
+        else:
+            sys.exit(f"{scope!r} is neither a row of tests/support/table.py nor one of {list(SCOPES)}")
+        if scope == "variants":
             variants(package)
-        if sys.argv[2] in WITH_FP8 and sys.argv[3:] in (["each kernel"], ["variants"]):
+        if card in WITH_FP8 and scope in ("each kernel", "variants"):
             blank = partial(torch.zeros, dtype=torch.bfloat16)
-            fp8(package, lambda *shape: blank(shape), 16, 256, 14336, sys.argv[3:] == ["variants"])
+            fp8(package, lambda *shape: blank(shape), 16, 256, 14336, scope == "variants")
         print(json.dumps([describe(kernel) for kernel in kernels_compiled.values()]))
