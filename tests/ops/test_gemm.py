@@ -13,11 +13,12 @@ import liger
 from benchmarks import a100
 from liger import functional
 from liger.core import gemm
-from liger.core.kernels.launch import cdiv, hardware
-from liger.ops.gemm import epilogues, launch, loaders, main_loop, ragged_dispatch, ragged_kernel, schedule
+from liger.core.kernels.launch import hardware
+from liger.ops.gemm import main_loop, ragged_dispatch, ragged_kernel
 from liger.ops.gemm.ragged_reference import TILE, Groups, LowRankTerm
 from support import formulas
 from support.compare import assert_right
+from support.offline import kernels_in_source
 from support.table import OPS, every_dtype, experts_inputs, to
 
 CARDS = {
@@ -92,18 +93,34 @@ def test_each_groups_outer_product_is_stored_or_added(add, dtype, card):
     assert torch.equal(out.double(), expected)
 
 
-def test_the_epilogue_in_the_main_loops_docstring_runs(triton_device, tmp_path):
+@pytest.fixture
+def relu_gemm(triton_device, tmp_path):
+    """The example in the main loop's docstring, run as a file of `ops/gemm/`."""
     if triton_device.type != "cpu" and not hardware(triton_device).hopper:
         pytest.skip("the example's tiling is Hopper's")
     source = tmp_path / "example.py"  # Triton reads a kernel from its file
-    source.write_text(textwrap.dedent(main_loop.__doc__[main_loop.__doc__.index("    @triton.jit") :]))
-    names = {**vars(schedule), **vars(loaders), **vars(epilogues), **vars(launch)}
-    example = runpy.run_path(str(source), {**names, "main_loop": main_loop.main_loop, "cdiv": cdiv})
+    source.write_text(textwrap.dedent(main_loop.__doc__[main_loop.__doc__.index("    from typing") :]))
+    return runpy.run_path(str(source), run_name="liger.ops.gemm.example")["relu_gemm"]
 
+
+def test_the_epilogue_in_the_main_loops_docstring_runs(relu_gemm, triton_device):
     like = torch.empty(0, dtype=torch.bfloat16, device=triton_device)
-    a, w, out = integers(130, 75, like=like), integers(264, 75, like=like), integers(130, 264, like=like)
-    example["relu_gemm"](a, w, out)
-    assert torch.equal(out.double(), (a.double() @ w.double().T).relu())
+    a, w, bias, out = (integers(*shape, like=like) for shape in ((130, 75), (264, 75), (264,), (130, 264)))
+    relu_gemm(a, w, bias, out)
+    assert torch.equal(out.double(), (a.double() @ w.double().T + bias).relu())
+
+
+def test_an_output_that_tma_cannot_address_is_refused(relu_gemm, triton_device):
+    like = torch.empty(0, dtype=torch.bfloat16, device=triton_device)
+    with pytest.raises(ValueError, match=r"out has strides \(21, 1\)"):
+        relu_gemm(*map(like.new_zeros, ((4, 64), (21, 64), (21,), (4, 21))))
+
+
+def test_the_example_is_not_among_the_kernels_that_must_be_compiled_and_sanitized():
+    on_hopper, elsewhere = kernels_in_source(hopper=True), kernels_in_source(hopper=False)
+    assert "_relu_gemm" not in on_hopper
+    assert "_project" in on_hopper - elsewhere
+    assert "_grouped_gemm" in elsewhere
 
 
 SERVED = {name: op for name, op in OPS.items() if "gemm._grouped_outer" in op.kernels}

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...core.kernels.launch import cdiv, hardware
 from .epilogues import split_columns, store_tile
-from .launch import descriptor, is_aligned, launch_tiles
+from .launch import descriptor, is_aligned, launch_tiles, output_descriptor
 from .main_loop import main_loop
 from .ragged_reference import LowRankTerm
 from .schedule import HOPPER, OutputTile, TileSchedule, k_steps, program_steps, round_up
@@ -183,7 +183,7 @@ def project(
     descriptors = (
         descriptor(x, t.m, t.k), *_pad_with_none([descriptor(weight, t.n, t.k) for weight in weights]),
         descriptor(low_rank.thin, t.m, t.k), descriptor(low_rank.weights.T, t.n, t.k),
-        *_pad_with_none([descriptor(y, t.m, t.epilogue_n) for y in ys]),
+        *_pad_with_none([output_descriptor(y, t.m, t.epilogue_n) for y in ys]),
         descriptor(residual, t.m, t.epilogue_n),
     )  # fmt: skip
     tiles = cdiv(len(x), t.m) * sum(cdiv(len(weight), t.n) for weight in weights)
@@ -199,6 +199,7 @@ def input_gradient(
     descriptors = (
         *_pad_with_none([descriptor(dy, t.m, t.k) for dy in dys]),
         *_pad_with_none([descriptor(weight, t.k, t.n) for weight in weights]),
-        descriptor(low_dy, t.m, t.k), descriptor(low_weight, t.k, t.n), descriptor(dx, t.m, t.epilogue_n),
+        descriptor(low_dy, t.m, t.k), descriptor(low_weight, t.k, t.n),
+        output_descriptor(dx, t.m, t.epilogue_n),
     )  # fmt: skip
     launch_tiles(_input_gradient, dx, cdiv(len(dx), t.m) * cdiv(dx.shape[1], t.n), t, None, descriptors, ())

@@ -28,8 +28,20 @@ def aligned(x: Tensor) -> Tensor:
 
 
 def descriptor(x: Tensor | None, *block_shape: int) -> TensorDescriptor | None:
-    """A TMA descriptor of `aligned(x)`. That may be a copy, so an output has to be aligned already."""
+    """The TMA descriptor of an input. It describes `aligned(x)`, which may be a copy."""
     return None if x is None else TensorDescriptor.from_tensor(aligned(x), list(block_shape))
+
+
+def output_descriptor(out: Tensor | None, *block_shape: int) -> TensorDescriptor | None:
+    """The TMA descriptor of an output. It refuses one that is not aligned: a copy would get the results."""
+    if out is None:
+        return None
+    if not is_aligned(out):
+        raise ValueError(
+            f"out has strides {out.stride()} and storage offset {out.storage_offset()} in {out.dtype}, "
+            "expected contiguous rows that each start on a 16-byte boundary"
+        )
+    return TensorDescriptor.from_tensor(out, list(block_shape))
 
 
 def is_transposed(weights: Tensor) -> bool:

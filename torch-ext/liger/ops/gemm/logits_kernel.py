@@ -20,7 +20,7 @@ from ...core.kernels.launch import cdiv
 from ..logits.kernel import scale_and_softcap, times_exp
 from ..logits.reference import LogitTransform
 from .epilogues import split_columns
-from .launch import descriptor, launch_tiles, weights_descriptor
+from .launch import descriptor, launch_tiles, output_descriptor, weights_descriptor
 from .loaders import RowsAndWeights, load_rows_and_weights
 from .main_loop import main_loop
 from .schedule import GemmTiling, OutputTile, TileSchedule, k_steps, program_steps
@@ -182,7 +182,7 @@ class LogitsGemm:
             weights_descriptor(weight.T[None], t, True),
             descriptor(low_x, t.m, t.k),
             None if low_weight is None else weights_descriptor(low_weight.T[None], t, True),
-            descriptor(out, t.m, t.epilogue_n),
+            output_descriptor(out, t.m, t.epilogue_n),
         )
 
     def exponentials(self, labels: Tensor, shifts: Tensor, partials: TilePartials, used: Tensor) -> None:
