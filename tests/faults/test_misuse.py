@@ -31,19 +31,16 @@ def test_each_tensor_is_checked(op, spoil, error, words, triton_device):
             op.ours(**{**inputs, name: spoil(inputs[name])})
 
 
-ANY_WIDTH = ("group_norm", "poly_norm", "relu_squared", "softmax", "sparsemax")
+#: The inputs whose last dimension is free, although it is not the width.
+ANY_LENGTH = (("embedding", "indices"), ("log_probs_at", "ids"))
 
 
 @every_public_op
 def test_shapes_that_disagree(op, triton_device):
-    inputs = op.inputs(triton_device)
+    inputs, narrower = op.inputs(triton_device, width=48), op.inputs("cpu", width=46)
+    follow_width = [name for name, t in inputs.items() if t.shape != narrower[name].shape]
     for name, t in inputs.items():
-        if (
-            name == "logits"
-            or op.function == "embedding"
-            or (name, op.function) == ("ids", "log_probs_at")
-            or (name == "x" and op.function in ANY_WIDTH)
-        ):
+        if follow_width == [name] or (op.function, name) in ANY_LENGTH:  # no other input can disagree with it
             continue
         with pytest.raises(ValueError, match=rf"\b{name}\b"):
             op.ours(**{**inputs, name: t[..., :-2]})
