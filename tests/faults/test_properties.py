@@ -134,6 +134,18 @@ def test_any_call_gives_what_pytorch_does(number, device):
     check(number, 20, list(PUBLIC), device, test)
 
 
+WITH_EPS = {name: op for name, op in OPS.items() if "eps" in op.options}
+
+
+@pytest.mark.parametrize("op", WITH_EPS.values(), ids=WITH_EPS)
+@pytest.mark.every_case
+def test_without_eps_the_rows_past_the_edge_add_no_nan(op, triton_device):
+    """They are loaded as 0, so their rstd is infinite, and 0 * inf would reach a parameter's gradient."""
+    op = op._replace(options={**op.options, "eps": 0.0})
+    results = run(op.ours, op.inputs(triton_device, leading=(1, 3)))
+    assert [name for name, t in results.items() if not t.isfinite().all()] == []
+
+
 @seeds(8)
 def test_a_heads_result_does_not_depend_on_its_chunks(number, device):
     def test(call, data):

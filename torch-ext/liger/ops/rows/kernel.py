@@ -30,7 +30,8 @@ stored. `ys` and `dxs` are rounded and masked as they are stored.
 `terms0` to `terms3` are the parameters' gradients before they are summed: a (ROWS, BLOCK) tile each, or 0.0
 where there is no parameter. For the kind "reduced_scalar" they are a (ROWS, 1) column. They are accumulated
 without a mask, so they must be 0 past the edges. A factor of `dys` ensures that, unless the other factor can
-be infinite or NaN where x is 0.
+be infinite or NaN where x is 0. With eps = 0, a norm's rstd is infinite in the rows past the last one. So
+pass `tile.row_mask` to `reciprocal_std` in `ops/norm/kernel.py`, or mask with it yourself.
 
 Reductions
 ----------
@@ -45,6 +46,15 @@ only each block's partial results, and the final pass loads the totals. So each 
 
 A reduction includes the elements past the row's end. Unless the values are 0 there (-inf for a maximum),
 mask them with `tl.where(tile.mask, ...)`.
+
+For example, y = w x / ‖x‖ with `Formula(_l2_norm, ("per_column",), reductions=("sum",))`. Neither sum depends
+on the other, so they share a level:
+
+    w, _, _, _ = parameters
+    r = reciprocal_std(row_sum(xs * xs, reductions, LEVEL=0, SLOT=0), tile.eps, tile.row_mask)
+    dot = row_sum(dys * w * xs, reductions, LEVEL=0, SLOT=3)  # only dx needs it
+    normed = xs * r
+    return normed * w, r * (dys * w - normed * r * dot), (dys * normed, 0.0, 0.0, 0.0)
 """
 
 from __future__ import annotations
