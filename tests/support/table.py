@@ -1,4 +1,15 @@
-"""Every op, with its formula and its inputs. A row here puts an op through the whole fault suite."""
+"""Every op, with its formula and its inputs. A row of `OPS` puts an op through the whole fault suite.
+
+The suite passes everything by keyword, so the op and its function in `formulas.py` need the same argument
+names. It also goes by these conventions:
+
+- A row's `make(leading, width)` returns the op's tensors by name, on the CPU, with floats in fp32. The first
+  is the activation, usually `x`, of shape (*leading, width). Give a scalar parameter the shape (1,).
+- Every float tensor is differentiated, unless `takes_gradient` in `compare.py` excludes its name.
+- A row with `eps` among its options is also run with eps = 0.
+- `tests/faults/test_properties.py` draws values for the options that its `OPTIONS` names, and sometimes
+  leaves out a tensor whose default is None.
+"""
 
 import math
 from collections.abc import Callable
@@ -241,9 +252,9 @@ def floats_of(function):
 
 class Op(NamedTuple):
     function: str  # its name in `liger.functional` or in `fused`, and in `formulas`
-    options: dict
-    make: Callable
-    kernels: set  # launched in forward and backward, in every dtype
+    options: dict  # the arguments that are not tensors
+    make: Callable  # (leading, width) -> the tensors
+    kernels: set  # "folder.kernel", or `both(formula)`: launched in forward and backward, in every dtype
     keeps_output: bool = False  # for its backward
     wraps: str = ""  # the function that its errors name, if that is another
 
@@ -284,6 +295,7 @@ def objective(name, **options):
 
 
 def both(formula):
+    """The launches of the row kernel with the Triton formula `_{formula}`."""
     return {f"{formula}._forward", f"{formula}._backward"}
 
 
