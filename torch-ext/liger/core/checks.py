@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .sharding import is_dtensor
 
-_FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
+FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
@@ -29,7 +29,7 @@ def _tensor(name: str, value: Any, dtypes: tuple[torch.dtype, ...], expected: st
 
 def floating(name: str, value: Any, beside: tuple[str, Tensor] | None = None) -> None:
     """`value` is a floating-point tensor. With `beside`, a (name, tensor), it is on that tensor's device."""
-    _tensor(name, value, _FLOATS, "bfloat16, float16, float32 or float64")
+    _tensor(name, value, FLOATS, "bfloat16, float16, float32 or float64")
     if beside is not None and value.device != beside[1].device:
         raise ValueError(f"{name} is on {value.device} but {beside[0]} is on {beside[1].device}")
 
@@ -41,7 +41,7 @@ def integral(name: str, value: Any) -> None:
 
 def real(name: str, value: Any) -> None:
     """`value` is a tensor of floats, integers or bools."""
-    _tensor(name, value, (*_FLOATS, *_INTEGERS, torch.bool), "real numbers")
+    _tensor(name, value, (*FLOATS, *_INTEGERS, torch.bool), "real numbers")
 
 
 def same_dtype(name: str, value: Tensor, other_name: str, other: Tensor) -> None:

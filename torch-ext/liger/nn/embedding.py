@@ -5,15 +5,18 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
+from ..core.checks import FLOATS
 from ..core.sharding import is_dtensor
+from ..core.torch_private import in_func_transform
 from ..functional import embedding
 
 
 class LigerEmbedding(nn.Embedding):
     """An `nn.Embedding` on our kernels. The gradient is summed in fp32 and in a fixed order.
 
-    A table that is sharded as a `DTensor`, or has one of the options that only `from_pretrained` sets
-    (`max_norm`, `scale_grad_by_freq`, `sparse`), runs PyTorch's code.
+    It runs PyTorch's code for what the op does not take: the options that only `from_pretrained` sets
+    (`max_norm`, `scale_grad_by_freq`, `sparse`), a `DTensor` table, a table in another dtype than 16-, 32-
+    or 64-bit floats, nested indices, and a call under `torch.func`.
     """
 
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
@@ -40,6 +43,14 @@ class LigerEmbedding(nn.Embedding):
 
     def forward(self, indices: Tensor) -> Tensor:
         weight = self.weight
-        if self.max_norm is not None or self.scale_grad_by_freq or self.sparse or is_dtensor(weight):
+        if (
+            self.max_norm is not None
+            or self.scale_grad_by_freq
+            or self.sparse
+            or is_dtensor(weight)
+            or weight.dtype not in FLOATS
+            or getattr(indices, "is_nested", False)
+            or (not torch.compiler.is_compiling() and in_func_transform())
+        ):
             return super().forward(indices)
         return embedding(indices, weight, self.padding_idx)
