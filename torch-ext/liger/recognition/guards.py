@@ -350,6 +350,10 @@ class Guard:
 
         def child(name: str) -> None:
             self._key.append(name)
+            attribute = self._entries.add(state, name)  # its code would find this, and our op the child
+            if attribute is not ABSENT and attribute is not children[name]:
+                self.why_unguardable = f"an attribute hides its child {name}"
+                self._key.append(self.why_unguardable)
             if self._entries.add(children, name) is not None:
                 inner = None if path is None else f"{path}.{name}".lstrip(".")
                 self._visit_module(children[name], inner, follows if followed else lambda path: False)

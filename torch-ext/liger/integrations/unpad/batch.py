@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +40,7 @@ class DecoderState:
         self.unpad, self.cuda_graphs, self.trainer = unpad, cuda_graphs, trainer
         self.graphs: dict[torch.device, Graphs] = {}
         self.obstacle: str | None = None  # why a layer needed the padding in the last padded call
+        self.rehearsed: dict[Hashable, Any] = {}  # by kind of call, the `Outcome` of its last rehearsal
         # A tensor on the device until the next padded call reads it, so that backward needs no host sync.
         self.padding_got_gradient: Tensor | bool = False
 

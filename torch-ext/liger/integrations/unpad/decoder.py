@@ -7,8 +7,8 @@ find that out as they run, perhaps after earlier ones have dropped the padding. 
   calls are *dry* until the obstacle is gone: no layer packs, so no rerun is needed. A model without obstacles
   pays nothing for this, so it is the default.
 - A rehearsal, where layers run collectives, as under FSDP. One rank's rerun would deadlock there, so the
-  first padded call of each kind looks for obstacles without dropping anything. See `rehearsal.py`. An
-  obstacle that appears later in a kind of call that has been rehearsed still causes a rerun.
+  first padded call of each kind looks for obstacles without dropping anything. So does the first one
+  after a change to the decoder's modules, code or settings. See `rehearsal.py`.
 """
 
 from __future__ import annotations
@@ -32,13 +32,11 @@ from ..transformers_private import has_other_hooks
 from . import eligibility
 from .batch import KEYWORD, Batch, DecoderState
 from .loss_positions import find_loss_reads
-from .rehearsal import Rehearsal
+from .rehearsal import Outcome, Rehearsal
 
 UNPAD, CUDA_GRAPHS = "unpad", "cuda_graphs"
 #: A decoder's attributes: its `DecoderState`, and the `forward` that marks a layer as planned.
 _STATE, _LAYERS_FORWARD = "_liger_unpad", "_liger_layers_forward"
-#: The attribute that holds, for each kind of call, the obstacle that its rehearsal met, or None.
-_REHEARSED = "_liger_rehearsed"
 _REHEARSING = "on several ranks, the first padded call only checks that no padding is needed"
 
 
@@ -148,11 +146,12 @@ def _new_batch(decoder: Any, state: DecoderState, arguments: dict[str, Any], rea
     )
     batch = Batch(state, real, real is not None and state.obstacle is not None, returns_hidden_states)
     if real is not None and _ranks_run_in_step():
-        rehearsed, kind = vars(decoder).setdefault(_REHEARSED, {}), _kind_of_call(decoder, arguments, real)
-        if kind not in rehearsed:
+        kind = _kind_of_call(decoder, arguments, real)
+        outcome = state.rehearsed.get(kind)
+        if outcome is None or not outcome.holds(decoder):
             return Rehearsal(state, real, returns_hidden_states, kind)
-        if rehearsed[kind] is not None:
-            batch.add_obstacle(rehearsed[kind])
+        if outcome.obstacle is not None:
+            batch.add_obstacle(outcome.obstacle)
     return batch
 
 
@@ -169,7 +168,7 @@ def _run_with_batch(
             batch.add_obstacle("it does not hand its keywords to each of its layers")
         batch.state.obstacle = batch.obstacle
     if isinstance(batch, Rehearsal):
-        vars(decoder)[_REHEARSED][batch.kind_of_call] = batch.obstacle
+        batch.state.rehearsed[batch.kind_of_call] = Outcome(decoder, batch.obstacle)
     return output
 
 

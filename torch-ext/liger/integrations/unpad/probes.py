@@ -8,6 +8,7 @@ afterwards. A verdict holds while the child's code and settings are unchanged.
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -16,8 +17,9 @@ from torch import Tensor, nn
 from ...blocks.packing import Packing
 from ...core import activity
 from ...core.autograd import autocast_dtype
+from ...core.modules import has_foreign_forward, instance_forward
 from ...core.torch_private import outside_checkpoints
-from ...recognition.guards import Guard
+from ...recognition.guards import Guard, Identity
 from ...recognition.verdict import unshared_verdict
 from ..transformers_private import collecting_nothing
 
@@ -25,6 +27,7 @@ from ..transformers_private import collecting_nothing
 RunChild = Callable[[Sequence[Tensor]], Tensor]
 
 _TOKENS = 64
+_IS_TRAINING = operator.attrgetter("training")
 
 
 class _PaddingVerdicts:
@@ -127,8 +130,16 @@ def _check_ignores_padding(child: nn.Module, run: RunChild, xs: Sequence[Tensor]
         raise _NeedsPadding("lets the padding reach the real tokens")
 
 
-def _kind_of_call(child: nn.Module, packed: bool, padding_before_tokens: bool) -> Hashable:
-    return packed, not packed and padding_before_tokens, child.training, torch.is_inference_mode_enabled()
+def _kind_of_call(child: nn.Module, guard: Guard, packed: bool, padding_before_tokens: bool) -> Hashable:
+    """All that a verdict depends on and the guard leaves out, such as modes and the child's own `forward`."""
+    return (
+        packed,
+        not packed and padding_before_tokens,
+        torch.is_inference_mode_enabled(),
+        has_foreign_forward(child) and Identity(instance_forward(child)),
+        child.training,
+        *map(_IS_TRAINING, guard.followed),
+    )
 
 
 def known_reason(child: nn.Module, packed: bool, padding_before_tokens: bool) -> str | None:
@@ -136,7 +147,7 @@ def known_reason(child: nn.Module, packed: bool, padding_before_tokens: bool) ->
     verdicts = _verdicts_of(child)
     if isinstance(verdicts, str):
         return verdicts.removeprefix("it ")
-    return verdicts.found.get(_kind_of_call(child, packed, padding_before_tokens))
+    return verdicts.found.get(_kind_of_call(child, verdicts.guard, packed, padding_before_tokens))
 
 
 def why_padding_matters(
@@ -146,9 +157,10 @@ def why_padding_matters(
 
     `packed` says whether it gets the packed row, or the padded batch with zeros as padding.
     """
-    verdicts, kind = _verdicts_of(child), _kind_of_call(child, packed, packing.has_padding_before_tokens)
+    verdicts = _verdicts_of(child)
     if isinstance(verdicts, str):
         return verdicts.removeprefix("it ")
+    kind = _kind_of_call(child, verdicts.guard, packed, packing.has_padding_before_tokens)
     if kind not in verdicts.found:
         try:
             with _restoring_state(child, verdicts.guard):

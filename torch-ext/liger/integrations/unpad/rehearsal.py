@@ -13,12 +13,15 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...core import activity
-from ...core.torch_private import outside_checkpoints
+from ...core.modules import instance_forward
+from ...core.torch_private import is_compiled, outside_checkpoints
+from ...recognition.verdict import valid_guards_of
 from ..transformers_private import collected_lists
 from .batch import Batch, DecoderState
 
@@ -31,6 +34,27 @@ class Rehearsal(Batch):
     ) -> None:
         super().__init__(state, real, dry=True, returns_hidden_states=returns_hidden_states)
         self.kind_of_call = kind_of_call  # the decoder files the outcome under this
+
+
+def _structure_of(decoder: nn.Module) -> list[tuple[Any, ...]]:
+    """What decides, besides hooks and guards, which children a plan calls and how they are probed."""
+    return [
+        (module, module.training, type(module).forward, instance_forward(module), is_compiled(module))
+        for module in decoder.modules()
+    ]
+
+
+class Outcome:
+    """The obstacle that a rehearsal has met, or None. It counts only while the decoder stays as it was."""
+
+    def __init__(self, decoder: nn.Module, obstacle: str | None) -> None:
+        self.obstacle = obstacle
+        self._structure = _structure_of(decoder)
+        self._guards = [guard for module in decoder.modules() for guard in valid_guards_of(module)]
+
+    def holds(self, decoder: nn.Module) -> bool:
+        """Whether no layer can get another plan, and no child another verdict, than in the rehearsal."""
+        return _structure_of(decoder) == self._structure and all(guard.holds() for guard in self._guards)
 
 
 class Obstructed(Exception):
