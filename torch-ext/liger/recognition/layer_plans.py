@@ -15,7 +15,7 @@ from torch import nn
 
 from ..blocks.calls import Call, Constant, ResultItem, TupleRef
 from ..blocks.norms import NormRecipe
-from ..blocks.plan import Plan
+from ..blocks.plan import Plan, PlanItem
 from ..blocks.segment import Segment
 from ..blocks.stages import Add, Normalize, Project
 from ..core import activity
@@ -165,12 +165,10 @@ def _ignoring_extra_results(value: Any) -> Any:
         return Constant(None)
     if isinstance(value, (Call, TupleRef, Plan)):
         return [_ignoring_extra_results(getattr(value, field.name)) for field in dataclasses.fields(value)]
+    if isinstance(value, PlanItem):  # a result that is handed on stays alive for longer
+        value = value._replace(dead_slots=())
     if isinstance(value, tuple):
-        return [
-            _ignoring_extra_results(item)
-            for name, item in zip(getattr(value, "_fields", value), value)
-            if name != "dead"
-        ]
+        return [_ignoring_extra_results(item) for item in value]
     return value
 
 
