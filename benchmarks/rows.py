@@ -58,7 +58,7 @@ class Case(NamedTuple):
     fewest_bytes: int  # forward and backward, if each input is read once and each output written once
     inputs: Callable[[], list[Tensor]]
     eager: Callable[..., Any]
-    liger_kernel: Callable[..., Any]
+    liger_kernel: Callable[..., Any] | None  # None for an op that it lacks
     ours: Callable[..., Any]
 
 
@@ -248,6 +248,8 @@ def measure(case: Case, ceiling: float, scale: float) -> dict[str, Any]:
     }
     figures: dict[str, Any] = {}
     for name, function in contenders.items():
+        if function is None:
+            continue
         # Copies, because liger-kernel writes over its inputs and incoming gradients.
         copies = [t.detach().clone().requires_grad_(t.requires_grad) for t in inputs]
         work = partial(both_ways, function, copies, [g.clone() for g in upstream])
