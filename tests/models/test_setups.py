@@ -51,11 +51,11 @@ def perform(action, twins):
 
 def play(twins, seed, rounds):
     """After a first step, each round is one or two changes, a pass and the optimizer's step."""
-    replays = graphs.outcomes["replayed"]
-    perform(actions.step, twins)
+    replays, inputs = graphs.outcomes["replayed"], twins.batch()
+    actions.step(twins, inputs)
     assert_our_code_ran(twins)
     if twins.device.type == "cuda" and twins.setup.suits_graphs:
-        perform(actions.accumulate, twins)
+        actions.step(twins, inputs)  # a call is captured when it comes for the second time
         assert graphs.outcomes["replayed"] > replays, str(liger.report(twins.ours))
     for number in range(seed * rounds, (seed + 1) * rounds):
         actions.optimizer_step(twins)

@@ -49,8 +49,8 @@ def start(model):
 # Passes
 
 
-def step(twins):
-    inputs = twins.batch()
+def step(twins, inputs=None):
+    inputs = inputs or twins.batch()
 
     def run(model):
         start(model)
@@ -90,7 +90,7 @@ def two_forwards_and_two_backwards(twins):
 
 
 def reference_pass_before_backward(twins):
-    """As in DPO, where the reference model is the same one without its adapter."""
+    """As in DPO, where the reference model is the same one without its adapter. Its logits are read late."""
     inputs, other = twins.batch(), twins.batch()
 
     def run(model):
@@ -98,10 +98,11 @@ def reference_pass_before_backward(twins):
         loss = call(twins, model, inputs)[0].loss
         trained = [p.requires_grad for p in model.parameters()]
         with torch.no_grad(), model.disable_adapter() if is_unmerged(model) else contextlib.nullcontext():
-            reference = call(twins, model, other)[0].loss
+            reference = call(twins, model, other)[0]
         for parameter, trains in zip(model.parameters(), trained):  # PEFT has unfrozen the whole adapter
             parameter.requires_grad_(trains)
-        return {"loss": loss, "reference loss": reference, **backward(twins, loss)}
+        logits = reference.logits[setups.real_positions(other)]
+        return {"loss": loss, "reference loss": reference.loss, "logits": logits, **backward(twins, loss)}
 
     twins.compare(run)
 

@@ -23,7 +23,6 @@ DENSE = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen3": {"tie_word_embeddings": True},
     "mistral": _WINDOW,
-    "phi3": {},
     "gemma3_text": {**_MIXED_LAYERS, "query_pre_attn_scalar": 8},
 }
 EXPERTS = {
@@ -36,6 +35,7 @@ FAMILIES = {
     **EXPERTS,
     "gemma2": {**_MIXED_LAYERS, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 2.0},
     "granite": {"residual_multiplier": 0.7, "logits_scaling": 2.0, "attention_multiplier": 0.3},
+    "phi3": {},  # its plan calls its dropout modules
     "olmo2": {},
     "cohere": {"logit_scale": 0.5},
 }

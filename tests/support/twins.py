@@ -2,10 +2,9 @@
 
 The twins keep equal weights throughout, so that errors do not add up from step to step.
 
-| Precision | Each of our results must be |
-|---|---|
-| fp32 | within 1e-4 of the stock one's norm. No wider twin exists: transformers casts its norms, softmax and loss to fp32. |
-| 16 bits | about as close as the stock one to that of a third twin in fp32 |
+In 16 bits a third, *wide* twin runs in fp32, and our error against it may be a few times the stock model's.
+In fp32 each result has to be within 1e-4 of the stock one's norm. A twin in float64 would be no better a
+reference there, because transformers casts its norms, its softmax and its loss to fp32.
 """
 
 import contextlib
@@ -20,7 +19,7 @@ from support import setups
 
 #: In 16 bits, by how much our error may exceed the stock model's: in one tensor, and over all of a pass.
 #: Both are draws of rounding noise, whose ratio spreads widely for a small tensor.
-FACTOR_FOR_ONE, FACTOR_FOR_ALL = 5, 2.5
+FACTOR_FOR_ONE, FACTOR_FOR_ALL = 4, 2
 
 
 def dequantised(parameter):
