@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import liger
 from liger.core import accumulation, bound
+from liger.integrations.stand_in.ops import fused_linear_cross_entropy_forward
+from support import sweep
 from support.models import assert_same_step, padded_batch, reason_left, small, step
 from support.setups import lora
 
@@ -24,6 +26,29 @@ def test_a_late_read_of_the_logits_ignores_a_patch_that_came_after_the_call(refe
     with mock.patch.object(F, "linear", lambda *args: 2 * linear(*args)):
         assert_same_step(*({"logits": output.logits.detach()} for output in outputs))
     assert reason_left(model, "fused_linear_cross_entropy") is None
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "qwen3_next"])
+@pytest.mark.parametrize("adapted", [False, True], ids=["all weights", "LoRA"])
+def test_an_unpadded_mixture_is_evaluated_in_inference_mode_and_then_trained(
+    family, adapted, reference_device
+):
+    """Its first call in each mode probes whether the padding matters to the experts, and to a mixer."""
+    stock, inputs, _ = sweep.stock_run("text", family)
+    stock, inputs = sweep.tuned(stock) if adapted else stock, sweep.padded(inputs, "right")
+    liger.apply(model := copy.deepcopy(stock), unpad=True)
+    with torch.inference_mode():
+        assert_same_step(*({"loss": each.eval()(**inputs).loss} for each in (model, stock)))
+    assert reason_left(model, "unpad") is None
+    assert not sweep.mismatches(*(sweep.step(each.train(), inputs) for each in (model, stock)))
+
+
+def test_liger_kernels_bare_forward_of_the_head_runs_in_inference_mode(reference_device):
+    weight, target = nn.Parameter(torch.randn(9, 8)), torch.arange(4)
+    with torch.inference_mode():
+        x = torch.randn(4, 8)
+        loss = fused_linear_cross_entropy_forward(x, weight, target)[0]
+        torch.testing.assert_close(loss, F.cross_entropy(x @ weight.T, target))
 
 
 def training_step(model, **changes):

@@ -3,6 +3,9 @@
 A seed draws a set-up (`support/setups.py`) and a sequence of actions (`support/actions.py`), which our model
 and its stock twins all go through (`support/twins.py`). A failure's captured output lists both, and its id
 repeats it: `pytest --long "tests/models/test_setups.py::test_on_the_pytorch_path[17]"`.
+
+CI runs 20 seeds. `--long` runs 300 on the PyTorch path, or `LIGER_SEEDS`. A GPU runs 120 on Triton, and in a
+third of those the layers have to be replayed as CUDA graphs.
 """
 
 import os
@@ -65,9 +68,11 @@ def play(twins, seed, rounds):
         while not perform(twins.rng.choice(actions.CHANGES), twins):
             pass
         chosen = setups.dealt("pass", actions.PASSES, number)
-        perform(chosen, twins) or perform(actions.step, twins)
+        if not perform(chosen, twins):
+            perform(actions.step, twins)
         if chosen in (actions.step, actions.accumulate) and twins.is_applied:
             assert_our_code_ran(twins)
+    assert list(twins.ours.state_dict()) == list(twins.stock.state_dict())
 
 
 def assert_our_code_ran(twins):
@@ -86,8 +91,8 @@ def assert_our_code_ran(twins):
     assert not missing, str(report)
 
 
-def seeds(quick, long):
-    return [pytest.param(seed, marks=() if seed in quick else pytest.mark.long) for seed in long]
+def seeds(quick, every):
+    return [pytest.param(seed, marks=() if seed in quick else pytest.mark.long) for seed in every]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +103,7 @@ def test_on_the_pytorch_path(seed, reference_device, run):
 
 
 @pytest.mark.every_case
-@pytest.mark.parametrize("seed", seeds((1, 2), range(120 if GPU else 12)))
+@pytest.mark.parametrize("seed", seeds((3, 11), range(120 if GPU else 12)))
 def test_on_triton(seed, triton_device, launches, run):
     run(seed, triton_device, rounds=4 if GPU else 1)
     assert launches

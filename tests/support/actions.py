@@ -190,16 +190,18 @@ def step_after_a_cached_prompt(twins):
 
 
 def evaluate(twins):
-    inputs, mode = twins.batch(), twins.rng.choice([torch.no_grad, torch.inference_mode])
-    print(f"    under {mode.__name__}")
+    """In both modes without gradients, either one first."""
+    inputs, modes = twins.batch(), [torch.no_grad, torch.inference_mode]
 
-    def run(model):
+    def run(model, mode):
         model.eval().zero_grad()
         with mode():
             output, seen = call(twins, model, inputs)
             return {"loss": output.loss, "logits": output.logits[setups.real_positions(inputs)], **seen}
 
-    twins.compare(run)
+    for mode in twins.rng.choice([modes, modes[::-1]]):
+        print(f"    under {mode.__name__}")
+        twins.compare(functools.partial(run, mode=mode))
 
 
 def generate(twins):
@@ -293,13 +295,13 @@ def activate_two_adapters(twins):
 
 
 def can_merge(twins):
-    """PEFT merges neither into a head that is tied, nor DoRA and IA3 into 4 bits."""
+    """PEFT merges neither into a head that is tied, nor DoRA into 4 bits."""
     setup = twins.setup
     on_tied_head = (
         setup.adapter in ("LoRA on the head", "LoRA on the embedding")
         and twins.stock.config.tie_word_embeddings
     )
-    in_4_bits = setup.quantisation and setup.adapter in ("DoRA", "IA3")
+    in_4_bits = setup.quantisation and setup.adapter == "DoRA"
     return isinstance(twins.stock, PeftModel) and not on_tied_head and not in_4_bits
 
 

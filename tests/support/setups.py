@@ -166,7 +166,7 @@ def draw(seed):
     setup = Setup(**{name: dealt(name, options, number) for name, options in choices.items()})
     if setup.family in ("gemma2", "gpt_oss"):  # SDPA has no softcap and no sinks
         setup = setup._replace(attention="eager")
-    if setup.adapter in ("none", "LoHa"):  # 4-bit weights cannot be trained, and LoHa does not take them
+    if setup.adapter in ("none", "LoHa", "IA3"):  # the stock model does not train in 4 bits with these
         setup = setup._replace(quantisation=None)
     return setup
 

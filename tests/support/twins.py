@@ -43,6 +43,10 @@ def widened(model):
     return model.float()
 
 
+def bytes_of_weights(model):
+    return torch.cat([p.data.flatten().view(torch.uint8) for p in model.parameters()])
+
+
 def norms(tensors):
     """With one host sync."""
     return torch.stack([t.norm() for t in tensors]).tolist()
@@ -139,10 +143,8 @@ class Twins:
         self.replace(lambda model: (function(model), model)[1])
 
     def align_weights(self):
-        """Our checkpoint has to be the stock one, bit for bit. The wide twin is given its values."""
-        ours, stock = self.ours.state_dict(), self.stock.state_dict()
-        assert list(ours) == list(stock)
-        assert not [name for name, t in stock.items() if not torch.equal(ours[name], t)]
+        """Our weights have to be the stock ones, bit for bit. The wide twin is given their values."""
+        assert torch.equal(bytes_of_weights(self.ours), bytes_of_weights(self.stock))
         if "wide" in self.models:
             for name, parameter in self.models["wide"].named_parameters():
                 parameter.data.copy_(dequantised(self.stock.get_parameter(name)))
