@@ -116,8 +116,8 @@ def accumulated(model):
 @pytest.fixture(autouse=True)
 def _same_allocations_in_each_step(monkeypatch):
     """No launch is recorded unless a test asks for that. Rotated q and k are recomputed, however small."""
-    monkeypatch.setattr(bound, "RECURRENCES", 1 << 30)
-    monkeypatch.setattr("liger.blocks.recompute._LEAST_BYTES", 0)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1 << 30)
+    monkeypatch.setattr("liger.blocks.recompute._MIN_BYTES", 0)
 
 
 @pytest.fixture
@@ -148,7 +148,7 @@ def test_the_next_step_is_right(
     setup, launches_are, reference_device, most_places, monkeypatch, without_collector
 ):
     if launches_are != "launched":
-        monkeypatch.setattr(bound, "RECURRENCES", 1)
+        monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     options, switches = SETUPS[setup]
     stock = prepared(reference_device, **options)
     liger.apply(model := copy.deepcopy(stock), **switches)
@@ -264,7 +264,7 @@ def test_a_step_whose_capture_fails_is_right_and_so_is_the_next(setup):
 @pytest.mark.parametrize("mode", ["recorded launches", "replayed launches", "new graphs", "replayed graphs"])
 @pytest.mark.parametrize("setup", ON_A_GPU)
 def test_on_a_gpu_the_next_step_is_right(setup, mode, monkeypatch):
-    monkeypatch.setattr(bound, "RECURRENCES", 1)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     run = OnGpu(setup)
     run.apply(cuda_graphs="graphs" in mode)
     run.check_step()

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import liger
 from liger.core import accumulation, bound
-from liger.integrations.stand_in.ops import fused_linear_cross_entropy_forward
+from liger.integrations.stand_in.functions import fused_linear_cross_entropy_forward
 from support import sweep
 from support.models import assert_same_step, padded_batch, reason_left, small, step
 from support.setups import lora
@@ -169,7 +169,7 @@ USES = [
 
 @pytest.mark.parametrize("use", USES)
 def test_with_every_switch_the_results_are_the_stock_ones(use, reference_device, monkeypatch):
-    monkeypatch.setattr(bound, "RECURRENCES", 1)
+    monkeypatch.setattr(bound, "RECORD_AT_CALL", 1)
     stock = small("llama", use_cache=False)
     stock.activation_checkpointing_enable()
     liger.apply(model := copy.deepcopy(stock), unpad=True, any_loss=True, activation_bytes=30_000)

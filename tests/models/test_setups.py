@@ -32,9 +32,9 @@ def run(monkeypatch, tmp_path):
     def run_seed(seed, device, rounds):
         setup = setups.draw(seed)
         print(f"seed {seed}: {setup}")
-        monkeypatch.setattr(bound, "RECURRENCES", setup.recorded_at_call)
+        monkeypatch.setattr(bound, "RECORD_AT_CALL", setup.recorded_at_call)
         monkeypatch.setattr(
-            "liger.blocks.recompute._LEAST_BYTES", 0
+            "liger.blocks.recompute._MIN_BYTES", 0
         )  # so that small q and k are recomputed too
         twins = Twins(setup, device, random.Random(seed), tmp_path)
         # cuDNN's attention would build a plan for each new shape, which takes longer than all the rest.

@@ -34,6 +34,11 @@ def every_other(t):
     return torch.stack((t, t), -1)[..., 0]
 
 
+def lazily_negated(t):
+    """The same values, stored with the other sign, as in `z.conj().imag`."""
+    return torch._neg_view(-t) if t.is_floating_point() else t
+
+
 def expanded_rows(t):
     return t[:1].expand(t.shape) if t.dim() else t
 
@@ -42,4 +47,4 @@ def expanded_scalar(t):
     return t.flatten()[0].expand(t.shape)
 
 
-FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, expanded_rows]
+FORMS = [transposed, leading_swapped, sliced, packed, offset, every_other, lazily_negated, expanded_rows]

@@ -86,6 +86,16 @@ def _needs_dispatcher(args: tuple[Any, ...], plain_types: frozenset[Any]) -> boo
     return not plain_types.issuperset(map(type, args))
 
 
+def _with_signs_resolved(args: Sequence[Any]) -> list[Any]:
+    """A view such as `z.conj().imag` has its sign in a flag, which a kernel would ignore. This copies it."""
+    return [
+        arg.resolve_neg() if type(arg) is Tensor and arg.is_neg()
+        else _with_signs_resolved(arg) if type(arg) is list
+        else arg
+        for arg in args
+    ]  # fmt: skip
+
+
 def _refuse_tangents(name: str, args: Sequence[Any]) -> None:
     """Raises on a forward-mode tangent, which the op would drop silently.
 
@@ -111,9 +121,9 @@ def _register(name: str, run: Function, fake: Function) -> Function:
             # Triton launches on the current device, wherever its arguments are.
             index = args[0].get_device()
             if index < 0 or index == current_device_index():
-                return run(*args)
+                return run(*_with_signs_resolved(args))
             with torch.accelerator.device_index(index):
-                return run(*args)
+                return run(*_with_signs_resolved(args))
         except Exception as error:
             if in_func_transform():  # its tensors have no memory, and PyTorch's error would not name liger
                 raise RuntimeError(f"liger's {name} {NO_FUNC_TRANSFORMS}") from error

@@ -41,7 +41,7 @@ def fused_linear_cross_entropy_forward(
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     """The four values of `Unpacked`, then the summed loss's gradients for the input, weight and bias."""
     x, w, b = (t if t is None else t.detach().requires_grad_(t.requires_grad) for t in (_input, weight, bias))
-    with torch.enable_grad():
+    with torch.set_grad_enabled(not torch.is_inference_mode_enabled()):  # which cannot save tensors
         loss, *extras = linear_cross_entropy(x, w, target, b, ce_weight, *args, **kwargs)  # type: ignore[arg-type]
         if loss.requires_grad:
             loss.sum().backward()

@@ -51,9 +51,16 @@ def _restoring_state(child: nn.Module, guard: Guard) -> Iterator[None]:
     """Run the child outside checkpoints and the report. If it has changed its state, undo that and refuse."""
     buffers = [(buffer, buffer.clone()) for buffer in child.buffers()]
     modes, cache_was_enabled = [(m, m.training) for m in child.modules()], torch.is_autocast_cache_enabled()
+    # In inference mode an `autograd.Function` would try to save inference tensors, which is an error.
+    with_grad = not torch.is_inference_mode_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        with outside_checkpoints(), collecting_nothing(), activity.paused(), torch.enable_grad():
+        with (
+            outside_checkpoints(),
+            collecting_nothing(),
+            activity.paused(),
+            torch.set_grad_enabled(with_grad),
+        ):
             yield
     finally:
         torch.set_autocast_cache_enabled(cache_was_enabled)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...core import checks
-from ...core.autograd import first_derivative_only
+from ...core.autograd import first_derivative_only, function_inputs
 from ...core.registry import kernel_op
 from ..logits.labels import to_device_of
 from .reference import NO_PADDING
@@ -47,7 +48,9 @@ def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -
     if weight.dim() != 2:
         raise ValueError(f"weight has shape {tuple(weight.shape)}, expected (rows, features)")
     n_rows = weight.shape[0]
-    if padding_idx is not None and not -n_rows <= checks.integer("padding_idx", padding_idx) < n_rows:
+    padding_idx = None if padding_idx is None else operator.index(padding_idx)  # a NumPy integer too
+    if padding_idx is not None and not -n_rows <= padding_idx < n_rows:
         raise ValueError(f"padding_idx is {padding_idx}, expected a row from {-n_rows} to {n_rows - 1}")
     indices = to_device_of(weight, indices if indices.dtype == torch.int32 else indices.long())
-    return _Embedding.apply(weight, indices, NO_PADDING if padding_idx is None else padding_idx % n_rows)
+    padding_row = NO_PADDING if padding_idx is None else padding_idx % n_rows
+    return _Embedding.apply(*function_inputs(weight, indices), padding_row)
