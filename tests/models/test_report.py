@@ -54,11 +54,14 @@ def test_a_module_that_the_last_step_did_not_call(reference_device):
     assert set(reasons(liger.report(model), "layer_norm").values()) == {"it was not called in the last step"}
 
 
-def test_apply_lists_a_child_that_the_plan_will_call(reference_device):
+def test_a_child_that_the_plan_calls_is_listed_after_a_step(reference_device):
+    """It keeps its own swap, so `apply` leaves nothing, as in the first release."""
     model = small("llama")
     model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *_: None)
     expected = {"model.layers.1.self_attn": "it is called as it is, because its v_proj has a hook"}
-    assert reasons(liger.apply(model), "fusions") == expected
+    assert liger.apply(model).left == ()
+    step(model)
+    assert reasons(liger.report(model), "fusions") == expected
 
 
 @pytest.mark.parametrize(
@@ -83,10 +86,12 @@ def test_something_that_is_no_model():
         liger.report("llama")
 
 
-def test_an_obstacle_that_has_gone_since_apply_is_not_reported(reference_device):
+def test_an_obstacle_that_has_gone_is_no_longer_reported(reference_device):
     model = small("llama")
     hook = model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None)
-    assert [entry.name for entry in liger.apply(model).left] == ["model.layers.0.mlp"]
+    liger.apply(model)
+    step(model)
+    assert list(reasons(liger.report(model), "fusions")) == ["model.layers.0.mlp"]
     hook.remove()
     step(model)
     assert not [entry for entry in liger.report(model).left if entry.op == "fusions"]
