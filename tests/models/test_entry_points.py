@@ -36,7 +36,7 @@ def test_on_a_model(triton_device, launches):
 
     stock, model = pair("gemma", triton_device)
     report = apply_liger_kernel_to_gemma(rope=False, geglu=True, model=model)
-    assert {entry.op for entry in report.left} == {"rope"}  # a plan calls the attention
+    assert {entry.op for entry in report.left} == {"rope"}
     assert count_launches(model, launches) == (5, 0, 2, 1)
     assert count_launches(small("gemma", triton_device), launches) == (0,) * 4
     assert_same_step(step(model), step(stock))
