@@ -11,8 +11,7 @@ from liger.core import graphs
 @torch.no_grad()
 def test_a_warm_up_that_failed_is_repeated_before_the_capture(monkeypatch):
     """The failed call has not loaded all its kernels, and a capture may not load any."""
-    for name in ("Stream", "current_stream", "graph_pool_handle", "device"):
-        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(graphs, "torch", mock.Mock(wraps=torch, cuda=mock.MagicMock()))
     monkeypatch.setattr(graphs, "why_no_graphs", lambda device: None)
     monkeypatch.setattr(graphs.Graphs, "_capture", capture := mock.Mock())
     run, tensors = graphs.Graphs(torch.device("cpu")), [torch.ones(2)]

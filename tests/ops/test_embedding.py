@@ -19,7 +19,7 @@ def shuffled_runs(*lengths):
 
 @pytest.mark.parametrize("padding_idx", [None, 0, 4, -1])
 @pytest.mark.parametrize("width", [5, 70])
-def test_runs_on_both_sides_of_each_tile_and_window(padding_idx, width, device):
+def test_runs_on_both_sides_of_each_tile_and_threshold(padding_idx, width, device):
     indices = shuffled_runs(33, 32, 0, 31, 257, 1, 128, 129, 9, 8, 34)
     inputs = to({"indices": indices, "weight": torch.randn(11, width)}, device, torch.bfloat16)
     ours, formula = (partial(home.embedding, padding_idx=padding_idx) for home in (functional, formulas))

@@ -178,3 +178,10 @@ def test_a_real_head_with_a_real_teacher(rest):
     inputs["labels"] = torch.where(torch.rand(2000, device="cuda") < 0.4, -100, 0)
     ours, formula = (partial(f, **rest) for f in (linear_topk_kl_div, formulas.linear_topk_kl_div))
     assert_right(partial(ours, scratch_bytes=budget(inputs, 512)), formula, inputs, factors={"dweight": 2.5})
+
+
+def test_a_teacher_that_lists_every_class_and_lacks_some_mass_can_give_a_negative_loss(device):
+    x, weight = torch.zeros(1, 8, device=device), torch.zeros(2, 8, device=device)
+    teacher = torch.tensor([[0, 1]], device=device), torch.full((1, 2), 0.25, device=device).log()
+    loss = functional.linear_topk_kl_div(x.requires_grad_(), weight, *teacher, tail=True)
+    assert loss.item() == pytest.approx(0.5 * math.log(0.5))

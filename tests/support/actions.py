@@ -380,6 +380,8 @@ def add_a_hook_that_works_in_place(twins):
     path = f"model.layers.{twins.rng.randrange(3)}{twins.rng.choice(['', '.self_attn', '.mlp'])}"
     if "backward hooks" in twins.excused:  # PyTorch forbids it
         return False
+    if twins.setup.quantisation:  # it also forbids it for the result of bitsandbytes' CUDA product
+        path = path.removesuffix(".self_attn").removesuffix(".mlp")
     print(f"    {path}")
 
     def hook(module, args, output):

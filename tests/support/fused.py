@@ -1,6 +1,7 @@
 """The fusions that only `apply` reaches, and the ops with a low-rank term, as functions of tensors."""
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from liger import functional
 from liger.blocks import segment
@@ -51,6 +52,7 @@ def norm_rope(
         normed = functional.rms_norm(q, q_weight, **norm), functional.rms_norm(k, k_weight, **norm)
         pairing = {"interleaved": interleaved, "half_width": half_width}
         return functional.rope(*normed, fixed_cos, fixed_sin, unsqueeze_dim=-3, **pairing)
+    eps, offset = guard_scalar(eps), guard_scalar(offset)  # a model's are constants too
     values = dict(
         enumerate([q.transpose(1, 2), k.transpose(1, 2), fixed_cos, fixed_sin, q_weight, k_weight, None])
     )

@@ -187,7 +187,7 @@ def experts_inputs(leading, width, experts=3, inner=8, choices=2):
     }
 
 
-def adapted_experts_inputs(leading, width, experts=3, inner=8, rank=5):
+def adapted_experts_inputs(leading, width, experts=3, inner=8, rank=6):
     return {
         **experts_inputs(leading, width, experts, inner),
         "up_a": torch.randn(experts, rank, width) / width**0.5,
@@ -335,7 +335,7 @@ OPS = {
         keeps_output=True,
     ),
     "embedding": Op(
-        "embedding", {"padding_idx": 1}, embedding_inputs, {"embedding._look_up", "embedding._sum_runs"}
+        "embedding", {"padding_idx": 1}, embedding_inputs, {"embedding._look_up", "embedding._sum_short_runs"}
     ),
     "swiglu": Op("swiglu", {}, glu_inputs, {"glu._glu"}),
     "geglu": Op("geglu", {}, glu_inputs, {"glu._glu"}),

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .activity import end_step
-from .torch_private import in_func_transform
+from .torch_private import in_func_transform, is_make_fx_tracing
 
 #: The end of the error for `torch.func`, after the name of what was called.
 NO_FUNC_TRANSFORMS = (
@@ -45,6 +45,17 @@ def function_inputs(*tensors: Any) -> tuple[Any, ...]:
     if in_func_transform():
         raise RuntimeError(f"liger's ops {NO_FUNC_TRANSFORMS}")
     return tensors
+
+
+def function_output(x: Tensor) -> Tensor:
+    """Prepares a view or an input as an output of a `Function`. Autograd would forbid in-place ops on it.
+
+    A tracer that sees through the `Function` would record the `detach`, and its graph would then lose a
+    gradient in silence, where our ops raise an error.
+    """
+    if torch.compiler.is_dynamo_compiling():  # which keeps the `Function` whole
+        return x.detach()
+    return x if torch.compiler.is_exporting() or is_make_fx_tracing() else x.detach()
 
 
 def needs_grad(x: Tensor | None) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...core.autograd import function_output
 from ..stages import PassInfo, Project, RecomputableStage, Values
 from .schedule import SaveSchedule, SegmentCall, schedule_of
 
@@ -44,8 +45,7 @@ def forward_pass(call: SegmentCall, inputs: Sequence[Tensor | None]) -> list[Ten
     saved, extras_of = (schedule.saved, schedule.stages_saving_extras) if call.returns_saved else ((), ())
     values: Values = dict(zip(call.segment.inputs, inputs))
     extras = _run_stages(call, schedule, indices, values, (*outputs, *saved), extras_of)
-    # Without `detach`, autograd would forbid in-place ops on an output that is a view or an input.
-    results = [values[slot].detach() for slot in outputs] + [values[slot] for slot in saved]
+    results = [function_output(values[slot]) for slot in outputs] + [values[slot] for slot in saved]
     for i in indices if call.returns_saved else ():
         results += [*extras.get(i, []), None]
     return results

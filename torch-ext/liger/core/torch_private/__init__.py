@@ -29,6 +29,7 @@ from .dispatcher import (
     global_settings,
     has_function_mode,
     is_jit_tracing,
+    is_make_fx_tracing,
     is_unpatched_linear,
     pop_dispatch_mode,
     push_dispatch_mode,

@@ -45,6 +45,10 @@ def is_unpatched_linear(function: Any) -> bool:
     return function is unpatched_linear
 
 
+def is_make_fx_tracing() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
 def stream_reader() -> Callable[[int], int]:
     """The function from a CUDA device's index to its current raw stream. Only CUDA builds have it."""
     return torch._C._cuda_getCurrentRawStream

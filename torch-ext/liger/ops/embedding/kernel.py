@@ -12,13 +12,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.launch import as_rows, cdiv, launch_cached, power_of_two, warps
+from ...core.kernels.launch import as_rows, cdiv, launch_cached, power_of_two
 from ...core.kernels.tiles import indices as block_indices
 from ...core.kernels.tiles import load_tile
 from .reference import refuse_strays
 
 #: A run of more tokens than this is long, as those of a comma or of the padding are.
 _SHORT_RUN = 32
+#: The elements that a program holds at once, and for long runs also the columns among them.
+_TILE, _LONG_TILE, _LONG_BLOCK = 4096, 8192, 128
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_rows"])
@@ -44,53 +46,77 @@ def _look_up(
     tl.store(y + tokens[:, None] * WIDTH + cols[None, :], values, mask)
 
 
-@triton.jit
-def _row_at(rows: tl.tensor, position: tl.tensor, n_tokens: tl.tensor) -> tl.tensor:
-    """The table's row at a position of the sorted order, and -1 outside that order."""
-    return tl.load(rows + position, (position >= 0) & (position < n_tokens), other=-1)
-
-
-@triton.jit(do_not_specialize=["n_tokens", "n_rows", "padding_idx"])
-def _sum_runs(
+@triton.jit(do_not_specialize=["n_rows", "padding_idx"])
+def _sum_short_runs(
     dy: tl.tensor,
-    rows: tl.tensor,
+    bounds: tl.tensor,
     tokens: tl.tensor,
     dweight: tl.tensor,
     dy_stride: tl.tensor,
-    n_tokens: tl.tensor,
     n_rows: tl.tensor,
     padding_idx: tl.tensor,
     WIDTH: tl.constexpr,
     SHORT_RUN: tl.constexpr,
-    LONG: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """dweight[row] = Σ dy[token] over the row's run, for every row whose run is short or empty.
+
+    The run of a row is `tokens[bounds[row]:bounds[row + 1]]`. Reads each run's part of dy once and writes
+    each row once, zeros included. A program takes ROWS rows, and in each step the next token of each.
+    """
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    rows = block_indices(tl.program_id(0) // blocks, ROWS)
+    cols = block_indices(tl.program_id(0) % blocks, BLOCK)
+    is_trained = (rows < n_rows) & (rows != padding_idx)
+    starts = tl.load(bounds + rows, is_trained, other=0)
+    lengths = tl.load(bounds + rows + 1, is_trained, other=0) - starts
+    is_short = lengths <= SHORT_RUN
+    lengths = tl.where(is_short, lengths, 0).to(tl.int32)
+    total = tl.zeros((ROWS, BLOCK), tl.float32)
+    current = tl.load(tokens + starts, lengths > 0, other=0)
+    for step in range(tl.max(lengths, 0)):
+        # Loaded a step ahead, so that a step waits for one load and not for two in a row.
+        following = tl.load(tokens + starts + step + 1, step + 1 < lengths, other=0)
+        total += load_tile(dy, dy_stride, current, cols, (step < lengths)[:, None] & (cols < WIDTH)[None, :])
+        current = following
+    mask = ((rows < n_rows) & is_short)[:, None] & (cols < WIDTH)[None, :]
+    tl.store(dweight + rows[:, None] * WIDTH + cols[None, :], total, mask)
+
+
+@triton.jit(do_not_specialize=["n_rows", "padding_idx"])
+def _sum_long_runs(
+    dy: tl.tensor,
+    bounds: tl.tensor,
+    tokens: tl.tensor,
+    sorted_rows: tl.tensor,
+    dweight: tl.tensor,
+    dy_stride: tl.tensor,
+    n_rows: tl.tensor,
+    padding_idx: tl.tensor,
+    WIDTH: tl.constexpr,
+    SHORT_RUN: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """dweight[row] = Σ dy[token] over the row's run, for the LONG runs or for the others.
+    """The same sum for the long runs. It takes TOKENS tokens in a step, and many programs share the columns.
 
-    `rows` are the sorted indices and `tokens` their places in dy. Reads each run's part of dy once. A program
-    searches a window of the sorted order, in which at most one run of its kind can start.
+    Programs look at every SHORT_RUN-th position of the sorted order. Each long run covers such a position,
+    and belongs to the programs at the first one that it covers.
     """
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    window = block_indices(tl.program_id(0) // blocks, SHORT_RUN if LONG else 1)
-    here = _row_at(rows, window, n_tokens)
-    starts_run = here != _row_at(rows, window - 1, n_tokens)
-    is_long = here == _row_at(rows, window + SHORT_RUN, n_tokens)
-    is_trained = (here >= 0) & (here < n_rows) & (here != padding_idx)
-    chosen = starts_run & is_trained & (is_long if LONG else ~is_long)
-    row = tl.max(tl.where(chosen, here, -1), 0)
-    if row >= 0:
-        start = tl.max(tl.where(chosen, window, 0), 0)
+    position = (tl.program_id(0) // blocks).to(tl.int64) * SHORT_RUN
+    row = tl.load(sorted_rows + position).to(tl.int64)
+    is_trained = (row >= 0) & (row < n_rows) & (row != padding_idx)
+    start, end = tl.load(bounds + row, is_trained, other=0), tl.load(bounds + row + 1, is_trained, other=0)
+    if (end - start > SHORT_RUN) & (position - start < SHORT_RUN):
         cols = block_indices(tl.program_id(0) % blocks, BLOCK)
         total = tl.zeros((TOKENS, BLOCK), tl.float32)
-        goes_on = row >= 0
-        while goes_on:
-            positions = start + tl.arange(0, TOKENS)
-            mask = (_row_at(rows, positions, n_tokens) == row)[:, None] & (cols < WIDTH)[None, :]
-            start += TOKENS
-            goes_on = _row_at(rows, start, n_tokens) == row
-            total += load_tile(dy, dy_stride, tl.load(tokens + positions, positions < n_tokens), cols, mask)
-        tl.store(dweight + row.to(tl.int64) * WIDTH + cols, tl.sum(total, 0), cols < WIDTH)
+        for first in range(start, end, TOKENS):
+            positions = first + tl.arange(0, TOKENS)
+            mask = (positions < end)[:, None] & (cols < WIDTH)[None, :]
+            total += load_tile(dy, dy_stride, tl.load(tokens + positions, positions < end), cols, mask)
+        tl.store(dweight + row * WIDTH + cols, tl.sum(total, 0), cols < WIDTH)
 
 
 def forward(weight: Tensor, indices: Tensor, y: Tensor) -> None:
@@ -99,32 +125,33 @@ def forward(weight: Tensor, indices: Tensor, y: Tensor) -> None:
     (n_rows, width), n_tokens = weight.shape, indices.numel()
     refuse_strays(indices, n_rows)
     weight, stride = as_rows(weight)
-    block = min(power_of_two(width), 4096)
-    tokens = 4096 // block
+    block = min(power_of_two(width), _TILE)
+    tokens = _TILE // block
     launch_cached(
         _look_up, (cdiv(n_tokens, tokens) * cdiv(width, block),),
         (weight, indices.contiguous(), y), stride, n_tokens, n_rows, width, tokens, block, num_warps=4,
     )  # fmt: skip
 
 
-def _tile(width: int, long: bool) -> tuple[int, int]:
-    """(tokens, columns). A long run is cut into narrow columns, so that many programs share it."""
-    block = min(power_of_two(width), 64 if long else 2048)
-    return (128 if long else min(8, 4096 // block)), block
-
-
 def backward(dy: Tensor, indices: Tensor, n_rows: int, padding_idx: int, dweight: Tensor) -> None:
+    if n_rows == 0:
+        return
     width, n_tokens = dy.shape[-1], indices.numel()
     if indices.dtype == torch.int64 and n_rows < 2**31:  # half the bits take half the passes of a radix sort
         indices = indices.clamp(-1, n_rows).int()
-    rows, tokens = indices.flatten().sort(stable=True)
+    sorted_rows, tokens = indices.flatten().sort(stable=True)
+    bounds = torch.searchsorted(sorted_rows, torch.arange(n_rows + 1, dtype=indices.dtype, device=dy.device))
     dy, stride = as_rows(dy)
-    dweight.zero_()
-    for long in (True, False):
-        tile = _tile(width, long)
-        windows = cdiv(n_tokens, _SHORT_RUN) if long else n_tokens
-        launch_cached(
-            _sum_runs, (windows * cdiv(width, tile[1]),),
-            (dy, rows, tokens, dweight), stride, n_tokens, n_rows, padding_idx,
-            width, _SHORT_RUN, long, *tile, num_warps=warps(tile[0] * tile[1], 32),
-        )  # fmt: skip
+    shared = stride, n_rows, padding_idx, width, _SHORT_RUN
+
+    block = min(power_of_two(width), _LONG_BLOCK)
+    launch_cached(
+        _sum_long_runs, (cdiv(n_tokens, _SHORT_RUN) * cdiv(width, block),),
+        (dy, bounds, tokens, sorted_rows, dweight), *shared, _LONG_TILE // _LONG_BLOCK, block, num_warps=4,
+    )  # fmt: skip
+    block = min(power_of_two(width), _TILE)
+    rows = min(_TILE // block, 128)
+    launch_cached(
+        _sum_short_runs, (cdiv(n_rows, rows) * cdiv(width, block),),
+        (dy, bounds, tokens, dweight), *shared, rows, block, num_warps=4,
+    )  # fmt: skip

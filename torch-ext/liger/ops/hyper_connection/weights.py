@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.autograd import dense_like, first_derivative_only, gradient_like
+from ...core.autograd import dense_like, first_derivative_only, function_output, gradient_like
 from ...core.dispatch import backend
 from ...core.registry import kernel_op, op
 from ...core.tensors import wide_dtype
@@ -79,7 +79,7 @@ class MixingWeights(torch.autograd.Function):
             ctx.set_materialize_grads(False)
         if not collapses:
             return pre, post, residual
-        return pre, post, residual, mix(x, None, pre[:, None], True), x.detach()
+        return pre, post, residual, mix(x, None, pre[:, None], True), function_output(x)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -119,5 +119,11 @@ def distil(
             backend("cross_entropy", logits).gradient(logits, transform, labels, coefs, TermOptions(), logits)
         dz_at_ids = torch.where(counted[:, None], (dz[:, :k] * slope).gather(1, entries.buckets), 0)
         logits.scatter_(1, classes, dz_at_ids.to(logits.dtype))
-    # Between two whole distributions, only rounding can make a KL negative.
-    return terms.sum(1) if rest == "ignore" else terms.sum(1).clamp_(min=0)
+    losses = terms.sum(1)
+    if rest == "ignore":
+        return losses
+    # Between two whole distributions, only rounding can make a KL negative. The teacher's is whole unless it
+    # lists every class, which leaves no tail for the mass that it lacks.
+    if k < logits.shape[1]:
+        return losses.clamp_(min=0)
+    return torch.where(log_p.exp().sum(1) > 1 - 1e-5, losses.clamp(min=0), losses)
