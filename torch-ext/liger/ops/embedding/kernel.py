@@ -20,7 +20,7 @@ from .reference import refuse_strays
 #: A run of more tokens than this is long, as those of a comma or of the padding are.
 _SHORT_RUN = 32
 #: The elements that a program holds at once, and for long runs also the columns among them.
-_TILE, _LONG_TILE, _LONG_BLOCK = 4096, 8192, 128
+_TILE, _LONG_TILE, _LONG_BLOCK = 2048, 8192, 64
 
 
 @triton.jit(do_not_specialize=["n_tokens", "n_rows"])
