@@ -37,11 +37,11 @@ class Lease:
         self.keep, self.nbytes, self.offloaded = keep, nbytes, offloaded
 
 
-def bytes_of(tensors: Iterable[Tensor | None], besides: Iterable[Any]) -> int:
+def bytes_of(tensors: Iterable[Tensor | None], besides: Iterable[object]) -> int:
     """The bytes of the storages of `tensors`, without those that any tensor in `besides` uses too."""
 
     # By storage and not by address: asking for a weight's data pointer would invalidate its FP8 copies.
-    def storages(values: Iterable[Any]) -> set[torch.UntypedStorage]:
+    def storages(values: Iterable[object]) -> set[torch.UntypedStorage]:
         return {t.untyped_storage() for t in values if isinstance(t, Tensor)}
 
     return sum(storage.nbytes() for storage in storages(tensors) - storages(besides))
@@ -75,7 +75,7 @@ class Budget:
         if limit is None:
             weak_self = weakref.ref(self)
 
-            def after_step(*_: Any) -> None:
+            def after_step(*_: object) -> None:
                 if (budget := weak_self()) is not None:
                     budget.optimizer_has_state = True
                     budget._read_peak()  # a callback that logs the peak may reset it before the next batch

@@ -36,7 +36,7 @@ def generators_of(device: torch.device) -> list[torch.Generator] | None:
     return [torch.default_generator, by_index[device.index]] if by_index else None
 
 
-def placeholder_for(payload: Any) -> Tensor:
+def placeholder_for(payload: object) -> Tensor:
     """An empty tensor for `save_for_backward`. `payload` lives until autograd frees the saved tensors."""
     placeholder = torch.empty(0, device="cpu")
     vars(placeholder)["payload"] = payload
@@ -58,7 +58,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, run: Callable[[Tensor, Checkpoint], Any], x: Tensor, generators: list[torch.Generator],
+        self, run: Callable[[Tensor, Checkpoint], object], x: Tensor, generators: list[torch.Generator],
         collects: bool = False,
     ) -> None:  # fmt: skip
         self.wants_tensors = collects  # whether entries are held now, or only counted

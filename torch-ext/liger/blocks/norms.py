@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class NormRecipe(NamedTuple):
         """Whether `serves` is true for every floating-point input."""
         return not (self.casts_to_weight or self.casts_under_autocast)
 
-    def serves(self, x: Tensor, weight: Any) -> bool:
+    def serves(self, x: Tensor, weight: Tensor | None) -> bool:
         """Whether our op rounds as the model's norm does, for this input and the current autocast."""
         dtype = x.dtype
         if self.casts_under_autocast and (torch.is_autocast_enabled("cuda") or autocast_dtype(x) is not None):

@@ -131,5 +131,5 @@ class _PackOrUnpack(torch.autograd.Function):
         return packing.gather(x) if packs else packing.scatter(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Any:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _PackOrUnpack.apply(gradient, ctx.packing, not ctx.packs), None, None

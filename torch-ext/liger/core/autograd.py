@@ -28,7 +28,7 @@ def gradient_like(x: Tensor | None, needed: bool) -> Tensor | None:
     return dense_like(x) if needed and x is not None else None
 
 
-def function_inputs(*tensors: Any) -> tuple[Any, ...]:
+def function_inputs(*tensors: Tensor | None) -> tuple[Any, ...]:
     """Prepares tensors for `Function.apply`, which Dynamo refuses to trace with the same tensor twice.
 
     While Dynamo traces, each repeat becomes a view. Under `torch.func` this raises an error that names liger,

@@ -56,9 +56,9 @@ class _SignatureEntry:
 
 # Three caches, from the fastest lookup to the most exact. A replay checks its own guards, so the first may
 # simply guess that a call is like the previous one.
-_latest: OrderedDict[Any, _ShapeEntry] = OrderedDict()  # by function and settings
-_shapes: OrderedDict[Any, _ShapeEntry] = OrderedDict()
-_signatures: OrderedDict[Any, _SignatureEntry] = OrderedDict()
+_latest: OrderedDict[Hashable, _ShapeEntry] = OrderedDict()  # by function and settings
+_shapes: OrderedDict[Hashable, _ShapeEntry] = OrderedDict()
+_signatures: OrderedDict[Hashable, _SignatureEntry] = OrderedDict()
 
 
 def is_observed() -> bool:
@@ -86,7 +86,7 @@ def bound(
     return _slow_path(function, settings, tensors, latest)
 
 
-def _insert(cache: OrderedDict[Any, T], key: Any, value: T) -> T:
+def _insert(cache: OrderedDict[Hashable, T], key: Hashable, value: T) -> T:
     """Adds an entry, and evicts the oldest one if the cache is full."""
     cache[key] = value
     if len(cache) > _MAX_CACHE_ENTRIES:
@@ -129,7 +129,7 @@ def _slow_path(
     return results
 
 
-def _guarded_metadata(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
+def _guarded_metadata(tensors: Sequence[Tensor | None]) -> tuple[Hashable, ...]:
     """A key of all that a replay's guards check about the tensors, including which are the same object."""
     first_position: dict[int, int] = {}
     return tuple(

@@ -34,12 +34,12 @@ def floating(name: str, value: Any, beside: tuple[str, Tensor] | None = None) ->
         raise ValueError(f"{name} is on {value.device} but {beside[0]} is on {beside[1].device}")
 
 
-def integral(name: str, value: Any) -> None:
+def integral(name: str, value: object) -> None:
     """`value` is a tensor of integers."""
     _tensor(name, value, _INTEGERS, "integer class indices")
 
 
-def real(name: str, value: Any) -> None:
+def real(name: str, value: object) -> None:
     """`value` is a tensor of floats, integers or bools."""
     _tensor(name, value, (*FLOATS, *_INTEGERS, torch.bool), "real numbers")
 
@@ -61,19 +61,19 @@ def has_features(name: str, value: Tensor) -> None:
         raise ValueError(f"{name} has no dimensions, expected (..., features)")
 
 
-def logits(value: Any) -> None:
+def logits(value: Tensor) -> None:
     """`value` is a floating-point tensor whose last dimension, the vocabulary, is not empty."""
     floating("logits", value)
     if value.dim() == 0 or value.shape[-1] == 0:
         raise ValueError(f"logits has shape {tuple(value.shape)}, expected (..., vocabulary)")
 
 
-def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}, expected one of {', '.join(map(repr, choices))}")
 
 
-def number(name: str, value: Any, low: float = -float("inf"), high: float = float("inf")) -> float:
+def number(name: str, value: float, low: float = -float("inf"), high: float = float("inf")) -> float:
     """Returns `value` as a float in [low, high]. A tensor is refused, because it would get no gradient."""
     if isinstance(value, (Tensor, str)) or value is None:
         raise TypeError(f"{name} is a {type(value).__name__}, expected a number")
@@ -82,7 +82,7 @@ def number(name: str, value: Any, low: float = -float("inf"), high: float = floa
     return float(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: float) -> float:
     """Returns `value` as a positive, finite float."""
     value = number(name, value)
     if not 0 < value < float("inf"):
@@ -90,7 +90,7 @@ def positive(name: str, value: Any) -> float:
     return value
 
 
-def integer(name: str, value: Any) -> int:
+def integer(name: str, value: object) -> int:
     """Returns `value`, which has to be a Python int."""
     if not isinstance(value, int):
         raise TypeError(f"{name} is a {type(value).__name__}, expected an int")

@@ -7,7 +7,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ def uses_triton(device: torch.device) -> bool:
 
 
 @functools.cache
-def load(folder: str, file: str) -> Any:
+def load(folder: str, file: str) -> ModuleType:
     """Imports `ops/{folder}/{file}.py`. A file of kernels imports Triton, so check `runs_kernels` first."""
     return importlib.import_module(f"..ops.{folder}.{file}", __package__)
 
@@ -42,6 +42,6 @@ def runs_kernels(x: Tensor) -> bool:
     )
 
 
-def backend(folder: str, x: Tensor) -> Any:
+def backend(folder: str, x: Tensor) -> ModuleType:
     """The module that runs the op on `x`: `ops/{folder}/kernel.py` or `ops/{folder}/reference.py`."""
     return load(folder, "kernel" if runs_kernels(x) else "reference")

@@ -11,7 +11,7 @@ from __future__ import annotations
 import gc
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Optional
 
 import torch
@@ -42,7 +42,7 @@ class _CopyGroup(NamedTuple):
 
 def _copy_groups(tensors: dict[int, Tensor]) -> list[_CopyGroup]:
     """Groups tensors, keyed by position, so that each group takes the fast path of a foreach copy."""
-    groups: dict[Any, _CopyGroup] = {}
+    groups: dict[Hashable, _CopyGroup] = {}
     for position, tensor in tensors.items():
         if tensor.numel():
             is_dense = torch.empty_like(tensor, device="meta").stride() == tensor.stride()
@@ -67,7 +67,7 @@ class _Graph:
     """
 
     def __init__(
-        self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None], pool: Any
+        self, function: PureFunction, settings: Hashable, tensors: Sequence[Tensor | None], pool: Any
     ) -> None:
         self.graph = torch.cuda.CUDAGraph()
         self.graph.capture_begin(pool, capture_error_mode="thread_local")
@@ -90,7 +90,7 @@ class _Graph:
         self.copies_in = _copy_groups({i: non_owning_alias(t) for i, t in enumerate(inputs) if t is not None})
         self.copies_out = _copy_groups(self.static_results)
 
-    def replay(self, tensors: Sequence[Any]) -> list[Any]:
+    def replay(self, tensors: Sequence[Any]) -> list[Tensor | None]:
         for positions, targets in self.copies_in:
             _copy(targets, [tensors[i] for i in positions])
         self.graph.replay()
@@ -135,7 +135,7 @@ class Graphs:
 
     def _reset(self, capacity: int) -> None:
         """Start again with no graph and a new pool."""
-        self._graphs: dict[Any, _Graph | None] = {}  # None for a call that has had only its warm-up
+        self._graphs: dict[Hashable, _Graph | None] = {}  # None for a call that has had only its warm-up
         self._token_counts: set[int] = set()
         self._pool = torch.cuda.graph_pool_handle()
         self._capacity, self._passes, self._oversized_passes = capacity, 0, 0
@@ -167,7 +167,9 @@ class Graphs:
         self._token_counts.add(tokens)
         return self.failure
 
-    def __call__(self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None]) -> Any:
+    def __call__(
+        self, function: PureFunction, settings: Hashable, tensors: Sequence[Tensor | None]
+    ) -> Sequence[Tensor | None]:
         """Returns `function(settings, tensors)` bit for bit. The second such call is captured."""
         if self.failure is not None or torch.is_grad_enabled() or why_no_graphs(self.device) is not None:
             return bound(function, settings, tensors)
@@ -193,7 +195,7 @@ class Graphs:
         return bound(function, settings, tensors)
 
     def _capture(
-        self, function: PureFunction, settings: Any, tensors: Sequence[Tensor | None]
+        self, function: PureFunction, settings: Hashable, tensors: Sequence[Tensor | None]
     ) -> _Graph | None:
         gc_was_enabled = gc.isenabled()
         gc.disable()  # collecting another CUDA graph during a capture would invalidate the capture

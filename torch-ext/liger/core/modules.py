@@ -28,7 +28,7 @@ def active_global_patch() -> str | None:
     return "a TorchFunctionMode is active" if has_function_mode() else None
 
 
-def is_plain_tensor(value: Any) -> bool:
+def is_plain_tensor(value: object) -> bool:
     """Whether `value` is an ordinary tensor. A subclass, such as a quantised weight, overrides ops."""
     return type(value) in PLAIN_TENSORS
 

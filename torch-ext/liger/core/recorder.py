@@ -108,13 +108,15 @@ class LaunchRecorder:
 
     # PyTorch's ops
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
         info, args, kwargs = classify(op, args, kwargs or {})
         result = info.function(*args, **kwargs)
         self._unless_failed(self._record_op, info, args, kwargs, result)
         return result
 
-    def _record_op(self, op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _record_op(self, op: OpInfo, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if op.why_unreplayable is not None:
             raise Unreplayable(op.why_unreplayable)
         if op.kind is OpKind.VIEW:
@@ -127,7 +129,7 @@ class LaunchRecorder:
         elif op.kind is not OpKind.METADATA:
             self._record_call(op, args, kwargs, result)
 
-    def _record_call(self, op: OpInfo, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def _record_call(self, op: OpInfo, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         script, expressions, device = self._script, self._expressions, self._device
         uses: list[str] = []
         arguments = [expressions.value(value, uses, i in op.aliased) for i, value in enumerate(args)]

@@ -49,7 +49,7 @@ _PLAIN_TYPES = frozenset(
 Function = Callable[..., Any]
 
 
-def _is_named_tuple(annotation: Any) -> bool:
+def _is_named_tuple(annotation: object) -> bool:
     return hasattr(annotation, "_fields")
 
 
@@ -86,7 +86,7 @@ def _needs_dispatcher(args: tuple[Any, ...], plain_types: frozenset[Any]) -> boo
     return not plain_types.issuperset(map(type, args))
 
 
-def _with_signs_resolved(args: Sequence[Any]) -> list[Any]:
+def _with_signs_resolved(args: Sequence[object]) -> list[object]:
     """A view such as `z.conj().imag` has its sign in a flag, which a kernel would ignore. This copies it."""
     return [
         arg.resolve_neg() if type(arg) is Tensor and arg.is_neg()
@@ -96,7 +96,7 @@ def _with_signs_resolved(args: Sequence[Any]) -> list[Any]:
     ]  # fmt: skip
 
 
-def _refuse_tangents(name: str, args: Sequence[Any]) -> None:
+def _refuse_tangents(name: str, args: Sequence[object]) -> None:
     """Raises on a forward-mode tangent, which the op would drop silently.
 
     The op's `autograd.Function` refuses tangents too, but a call that needs no backward skips that.
@@ -136,7 +136,7 @@ def _register(name: str, run: Function, fake: Function) -> Function:
         result = function(*args)
         return tuple(result) if returns_named_tuple else result
 
-    def no_backward(*_: Any) -> None:
+    def no_backward(*_: object) -> None:
         raise RuntimeError(
             f"liger's {name} was traced or exported without its backward; train with torch.compile"
         )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-def is_dtensor(value: Any) -> bool:
+def is_dtensor(value: object) -> bool:
     """A duck-typed test, which avoids importing `torch.distributed.tensor`."""
     return hasattr(value, "placements")
 
@@ -56,7 +56,7 @@ def run_on_shards(
     )
     strides = torch.empty(x.shape, device="meta").stride()
 
-    def as_dtensor(y: Tensor) -> Any:
+    def as_dtensor(y: Tensor) -> Tensor:
         return DTensor.from_local(
             y.contiguous(), mesh, placements, run_check=False, shape=x.shape, stride=strides
         )

@@ -7,7 +7,7 @@ report collects them. `apply` only installs the swaps: each call checks again th
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -109,7 +109,7 @@ def _swap_layer(layer: nn.Module, enabled: bool, predicted: LayerPlan | str) -> 
 
 def _plan_layers(model: nn.Module, options: ApplyOptions) -> None:
     """Swap the layers. Their plans build on their children's swaps, so those must be in place."""
-    predictions: dict[tuple[Any, ...], LayerPlan | str] = {}  # layers of equal structure are traced once
+    predictions: dict[tuple[Hashable, ...], LayerPlan | str] = {}  # layers of equal structure are traced once
     enabled = options.enabled["fusions"]
     for layer in _candidate_layers(model):
         predicted: LayerPlan | str = SWITCHED_OFF
@@ -201,7 +201,7 @@ def _apply_to_model(model: nn.Module, options: ApplyOptions, trainer: Any, train
     return report_of(model, entries)
 
 
-def _check_target(model: Any) -> None:
+def _check_target(model: object) -> None:
     if not isinstance(model, nn.Module) and not trainers.is_trainer(model):
         raise TypeError(
             f"model is a {type(model).__name__}, expected a torch.nn.Module or a transformers Trainer"

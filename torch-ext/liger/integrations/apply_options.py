@@ -22,7 +22,7 @@ class ApplyOptions(NamedTuple):
     why_head_is_off: str = SWITCHED_OFF  # for the report: a trainer can rule the fused head out
 
 
-def _check_activation_bytes(value: Any) -> None:
+def _check_activation_bytes(value: object) -> None:
     is_size = isinstance(value, Real) and not isinstance(value, bool) and 0 <= float(value) <= math.inf
     if not (is_size or value is None or (isinstance(value, str) and value == "auto")):
         raise ValueError(f'activation_bytes is {value!r}, expected a number of bytes, "auto" or None')

@@ -27,7 +27,7 @@ class SparseRun(NamedTuple):
     experts: ExpertsRecipe
     adapters: tuple[ExpertAdapter, ...] = ()
 
-    def run(self, block: nn.Module, x: Tensor) -> Any:
+    def run(self, block: nn.Module, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         chain = wrapper_chain(getattr(block, self.block.roles.experts))
         parameters, adapters = expert_adapters.operands(chain, self.experts, self.adapters)
 

@@ -35,7 +35,7 @@ class ExpertAdapter(NamedTuple):
     transposed: bool  # whether its A faces the weight's outputs, and its B the inputs
 
 
-def is_wrapper(module: Any) -> bool:
+def is_wrapper(module: object) -> bool:
     """Whether this is a `ParamWrapper`. It may be a subclass, which FSDP2 gives to the modules it shards."""
     cls = getattr(sys.modules.get(_LORA), "ParamWrapper", None)
     return cls is not None and isinstance(module, cls)

@@ -36,12 +36,12 @@ _MERGED = "PEFT adds its adapters to the whole weights in each call, before our 
 # The experts behind the interface
 
 
-def is_chosen_by_name(module: Any) -> bool:
+def is_chosen_by_name(module: nn.Module) -> bool:
     """Whether the model's config selects our back end, with `experts_implementation="liger"`."""
     return experts_recognition.is_candidate(module) and experts_back_end(module) == "liger"
 
 
-def recipe_of(module: Any) -> ExpertsRecipe | str:
+def recipe_of(module: nn.Module) -> ExpertsRecipe | str:
     """The experts' recipe, or why our `forward` may not replace the class's."""
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
@@ -58,7 +58,7 @@ def recipe_of(module: Any) -> ExpertsRecipe | str:
     return experts_recognition.recipe_of(module, probes=not expert_adapters.is_merging(module))
 
 
-def _decide_for_experts(module: Any) -> ExpertsRecipe | str:
+def _decide_for_experts(module: nn.Module) -> ExpertsRecipe | str:
     """The recipe for this call, or why the model's own code runs. It warns, and tells the report."""
     found = recipe_of(module)
     if not isinstance(found, str) and isinstance(reason := found.parameters(module), str):
@@ -78,13 +78,13 @@ def _decide_for_experts(module: Any) -> ExpertsRecipe | str:
     return found
 
 
-def _positional_inputs(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def _positional_inputs(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """The tokens, their experts' indices and their weights, whatever the module's class calls them."""
     names = list(inspect.signature(type(module).forward).parameters)[1 + len(args) : 4] if kwargs else ()
     return *args, *(kwargs[name] for name in names)
 
 
-def _forward_of_experts(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+def _forward_of_experts(module: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     recipe = untraced(_decide_for_experts, module)
     if not isinstance(recipe, str):
         return recipe.run(module, recipe.parameters(module), (), *_positional_inputs(module, args, kwargs))  # type: ignore[arg-type]
@@ -220,7 +220,7 @@ def prepare(module: nn.Module) -> ExpertsRecipe | dense_experts.SparseRun | str:
     )
 
 
-def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
     if is_wrapper(self):
         return _forward_of_wrapper(self, *args, **kwargs)
     if experts_recognition.is_candidate(self):

@@ -252,7 +252,7 @@ def begin_accumulation(model: nn.Module) -> None:
         _accumulating.update(states)
 
 
-def end_accumulation(*_: Any) -> None:
+def end_accumulation(*_: object) -> None:
     """Drop the copies of trained weights. This also serves as an optimizer hook."""
     for state in _accumulating:
         state.store.drop_trained()

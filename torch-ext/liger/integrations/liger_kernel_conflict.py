@@ -9,7 +9,6 @@ from __future__ import annotations
 import sys
 import warnings
 import weakref
-from typing import Any
 
 from torch import nn
 
@@ -23,7 +22,7 @@ _PACKAGE = "liger_kernel"
 _watched: weakref.WeakKeyDictionary[nn.Module, list[weakref.ref[nn.Module]]] = weakref.WeakKeyDictionary()
 
 
-def _is_from_liger_kernel(function: Any) -> bool:
+def _is_from_liger_kernel(function: object) -> bool:
     """False for the functions of our stand-in for that package, which are defined in our own modules."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] == _PACKAGE
 

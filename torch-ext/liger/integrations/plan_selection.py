@@ -203,7 +203,7 @@ def predict_plan(layer: nn.Module) -> LayerPlan | str:
     return results[0] if results else "its norms are not over the last dimension"
 
 
-def structure_of(layer: nn.Module) -> tuple[Any, ...]:
+def structure_of(layer: nn.Module) -> tuple[object, ...]:
     """A key that is equal for layers that will probably get the same plan."""
     return tuple(
         (name, type(module), has_hooks(module), instance_forward(module))

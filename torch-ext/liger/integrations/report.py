@@ -53,7 +53,7 @@ def decisions_of(module: nn.Module) -> dict[str, str | None]:
     return vars(module).setdefault(DECIDED, {})
 
 
-def check_model(model: Any) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, expected a torch.nn.Module")
 

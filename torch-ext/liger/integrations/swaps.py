@@ -14,7 +14,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 from torch import nn
 
@@ -61,7 +61,7 @@ def put_method(module: nn.Module, name: str, function: Callable[..., Any]) -> No
 def _forward_wrapper(function: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
     """`function` with the signature of `stock`. Cached, so that all modules of a class share one wrapper."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # Another library may have wrapped this function, and would go on calling it after `revert`.
         return (function if has_swap(self, "forward") else type(self).forward)(self, *args, **kwargs)
 
@@ -159,7 +159,7 @@ class _CopyState(dict[str, Any]):
     def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
         return copy.deepcopy(self._swapped, memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[object, ...]:
         return dict, (), None, None, ((name, self[name]) for name in self)
 
     def __iter__(self) -> Iterator[str]:

@@ -12,6 +12,7 @@ from types import BuiltinFunctionType
 from typing import Any
 
 import torch.nn.functional as F
+from torch import nn
 
 from ..core.modules import is_defined_in
 from ..core.torch_private import hooks_of
@@ -97,7 +98,7 @@ def collecting_nothing() -> Iterator[None]:
             capturing._active_collector.reset(token)
 
 
-def has_other_hooks(module: Any) -> bool:
+def has_other_hooks(module: nn.Module) -> bool:
     """Whether the module has any hook besides those with which transformers 5 collects outputs.
 
     transformers 4 collects by wrapping `forward`. We cannot reach what that collects, so it counts as a hook.
@@ -110,7 +111,7 @@ def has_other_hooks(module: Any) -> bool:
     )
 
 
-def only_idle_output_hooks(module: Any) -> bool:
+def only_idle_output_hooks(module: nn.Module) -> bool:
     """Whether all the module's hooks collect outputs for transformers, and this pass asks for none of those.
 
     Such hooks stay for good once any output has been asked for, as a router's auxiliary loss does in each
@@ -122,7 +123,7 @@ def only_idle_output_hooks(module: Any) -> bool:
     )
 
 
-def is_stock_sdpa(function: Any) -> bool:
+def is_stock_sdpa(function: object) -> bool:
     """Whether this attention function is transformers' own call of PyTorch's own SDPA."""
     return (
         is_defined_in(function, "transformers.integrations.sdpa_attention", "sdpa_attention_forward")

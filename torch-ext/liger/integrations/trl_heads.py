@@ -25,7 +25,7 @@ class UnsupportedCall(Exception):
     """A call that has to fall back to TRL's own head. The message says what is unsupported."""
 
 
-def _cast_parameters(hidden: Tensor, *parameters: Any) -> list[Any]:
+def _cast_parameters(hidden: Tensor, *parameters: Tensor | None) -> list[Any]:
     """Cast the head's weight and bias to the dtype of the hidden states."""
     if any(hasattr(p, "ds_id") for p in parameters):
         raise UnsupportedCall("a head that ZeRO-3 has partitioned")

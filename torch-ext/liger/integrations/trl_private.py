@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import sys
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -29,7 +29,7 @@ DIVERGENCE = PatchPoint("trl.trainer.distillation_trainer", "ChunkedDivergenceFu
 CALLS_OWN_HEAD = "fused_lm_head"
 
 
-def is_fused_forward(function: Any) -> bool:
+def is_fused_forward(function: object) -> bool:
     """Whether this is the `forward` that TRL's trainers give a model, which never calls its loss."""
     return is_defined_in(function, LOG_PROBS.module, LOG_PROBS.caller)
 

@@ -12,7 +12,7 @@ from ..ops.experts.op import experts
 from .glu import check_silu
 
 
-def _first_attribute(config: Any, *names: str) -> int:
+def _first_attribute(config: object, *names: str) -> int:
     """The first of the attributes that is set: model families name the same size differently."""
     found = next((getattr(config, name) for name in names if getattr(config, name, None) is not None), None)
     if found is None:

@@ -29,10 +29,10 @@ liger_rope = liger_rotary_pos_emb
 
 
 def liger_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: Any = None,
-    ignore_index: int = -100, reduce: Any = None, reduction: str = "mean", label_smoothing: float = 0.0,
-    lse_square_scale: float = 0.0, softcap: float | None = None, return_z_loss: bool = False,
-    return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
+    input: Tensor, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean",
+    label_smoothing: float = 0.0, lse_square_scale: float = 0.0, softcap: float | None = None,
+    return_z_loss: bool = False, return_token_accuracy: bool = False, return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None, in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     checks.one_of("loss_dtype", loss_dtype, (None, torch.float32))

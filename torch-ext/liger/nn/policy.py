@@ -31,7 +31,7 @@ class Completions:
     def per_token(self, name: str, value: Any) -> Tensor:
         return as_constant(name, value, self.mask, self.mask.shape).masked_fill(self.mask == 0, 0)
 
-    def per_token_or_sequence(self, name: str, value: Any) -> Tensor:
+    def per_token_or_sequence(self, name: str, value: Tensor) -> Tensor:
         """As (sequences, tokens), or as (sequences, 1) if it has one value for each sequence."""
         sequences, ignored = self.mask.shape[0], self.mask == 0
         value = as_constant(name, value, self.mask, (sequences,), (sequences, 1), self.mask.shape)

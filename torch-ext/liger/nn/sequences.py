@@ -37,7 +37,7 @@ def checked_operands(
     return operands
 
 
-def checked_token_ids(name: str, ids: Any, x: Tensor) -> Tensor:
+def checked_token_ids(name: str, ids: Tensor, x: Tensor) -> Tensor:
     """Checks that `ids` has one class index for each token of `x`. Returns them as (sequences, tokens)."""
     return flat_labels(name, ids, "x", x).reshape(x.shape[:-1])
 
@@ -70,7 +70,9 @@ class SequenceLoss(Configured):
         )  # fmt: skip
 
     @torch.no_grad()
-    def _reference_logp(self, x: Any, weight: Any, bias: Any, target: Tensor, instead: str) -> Tensor:
+    def _reference_logp(
+        self, x: Tensor | None, weight: Tensor | None, bias: Tensor | None, target: Tensor, instead: str
+    ) -> Tensor:
         """Each token's log-probability under the frozen reference, whose head may be on another device.
 
         Call this before the policy's `_token_stats`, which may hold `scratch_bytes` of logits until backward.

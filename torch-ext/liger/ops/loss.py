@@ -45,7 +45,9 @@ def _scale_in_place(x: Tensor, factor: Tensor) -> None:
 
 class _Loss(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, plan: LossPlan, weights: Tensor | None, *tensors: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         count = len(plan.needs)
         outputs = plan.op(
             *tensors, weights, [need and plan.grads_in_forward for need in plan.needs], *plan.settings
@@ -64,7 +66,7 @@ class _Loss(torch.autograd.Function):
         return losses.sum() if plan.reduced else losses, *extras
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         first_derivative_only(plan.name)
         count = len(plan.needs)

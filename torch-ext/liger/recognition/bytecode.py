@@ -25,7 +25,7 @@ def names_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(strings, *inner)
 
 
-def with_globals(function: Any, replacements: Mapping[str, Any]) -> Any:
+def with_globals(function: Any, replacements: Mapping[str, object]) -> Any:
     """A copy of `function`, with copies of its decorators, in which `replacements` override globals.
 
     The other globals are copied as they are now, so the copy is valid only while the function's guard holds.

@@ -12,9 +12,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn, cast
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,7 @@ class TracedValue(NamedTuple):
 class _ContiguousSlot(Slot):
     """A slot that is made contiguous for a callee. Our stages take any strides, but other code may not."""
 
-    def get(self, layer: nn.Module, values: Values) -> Any:
+    def get(self, layer: nn.Module, values: Values) -> Tensor:
         return values[self.slot].contiguous()
 
 
@@ -64,7 +64,7 @@ class OpaqueArgument:
     def __class__(self) -> type:  # for `isinstance`
         return self.liger_kind
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise NotRecognised(f"it looks into an argument of the type {self.liger_kind.__name__}")
 
     def __getattr__(self, name: str) -> Any:
@@ -83,7 +83,7 @@ class UsesLayerIndex(BaseException):
 class AnyLayerIndex(OpaqueArgument):
     """Stands in for `layer_idx`, so that one plan serves all layers that only pass their index on."""
 
-    def _refuse(self, *_: Any) -> Any:
+    def _refuse(self, *_: object) -> NoReturn:
         raise UsesLayerIndex
 
     __bool__ = __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = __hash__ = __str__ = __format__ = _refuse
@@ -102,10 +102,16 @@ class _NotATuple(Tensor):
     """
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         return Tensor.__torch_function__(function, (), args, kwargs)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise TakenForTuple("a tensor was taken for a tuple")
 
     __len__ = __iter__
@@ -114,7 +120,7 @@ class _NotATuple(Tensor):
         return self.__iter__() if type(index) is int else super().__getitem__(index)
 
 
-def _ambient_modes() -> tuple[Any, ...]:
+def _ambient_modes() -> tuple[object, ...]:
     """The state that a `with` block could change for a part of the layer, which a plan would not repeat."""
     attention = torch.backends.cuda
     return (
@@ -160,7 +166,7 @@ class DataflowMonitor(OpMonitor):
         stand_in = torch.empty(like.shape, device="cpu").as_subclass(_NotATuple)
         return self.track(stand_in, TracedValue(slot, None, None, may_alias))
 
-    def traced_value(self, tensor: Any) -> TracedValue:
+    def traced_value(self, tensor: Tensor) -> TracedValue:
         """What this stand-in stands for. Raises if it is no stand-in, or a stale one."""
         if not isinstance(tensor, Tensor):
             raise TypeError(f"got a {type(tensor).__name__}, expected a tensor")
@@ -171,7 +177,7 @@ class DataflowMonitor(OpMonitor):
             raise NotRecognised("it reads a tensor that it may have changed in place")
         return found
 
-    def materialise(self, tensor: Any, any_order: bool = False) -> TracedValue:
+    def materialise(self, tensor: Tensor, any_order: bool = False) -> TracedValue:
         """A slot that holds exactly this view, with any `Split` and `Rearrange` stages that it takes.
 
         With `any_order`, the slot has its heads after its tokens even if the view has them first. That suits
@@ -246,7 +252,7 @@ class DataflowMonitor(OpMonitor):
         dense = value.copied_by is not None and tensor.is_contiguous()
         return (_ContiguousSlot if dense else Slot)(self.materialise(tensor).slot)
 
-    def call(self, function: Ref, args: Sequence[Any], kwargs: dict[str, Any], tensors: int = 1) -> Call:
+    def call(self, function: Ref, args: Sequence[object], kwargs: dict[str, Any], tensors: int = 1) -> Call:
         """Append a call to the plan, with new slots for its result and for `tensors` tensors in that."""
         refs = tuple(map(self.ref, args)), tuple((name, self.ref(value)) for name, value in kwargs.items())
         call = Call(function, *refs, self.new_slot(), tuple(self.new_slot() for _ in range(tensors)))
@@ -353,7 +359,7 @@ class DataflowMonitor(OpMonitor):
         result = self.result_like(slot, x)
         return self.track(result, self.traced_value(result)._replace(may_alias=self.traced_value(x).slot))
 
-    def _view(self, operation: Operation) -> Any:
+    def _view(self, operation: Operation) -> Tensor:
         """Run a view on the indices. It adds no step until `materialise` needs its result."""
         x, name = operation.args[0], operation.name
         value = self.traced_value(x)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -112,7 +112,9 @@ class DenseBlockRecipe(NamedTuple):
     keeps_shape: bool = False  # whether the result has the input's shape, and not one row for each token
     extras: tuple[int, ...] | None = None  # the router's outputs that it returns too; None without a tuple
 
-    def run(self, block: nn.Module, x: Tensor, mix: Callable[[Tensor, Tensor], Tensor]) -> Any:
+    def run(
+        self, block: nn.Module, x: Tensor, mix: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor | tuple[Tensor, ...]:
         """Compute the block on the chosen pairs only. `mix(rows, index)` runs each row through its expert."""
         tokens, routing = x.reshape(-1, x.shape[-1]), self.routing
         routed = getattr(block, self.roles.router)(tokens)
@@ -140,7 +142,7 @@ class _StandIns:
         self.gates = trial.noise(results, hidden, count) / hidden**0.5
         self.gains, self.gain = trial.noise(count, hidden), trial.noise(hidden)
 
-    def router(self, x: Tensor) -> Any:
+    def router(self, x: Tensor) -> Tensor | tuple[Tensor, ...]:
         self._count_call(x)
         results = tuple(torch.sigmoid(x @ gate.to(x.dtype)) for gate in self.gates)
         return results[0] if self.routing.results is None else results

@@ -32,7 +32,7 @@ class ExpertsRecipe(NamedTuple):
     names: tuple[str, ...]  # of the two weights, and then of their biases if it has any
     transposed: bool  # whether the weights are stored as (experts, in_features, out_features)
 
-    def parameters(self, module: Any) -> list[Any] | str:
+    def parameters(self, module: nn.Module) -> list[Any] | str:
         """The two weights as (experts, out, in) and their two biases; or why our op cannot take them."""
         found = [getattr(module, name) for name in self.names]
         for t in found:
@@ -69,7 +69,7 @@ def _gate_of(module: Any) -> Callable[[Tensor], Tensor]:
     return module._apply_gate if module.has_gate else module.act_fn
 
 
-def _parameter_names(module: Any) -> list[str]:
+def _parameter_names(module: nn.Module) -> list[str]:
     weights = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
     return [*weights, *(f"{name}_bias" for name in weights if module.has_bias)]
 
@@ -78,18 +78,18 @@ def is_candidate(module: nn.Module) -> bool:
     return all(name in vars(module) for name in ("has_gate", "has_bias", "is_transposed"))
 
 
-def _guard(module: Any) -> Guard:
+def _guard(module: nn.Module) -> Guard:
     gate = "_apply_gate" if module.has_gate else "act_fn"
     return Guard(module, (gate, "has_gate", "has_bias"), lambda path: path.split(".")[0] == "act_fn")
 
 
-def recognise(module: Any, _: Guard | None = None) -> ExpertGate | str:
+def recognise(module: nn.Module, _: Guard | None = None) -> ExpertGate | str:
     if any(name.startswith("act_fn.") for name, _ in module.named_parameters()):
         return "its activation is trained"
     return probe.run_trials(lambda trial: _probe(module, trial), _OPERATIONS)
 
 
-def _probe(module: Any, trial: probe.Trial) -> ExpertGate | str:
+def _probe(module: nn.Module, trial: probe.Trial) -> ExpertGate | str:
     sandboxed = trial.sandbox_copy(module)
     x = trial.rows_of_all_magnitudes(64).view(-1, 64).requires_grad_()
     expected = probe.outputs_and_grads([trial.run(sandboxed, _gate_of(sandboxed), [x])], [x])
@@ -107,7 +107,7 @@ def _probe(module: Any, trial: probe.Trial) -> ExpertGate | str:
     return "its gate is not one of ours"
 
 
-def recipe_of(module: Any, probes: bool = True) -> ExpertsRecipe | str:
+def recipe_of(module: nn.Module, probes: bool = True) -> ExpertsRecipe | str:
     """The recipe, or why the experts are left alone.
 
     A gate that our kernels do not have is no such reason: the module's own function then runs between our

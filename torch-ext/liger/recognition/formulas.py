@@ -43,7 +43,7 @@ class FormulaRecipe(NamedTuple):
     ]  # the names of the module's parameters, in the order of the op's arguments
     promotes: bool = False  # the result has the promoted dtype of x and the parameters, not the op's own
 
-    def run(self, module: Any, x: Tensor) -> Tensor:
+    def run(self, module: nn.Module, x: Tensor) -> Tensor:
         """Compute the recognised module with our op."""
         parameters = [getattr(module, name) for name in self.parameter_names]
         groups = (module.num_groups,) if self.op == "group_norm" else ()

@@ -20,7 +20,7 @@ import re
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import repeat
 from numbers import Number
 from types import BuiltinFunctionType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -68,7 +68,7 @@ def shape_of(parameter: Tensor) -> tuple[int, ...]:
 class Identity:
     """An object as a part of a cache key: compared by identity, and if possible held by a weak reference."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._id = id(value)
         self._get: Callable[[], Any] = weakref.ref(value) if type(value).__weakrefoffset__ else lambda: value
 
@@ -85,20 +85,20 @@ class _Lookups:
     They are stored as parallel lists, so that `map` can repeat them in C, without the interpreter's overhead.
     """
 
-    def __init__(self, find: Callable[..., Any], *default: Any) -> None:
+    def __init__(self, find: Callable[..., Any], *default: object) -> None:
         self.find, self.default = find, [repeat(value) for value in default]
         self.owners: list[Any] = []
         self.keys: list[Any] = []
         self.values: list[Any] = []
 
-    def add(self, owner: Any, key: Any) -> Any:
+    def add(self, owner: object, key: object) -> Any:
         """Look `key` up in `owner`, remember the result, and return it."""
         self.owners.append(owner)
         self.keys.append(key)
         self.values.append(self.find(owner, key, *map(next, self.default)))
         return self.values[-1]
 
-    def current(self) -> Iterable[Any]:
+    def current(self) -> Iterable[object]:
         return map(self.find, self.owners, self.keys, *self.default)
 
 
@@ -112,7 +112,7 @@ class Guard:
 
     def __init__(
         self,
-        root: Any,
+        root: object,
         methods: Iterable[str] = ("forward",),
         follows: Callable[[str], bool] = lambda path: True,
         settings: bool = True,
@@ -126,9 +126,9 @@ class Guard:
         self._members = _Lookups(operator.contains)
         self._containers: list[Any] = []
         self._lengths: list[int] = []
-        self._key: list[Any] = []
+        self._key: list[Hashable] = []
         self._strings: set[str] = set()  # names that occur as string constants, as for `getattr`
-        self._seen: dict[int, tuple[int, Any]] = {}  # id -> its number in the key, and the object itself
+        self._seen: dict[int, tuple[int, object]] = {}  # id -> its number in the key, and the object itself
         # For each object, a function that looks one name up in it, and the names that it has been given.
         self._scans: list[tuple[Callable[[str], None], set[str]]] = []
 
@@ -171,7 +171,7 @@ class Guard:
         """The guarded dictionaries. `QuickGuard` checks these, `attributes` and `sequences` instead of us."""
         return [*self._entries.owners, *(c for c in self._containers if isinstance(c, dict))]
 
-    def attributes(self) -> list[tuple[Any, str]]:
+    def attributes(self) -> list[tuple[object, str]]:
         return list(zip(self._attributes.owners, self._attributes.keys))
 
     def sequences(self) -> list[Any]:
@@ -195,7 +195,7 @@ class Guard:
             if index < len(owner):
                 owner[index] = before
 
-    def _visit(self, value: Any, names: Iterable[str] = ()) -> None:
+    def _visit(self, value: object, names: Iterable[str] = ()) -> None:
         """Add a value to the key, and guard what it holds. In a Python module only `names` are looked up."""
         if value is ABSENT or type(value) in _PLAIN_VALUES or isinstance(value, (Number, str, range)):
             self._key.append((type(value), value))
@@ -212,7 +212,7 @@ class Guard:
             self._key.append(value if isinstance(value, type) else type(value))
             self._visit_contents(value)
 
-    def _visit_contents(self, value: Any) -> None:
+    def _visit_contents(self, value: object) -> None:
         home = type(value).__module__
         if isinstance(value, FunctionType):
             self._visit_function(value)
@@ -239,7 +239,7 @@ class Guard:
         else:
             self._key.append(Identity(value))
 
-    def _visit_object(self, value: Any) -> None:
+    def _visit_object(self, value: object) -> None:
         cls, state = self._attributes.add(value, "__class__"), getattr(value, "__dict__", None)
         self._visit(cls)
         if (
@@ -270,7 +270,7 @@ class Guard:
     def _add_scan(self, scan: Callable[[str], None]) -> None:
         self._scans.append((scan, set()))
 
-    def _visit_named(self, name: str, value: Any) -> None:
+    def _visit_named(self, name: str, value: object) -> None:
         self._key.append(name)
         self._visit(value)
 

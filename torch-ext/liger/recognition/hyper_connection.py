@@ -34,7 +34,7 @@ class HyperConnectionRecipe(NamedTuple):
     options: HyperSettings
     names: tuple[str, ...]  # of phi, which is stored as a Linear's weight, of the bias and of the scales
 
-    def run(self, module: Any, x: Tensor) -> tuple[Tensor, ...]:
+    def run(self, module: nn.Module, x: Tensor) -> tuple[Tensor, ...]:
         """Compute the recognised module with our op."""
         weight, bias, scales = (getattr(module, name) for name in self.names)
         return tuple(before_layer(x, weight.T, bias, scales, self.options, True)[1:4])

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Hashable, Iterable
+from typing import NamedTuple, cast
 
 from torch import nn
 
@@ -53,7 +53,7 @@ class LayerPlan(NamedTuple):
     report_parts: tuple[activity.ChildOutcome, ...]  # what `liger.report` says of its children
 
 
-def is_projection(module: Any) -> bool:
+def is_projection(module: nn.Module) -> bool:
     return hasattr(module, "in_features") and hasattr(module, "out_features")
 
 
@@ -89,7 +89,7 @@ class PlanCache:
         # layers share plans only if their children's globals are the same objects.
         named = [value for child in guard.followed for value in globals_of(type(child).forward).values()]
         self._key = guard.key_of_any_layer, tuple(map(Identity, named))
-        self._plans_by_call: dict[Any, LayerPlan | str] = {}
+        self._plans_by_call: dict[Hashable, LayerPlan | str] = {}
 
     def get(self, layer: nn.Module, signature: SignatureKey, roles: ChildRoles) -> LayerPlan | str:
         """The plan for this kind of call and these roles of the children, or why there is none.
@@ -159,7 +159,7 @@ def plan_cache_of(layer: nn.Module) -> PlanCache | str:
     return unshared_verdict(layer, _new_cache, _guard)
 
 
-def _ignoring_extra_results(value: Any) -> Any:
+def _ignoring_extra_results(value: object) -> object:
     """A comparable form of a trace, in which each call's results after the first are None."""
     if isinstance(value, ResultItem):
         return Constant(None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def weight_and_bias(module: nn.Module) -> tuple[Tensor | None, Tensor | None]:
     return getattr(module, "weight", None), getattr(module, "bias", None)
 
 
-def _normalized_shape(module: nn.Module) -> Any:
+def _normalized_shape(module: nn.Module) -> Sequence[int]:
     """The shape of the parameters. A norm with none and no stated shape takes any width, so use 96."""
     shapes = [shape_of(v) for v in weight_and_bias(module) if v is not None]
     return shapes[0] if shapes else getattr(module, "normalized_shape", (96,))

@@ -57,7 +57,7 @@ class Operation(NamedTuple):
         return self.function(*self.args, **self.kwargs)
 
 
-def flat_items(value: Any) -> list[Any]:
+def flat_items(value: object) -> list[Any]:
     """The items of nested tuples and lists, in one flat list."""
     if isinstance(value, (tuple, list)):
         return [leaf for item in value for leaf in flat_items(item)]
@@ -81,7 +81,7 @@ class TokenCount(int):
 
     __hash__ = int.__hash__
 
-    def _refuse_branch(self, *_: Any) -> NoReturn:
+    def _refuse_branch(self, *_: object) -> NoReturn:
         raise NotRecognised("it depends on the number of tokens")
 
     __lt__ = __le__ = __gt__ = __ge__ = __bool__ = __float__ = __truediv__ = __rtruediv__ = _refuse_branch
@@ -139,7 +139,7 @@ class OpMonitor(TorchFunctionMode):
         """Check and run the operation. Returns its result, after passing each new tensor to `track`."""
         raise NotImplementedError
 
-    def track(self, tensor: Tensor, value: Any) -> Tensor:
+    def track(self, tensor: Tensor, value: object) -> Tensor:
         """Attach `value` to a tensor, by a weak reference. The tensor must be gone when the call ends."""
         self._tracked[id(tensor)] = weakref.ref(tensor), value
         return tensor
@@ -186,7 +186,13 @@ class OpMonitor(TorchFunctionMode):
     def _as_token_count(self, size: int) -> int:
         return TokenCount(size) if size in self.token_counts else size
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if self._paused:
             return function(*args, **(kwargs or {}))
         operation = _describe_operation(function, args, kwargs or {})

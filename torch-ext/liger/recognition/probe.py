@@ -47,7 +47,7 @@ class _FormulaMonitor(OpMonitor):
         self.last_operation, self.last_under_autocast = "", False
         self.input_storages: set[int] = set()
 
-    def check_provenance(self, values: Any) -> None:
+    def check_provenance(self, values: object) -> None:
         """Raise unless each tensor is an input, a weight, or computed from those."""
         for tensor in flat_items(values):
             if isinstance(tensor, Tensor) and id(tensor) not in self.weights and not self.value_of(tensor):

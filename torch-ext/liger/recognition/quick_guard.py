@@ -68,7 +68,7 @@ class QuickGuard:
         self._lengths = list(map(len, lists))
         self._objects = self._objects_now()
 
-    def _objects_now(self) -> list[Any]:
+    def _objects_now(self) -> list[object]:
         objects = list(map(getattr, self._owners, self._names, repeat(ABSENT)))
         for items in self._lists:
             objects += items

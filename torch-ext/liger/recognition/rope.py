@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -52,11 +52,11 @@ class RopeRecipe(NamedTuple):
     signature: RopeSignature
     rotation: Rotation
 
-    def run(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Tensor | tuple[Tensor, ...]:
         """Compute the recognised function with our op."""
         return self.run_with(rotate, {**dict(zip(self.signature.names, args)), **kwargs})
 
-    def run_with(self, op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    def run_with(self, op: Callable[..., Any], arguments: dict[str, Any]) -> Tensor | tuple[Tensor, ...]:
         """Compute it with `op`, which is our op or its reference, on arguments given by name."""
         signature, rotation = self.signature, self.rotation
         if signature.table is None:
@@ -99,7 +99,7 @@ def _possible_signatures(function: Callable[..., Any]) -> list[RopeSignature]:
     return [RopeSignature(names, tuple(tensors), table, heads) for heads in unsqueeze_dims]
 
 
-def recognise(function: Any, _: Guard | None = None) -> RopeRecipe | str:
+def recognise(function: Callable[..., Any], _: Guard | None = None) -> RopeRecipe | str:
     """`function` may also be the module that `kernels` makes of a function with a layer name."""
     signatures = _possible_signatures(
         MethodType(type(function).forward, function) if isinstance(function, nn.Module) else function
@@ -124,7 +124,7 @@ def _reference(
     return [reference.rope(x[None, None], *tables, interleaved, half_width)[0, 0] for x in xs]
 
 
-def _as_list(result: Any) -> list[Tensor]:
+def _as_list(result: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [result] if isinstance(result, Tensor) else list(result)
 
 
@@ -191,7 +191,9 @@ def _with_casts(
     return "it rounds in an order that we do not have"
 
 
-def _probe(function: Any, signatures: list[RopeSignature], trial: probe.Trial) -> RopeRecipe | str:
+def _probe(
+    function: Callable[..., Any], signatures: list[RopeSignature], trial: probe.Trial
+) -> RopeRecipe | str:
     sandboxed = trial.sandbox_copy(function) if isinstance(function, nn.Module) else None
 
     def run(arguments: dict[str, Any], use_autocast: bool = False) -> list[Tensor]:

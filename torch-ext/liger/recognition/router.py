@@ -52,7 +52,7 @@ def _argument(operation: Operation, position: int, name: str) -> Any:
 class _SparsityMonitor(OpMonitor):
     """Attaches a `_Sparse` or a `_TopKIndices` to each tensor of which that is known."""
 
-    def _fact_about(self, value: Any) -> _Sparse | _TopKIndices | None:
+    def _fact_about(self, value: object) -> _Sparse | _TopKIndices | None:
         return self.value_of(value) if isinstance(value, Tensor) else None
 
     def _fact_about_result(self, operation: Operation) -> _Sparse | None:

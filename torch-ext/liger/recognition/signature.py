@@ -45,7 +45,7 @@ SignatureKey = tuple[Any, ...]
 AUTOCAST_FIELD = Signature._fields.index("autocast")
 
 
-def _describe(arguments: Iterable[Any], values: list[Any]) -> tuple[Description, ...]:
+def _describe(arguments: Iterable[object], values: list[Any]) -> tuple[Description, ...]:
     """Describe each argument, and append the tensors and the objects among them to `values`."""
     descriptions: list[Description] = []
     for argument in arguments:

@@ -140,10 +140,10 @@ class Tracer:
         plan = plan_of(flow.steps, list(self.sources.values()), self.seed, result)
         return Trace(plan, self.checkpointed is not None, tuple(self.rotated))
 
-    def _stand_ins(self, arguments: tuple[Description, ...]) -> tuple[Any, ...]:
+    def _stand_ins(self, arguments: tuple[Description, ...]) -> tuple[object, ...]:
         return tuple(map(self._stand_in, arguments))
 
-    def _stand_in(self, argument: Description) -> Any:
+    def _stand_in(self, argument: Description) -> object:
         kind, flow = argument[0], self.flow
         if kind in ("constant", "tuple"):
             return argument[1] if kind == "constant" else self._stand_ins(argument[1])
@@ -330,7 +330,7 @@ class Tracer:
         return results if len(xs) == 2 else results[0]
 
     def _update_cache(self, cache: int, keys: Tensor, values: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        def passed_on(value: Any) -> Any:  # `cache_kwargs`, which a cache only reads
+        def passed_on(value: object) -> object:  # `cache_kwargs`, which a cache only reads
             if type(value) is not dict:
                 return value
             return OpaqueArgument(DictRef(tuple(map(self.flow.ref, value.values())), tuple(value)))

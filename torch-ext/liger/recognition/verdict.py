@@ -38,7 +38,7 @@ class _Verdict(NamedTuple):
 class _Verdicts(dict[Recognise, _Verdict]):
     """A module's verdicts, by recogniser."""
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """A guard refers to one particular module, so a copy or a pickle starts without verdicts."""
         return dict, ()
 
@@ -47,7 +47,7 @@ class _Verdicts(dict[Recognise, _Verdict]):
 _shared: dict[Hashable, Any] = {}
 
 
-def _run_recogniser(root: Any, guard: Guard, recognise: Recognise) -> Any:
+def _run_recogniser(root: object, guard: Guard, recognise: Recognise) -> Any:
     """Probe `root`. If its code has written to anything guarded, undo that and refuse the module."""
     if guard.why_unguardable is not None:
         return guard.why_unguardable
@@ -67,7 +67,7 @@ def memoised(key: Hashable, find: Callable[[], Any]) -> Any:
     return _shared[key]
 
 
-def shared_verdict(root: Any, guard: Guard, recognise: Recognise) -> Any:
+def shared_verdict(root: object, guard: Guard, recognise: Recognise) -> Any:
     """`recognise(root, guard)`, cached by the guard's key. The result must not refer to `root`."""
     return memoised((recognise, guard.key), lambda: _run_recogniser(root, guard, recognise))
 

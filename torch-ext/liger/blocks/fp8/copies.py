@@ -56,12 +56,12 @@ class _GradientProxies(torch.autograd.Function):
     """For each weight, a tensor of its shape with one element of memory, which passes its gradient on."""
 
     @staticmethod
-    def forward(ctx: Any, *weights: Tensor) -> Any:
+    def forward(ctx: Any, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         return tuple([weight.new_empty_strided(weight.shape, (0, 0)) for weight in weights])
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         return gradients
 
 
@@ -118,7 +118,7 @@ class CopyCache:
             watch_for_writes(weight)
         weak_self = weakref.ref(self)
 
-        def on_weight_freed(_: Any) -> None:
+        def on_weight_freed(_: object) -> None:
             if (cache := weak_self()) is not None:
                 cache.drop(key)
 

@@ -33,7 +33,9 @@ class Fp8Value(NamedTuple):
     token_shape: tuple[int, ...]  # the dimensions before the last, which the operand has flattened
 
 
-def _fp8_value(wide: Tensor | None, data: Any, scales: Any, like: Tensor, dtype: torch.dtype) -> Fp8Value:
+def _fp8_value(
+    wide: Tensor | None, data: Tensor | None, scales: Any, like: Tensor, dtype: torch.dtype
+) -> Fp8Value:
     """Wraps a kernel's outputs. `data` and `scales` are both None or both tensors. `like` has the tokens."""
     fp8 = None if data is None else Fp8Matrix(data, scales)
     operand = Fp8Operand(None if wide is None else flatten_tokens(wide), fp8, dtype)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Optional
 
 import torch
@@ -50,7 +50,7 @@ class _SegmentFunction(torch.autograd.Function):
     def forward(
         ctx: Any, call: SegmentCall, keeper: Checkpoint | Lease | None, runner: PassRunner | None,
         *inputs: Tensor | None,
-    ) -> Any:  # fmt: skip
+    ) -> tuple[Tensor | None, ...]:  # fmt: skip
         saves = not isinstance(keeper, Checkpoint) or keeper.wants_tensors
         this_pass = call if saves else call._replace(returns_saved=False)
         results = (runner or bound)(forward_pass, this_pass, inputs)
@@ -70,7 +70,7 @@ class _SegmentFunction(torch.autograd.Function):
         return tuple(results[:count])
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor | None) -> Any:
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         first_derivative_only("a fused layer or MLP")
         saved = ctx.saved_tensors
         if ctx.checkpointed:
@@ -122,7 +122,7 @@ def run(
         values.update(zip((*segment.outputs, *passed_on), results))
 
 
-_kept_bytes: dict[Any, int] = {}
+_kept_bytes: dict[Hashable, int] = {}
 
 
 def kept_bytes(segment: Segment, values: Values, autocast: torch.dtype | None, keep: Keep) -> int:

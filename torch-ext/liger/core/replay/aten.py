@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +63,9 @@ def _info_of(op: Any) -> OpInfo:
     return OpInfo(kind, function, aliased_arguments(op), op.is_view, reason)
 
 
-def classify(op: Any, args: Any, kwargs: dict[str, Any]) -> tuple[OpInfo, Any, dict[str, Any]]:
+def classify(
+    op: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[OpInfo, Sequence[Any], dict[str, Any]]:
     """How to replay this call of an `OpOverload`, and the args and kwargs that `OpInfo.function` takes."""
     info = _info_of(op)
     if info.kind is OpKind.CAST and len(kwargs) == 1 and kwargs.get("dtype", args[0].dtype) != args[0].dtype:

@@ -138,19 +138,19 @@ class Expressions:
         return name
 
 
-def _is_descriptor(value: Any) -> bool:
+def _is_descriptor(value: object) -> bool:
     """Whether this is one of Triton's TMA descriptors. Testing for their class would import Triton."""
     return isinstance(getattr(value, "base", None), Tensor)
 
 
-def _new_descriptor(kind: type, fields: dict[str, Any], base: Tensor) -> Any:
+def _new_descriptor(kind: type, fields: dict[str, Any], base: Tensor) -> object:
     """Skips the constructor, whose checks are most of its cost and have passed for a tensor like `base`."""
     descriptor: Any = object.__new__(kind)
     vars(descriptor).update(fields, base=base)
     return descriptor
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: object) -> bool:
     if isinstance(value, (list, tuple)):
         return any(map(_holds_tensor, value))
     return isinstance(value, Tensor) or _is_descriptor(value)

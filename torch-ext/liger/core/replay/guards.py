@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from .script import Script
 
 
 def guard_lines(
-    script: Script, inputs: Sequence[Tensor | None], device: torch.device, settings: tuple[Any, ...]
+    script: Script, inputs: Sequence[Tensor | None], device: torch.device, settings: tuple[object, ...]
 ) -> list[str]:
     """Source that checks the argument `tensors` against `inputs`, and `global_settings` against `settings`.
 

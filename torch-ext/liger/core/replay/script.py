@@ -23,10 +23,10 @@ class Script:
 
     def __init__(self) -> None:
         self.statements: list[Statement] = []
-        self._constants: list[Any] = []
+        self._constants: list[object] = []
         self._variable_count = 0
 
-    def constant(self, value: Any) -> str:
+    def constant(self, value: object) -> str:
         """A name by which the source can refer to `value`."""
         self._constants.append(value)
         return f"c{len(self._constants) - 1}"

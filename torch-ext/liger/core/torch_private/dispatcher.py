@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def has_function_mode() -> bool:
     return any(type(mode).__module__ != "torch.utils._device" for mode in modes)
 
 
-def without_torch_function() -> Any:
+def without_torch_function() -> AbstractContextManager[None]:
     """A context in which ops on a tensor subclass skip `__torch_function__` and go to the dispatcher."""
     return torch._C.DisableTorchFunctionSubclass()
 
@@ -40,7 +41,7 @@ def without_torch_function() -> Any:
 unpatched_linear = torch._C._nn.linear
 
 
-def is_unpatched_linear(function: Any) -> bool:
+def is_unpatched_linear(function: object) -> bool:
     """Whether `function` is PyTorch's `F.linear`, and not a monkeypatch in its place."""
     return function is unpatched_linear
 
@@ -60,7 +61,7 @@ def aliased_arguments(op: Any) -> frozenset[int | str]:
     return frozenset(key for position_and_name in aliased for key in position_and_name)
 
 
-def global_settings(device_type: str) -> tuple[Any, ...]:
+def global_settings(device_type: str) -> tuple[Hashable, ...]:
     """A cache key of all global state by which an op may choose its kernels or its dtypes.
 
     It is a plain tuple, because every replay builds one.

@@ -13,7 +13,7 @@ from .modules import children_of
 REPLICATE = "_replicate_for_data_parallel"
 
 
-def process_group_named(name: Any) -> Any:
+def process_group_named(name: Any) -> torch.distributed.ProcessGroup:
     """The process group of that name. An op's schema has no type for a group, so ops take its name."""
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
@@ -27,7 +27,7 @@ def is_data_parallel_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
-def running_ddp() -> Any:
+def running_ddp() -> nn.parallel.DistributedDataParallel | None:
     """The `DistributedDataParallel` whose forward pass is under way, or None."""
     return nn.parallel.DistributedDataParallel._active_ddp_module
 

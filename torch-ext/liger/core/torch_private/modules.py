@@ -40,7 +40,7 @@ def has_forward_pre_hooks(module: nn.Module) -> bool:
     return bool(module._forward_pre_hooks)
 
 
-def global_hooks() -> tuple[dict[int, Any], ...]:
+def global_hooks() -> tuple[dict[int, Callable[..., Any]], ...]:
     """The hooks that are registered for all modules, in the order of `hooks_of`."""
     return (
         every_module._global_forward_hooks,

@@ -28,7 +28,7 @@ _TOKENS_MODULE, _WRAPPERS_MODULE = "peft.tuners.trainable_tokens.layer", "peft.u
 _MAX_TRAINABLE_ROWS = 512
 
 
-def is_adapted(head: Any) -> bool:
+def is_adapted(head: nn.Module) -> bool:
     """Whether the head is a layer of PEFT's or bitsandbytes'."""
     return type(head).__module__.startswith(("peft.", "bitsandbytes."))
 
@@ -39,7 +39,7 @@ def _token_layer(head: nn.Module) -> Any:
     return layer if type(layer).__module__ == _TOKENS_MODULE else None
 
 
-def _describe(head: Any) -> Projection | str:
+def _describe(head: nn.Module) -> Projection | str:
     """The projection that the head computes, less any trainable tokens; or why it must be called as it is."""
     layer = _token_layer(head)
     if layer is None:
@@ -103,7 +103,7 @@ class AdaptedHeadCall(HeadCall):
 
     intercepts_call = True
 
-    def __init__(self, hidden: Tensor, head: Any) -> None:
+    def __init__(self, hidden: Tensor, head: nn.Module) -> None:
         projection: Any = _describe(head)
         layer = _token_layer(head)
         operands = (

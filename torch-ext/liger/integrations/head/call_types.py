@@ -74,7 +74,7 @@ def engine_hooking_outputs(head: nn.Module, returns_non_tensor: bool) -> str | N
     return "DDP with a static graph" if ddp is not None and ddp.static_graph else None
 
 
-def _why_not_linear(head: Any) -> str | None:
+def _why_not_linear(head: nn.Module) -> str | None:
     """Why calling the head may compute anything but PyTorch's `F.linear` of a plain weight and bias."""
     if not isinstance(head, nn.Linear) or type(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain Linear"
@@ -92,7 +92,7 @@ def _why_not_linear(head: Any) -> str | None:
     return None
 
 
-def call_type_of(model: nn.Module, head: Any, head_ancestors: tuple[str, ...]) -> type[HeadCall] | str:
+def call_type_of(model: nn.Module, head: nn.Module, head_ancestors: tuple[str, ...]) -> type[HeadCall] | str:
     """The class that can defer a call of `head`, or why none can.
 
     `head_ancestors` are the paths of the modules between `model` and `head`. Their hooks would see lazy

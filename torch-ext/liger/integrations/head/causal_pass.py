@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...core import activity
 from ...core.torch_private import is_under_fsdp, untraced
@@ -38,7 +38,7 @@ class _FirstCall(Receiver):
         self.is_first = True
         self.call: HeadCall | None = None
 
-    def accepts(self, hidden: Any, head: nn.Module) -> bool:
+    def accepts(self, hidden: object, head: nn.Module) -> bool:
         return self.is_first
 
     def defer(self, call: HeadCall, head: nn.Module) -> LazyLogits:
@@ -59,7 +59,7 @@ class _GradientWarning(CallTracker):
         warn_once(self.model, _TRAINS_ON_LOGITS)
 
 
-def prepare_head(model: Any) -> type[HeadCall] | str:
+def prepare_head(model: nn.Module) -> type[HeadCall] | str:
     """Make the model's head ready for interception. Returns its call type, or why it cannot be deferred.
 
     This runs for each call: the head or the loss may have been replaced or hooked since `apply`.
@@ -80,7 +80,7 @@ def note_unfused(model: nn.Module, reason: str, training: bool) -> None:
         warn_once(model, f"liger cannot fuse the loss of {type(model).__name__}: {reason}")
 
 
-def _as_model_output(logits: LazyLogits, training: bool) -> Any:
+def _as_model_output(logits: LazyLogits, training: bool) -> Tensor | LazyLogits:
     """What the model returns for its lazy logits: a `TensorLogits` wherever that is possible."""
     call = logits.call
     if logits.tensor is not None:

@@ -35,7 +35,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
         yield from _names_in(inner) if isinstance(inner, CodeType) else ()
 
 
-def _static_attribute(owner: Any, name: str) -> Any:
+def _static_attribute(owner: object, name: str) -> object:
     """`getattr(owner, name, None)`, without running a property or a `__getattr__`."""
     if isinstance(owner, nn.Module) and name in children_of(owner):
         return children_of(owner)[name]
@@ -45,7 +45,7 @@ def _static_attribute(owner: Any, name: str) -> Any:
     return found.__func__ if isinstance(found, staticmethod) else found
 
 
-def _possible_callees(function: Any) -> list[Any]:
+def _possible_callees(function: object) -> list[object]:
     """What `function` may call: the globals and cells that it uses, and the attributes that it names."""
     if isinstance(function, functools.partial):
         return [function.func, *function.args, *function.keywords.values()]
@@ -68,14 +68,14 @@ def _possible_callees(function: Any) -> list[Any]:
     return [*found, *(_static_attribute(owner, name) for owner in found for name in names)]
 
 
-def _is_compiled(function: Any) -> bool:
+def _is_compiled(function: object) -> bool:
     function = function.__func__ if isinstance(function, MethodType) else function
     if isinstance(function, nn.Module) and is_compiled(function):
         return True
     return inspect.getattr_static(function, "get_compiler_config", None) is not None
 
 
-def _calls_compiled_code(*functions: Any) -> bool:
+def _calls_compiled_code(*functions: object) -> bool:
     """A breadth-first search of the static call graph, down to `_MAX_CALL_DEPTH`."""
     for _ in range(_MAX_CALL_DEPTH):
         if any(map(_is_compiled, functions)):

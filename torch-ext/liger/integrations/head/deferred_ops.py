@@ -72,7 +72,7 @@ def _after_bias(bias: Tensor) -> FormUpdate:
     return update_form
 
 
-def _is_bias_for(x: DeferredTensor, other: Any) -> bool:
+def _is_bias_for(x: DeferredTensor, other: object) -> bool:
     """Whether `other` is a plain vector over `x`'s last dimension, possibly with leading sizes of 1."""
     shape = x.view.shape
     return (

@@ -8,7 +8,7 @@ function then runs on the materialized logits, or raises its own error.
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,7 +40,7 @@ class _LinkToLogits(torch.autograd.Function):
         return loss.clone()
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> Any:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, None]:
         return upstream, None
 
 
@@ -62,7 +62,7 @@ def form_for_loss(logits: Any, dim: int) -> FusibleForm | None:
     return form if form.call.tracker.saving_hooks == torch_private.current_saved_tensors_hooks() else None
 
 
-def _awaited_form(logits: Any, dim: int) -> FusibleForm | None:
+def _awaited_form(logits: object, dim: int) -> FusibleForm | None:
     """`form_for_loss`, but only for the logits of an `any_loss` pass that still expects a loss."""
     form = form_for_loss(logits, dim)
     return form if form and form.call.tracker.awaits_loss else None
@@ -90,7 +90,7 @@ def _run_fused(form: FusibleForm, op: Callable[..., Any], target: Tensor, **opti
     return form.call.loss(run)
 
 
-def _are_class_indices(target: Any, shape: tuple[int, ...], logits: Tensor) -> bool:
+def _are_class_indices(target: Tensor, shape: tuple[int, ...], logits: Tensor) -> bool:
     return is_plain_tensor(target) and (target.dtype, target.shape, target.device) == (
         torch.long,
         shape,
@@ -101,8 +101,8 @@ def _are_class_indices(target: Any, shape: tuple[int, ...], logits: Tensor) -> b
 def _class_index_loss(
     logits: Any,
     form: FusibleForm,
-    target: Any,
-    weight: Any,
+    target: Tensor,
+    weight: Tensor | None,
     ignore_index: Any,
     reduction: str,
     **options: Any,
@@ -128,8 +128,9 @@ def _class_index_loss(
 
 
 def _cross_entropy(
-    input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean", label_smoothing: Any = 0.0,
+    input: Any, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean",
+    label_smoothing: float = 0.0,
 ) -> Tensor | None:  # fmt: skip
     if size_average is not None or reduce is not None or input.dim() < 2:
         return None
@@ -144,8 +145,8 @@ def _cross_entropy(
 
 
 def _nll_loss(
-    input: Any, target: Any, weight: Any = None, size_average: Any = None, ignore_index: int = -100,
-    reduce: Any = None, reduction: str = "mean",
+    input: Any, target: Tensor, weight: Tensor | None = None, size_average: bool | None = None,
+    ignore_index: int = -100, reduce: bool | None = None, reduction: str = "mean",
 ) -> Tensor | None:  # fmt: skip
     if size_average is not None or reduce is not None or input.dim() < 2:
         return None
@@ -185,7 +186,7 @@ def _sum(input: Any, dim: Any, keepdim: bool = False, *, dtype: torch.dtype | No
     return link_to_logits(total.view(*input.shape[:-1], *[1] * keepdim).to(dtype or input.dtype), input)
 
 
-_FUSED_VERSIONS: dict[Any, Callable[..., Tensor | None]] = {
+_FUSED_VERSIONS: dict[object, Callable[..., Tensor | None]] = {
     F.cross_entropy: _cross_entropy,
     F.nll_loss: _nll_loss,
     torch.gather: _gather,
@@ -196,7 +197,7 @@ _FUSED_VERSIONS: dict[Any, Callable[..., Tensor | None]] = {
 _SIGNATURES = {fused_version: inspect.signature(fused_version) for fused_version in _FUSED_VERSIONS.values()}
 
 
-def try_fused(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+def try_fused(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Compute `function(*args, **kwargs)` without the logits, or return None if it needs them."""
     fused_version = _FUSED_VERSIONS.get(function)
     if fused_version is None:

@@ -6,7 +6,6 @@ import dis
 import functools
 import inspect
 from types import CodeType, FunctionType, MethodType
-from typing import Any
 
 #: Names through which a function can reach its arguments without naming them.
 _INTROSPECTION = frozenset(("locals", "vars", "eval", "exec", "currentframe", "_getframe", "breakpoint"))
@@ -26,7 +25,7 @@ def _reads_argument(code: CodeType, position: int) -> bool:
     return mentioned or name in code.co_cellvars or not _INTROSPECTION.isdisjoint(code.co_names)
 
 
-def ignores_argument(hook: Any, position: int) -> bool:
+def ignores_argument(hook: object, position: int) -> bool:
     """Whether a callable is sure never to touch its positional argument at `position`."""
     if isinstance(hook, MethodType):
         return ignores_argument(hook.__func__, position + 1)

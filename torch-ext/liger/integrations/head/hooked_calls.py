@@ -28,7 +28,7 @@ class HookedHeadCall(HeadCall):
 
     needs_hooks = intercepts_call = True
 
-    def __init__(self, hidden: Tensor, head: Any) -> None:
+    def __init__(self, hidden: Tensor, head: nn.Module) -> None:
         super().__init__(hidden, head)
         self.head = head
         # Both are set only while `_fused_loss` runs the hooks.

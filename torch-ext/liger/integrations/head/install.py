@@ -23,7 +23,7 @@ def _has_patched_forward(model: nn.Module) -> bool:
     return not getattr(type(model).forward, "__qualname__", "").endswith(".forward")
 
 
-def is_candidate(module: Any) -> bool:
+def is_candidate(module: nn.Module) -> bool:
     """Whether this is a transformers model with an LM head that does not leave its loss to a child model."""
     if (
         not hasattr(type(module), "loss_function")
@@ -34,7 +34,7 @@ def is_candidate(module: Any) -> bool:
     return loss.is_called_by(module) or not any(map(is_candidate, module.children()))
 
 
-def swap(model: Any, fused: bool, cross_entropy: bool, head_options: dict[str, Any]) -> WhyLeft:
+def swap(model: nn.Module, fused: bool, cross_entropy: bool, head_options: dict[str, Any]) -> WhyLeft:
     """Patch a candidate's `loss_function`, and with `fused` also its `forward` and its head."""
     state = ModelState(fused, cross_entropy, head_options, ancestor_paths(path_of_head(model)))
     vars(model)[STATE] = state

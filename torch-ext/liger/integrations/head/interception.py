@@ -27,7 +27,7 @@ _INTERCEPTION = "_liger_interception"
 class Receiver:
     """Decides which calls of a head are deferred, and what they return in place of the logits."""
 
-    def accepts(self, hidden: Any, head: nn.Module) -> bool:
+    def accepts(self, hidden: object, head: nn.Module) -> bool:
         """Whether to defer the call `head(hidden)`."""
         raise NotImplementedError
 
@@ -68,7 +68,7 @@ def _defer(head: nn.Module, receiver: Receiver, call: HeadCall) -> Any:
     return receiver.defer(call, head)
 
 
-def forward(head: Any, input: Tensor) -> Any:
+def forward(head: nn.Module, input: Tensor) -> Any:
     """Replaces the `forward` of a plain `nn.Linear` head. Its pre-hooks have run by now."""
     state = getattr(head, _INTERCEPTION, None)
     receiver = None if state is None else state.receiver_in_this_thread()

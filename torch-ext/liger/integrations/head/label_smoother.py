@@ -17,14 +17,14 @@ from .tensor_logits import TensorLogits
 
 
 @functools.cache
-def _fused_smoother_class() -> Any:
+def _fused_smoother_class() -> type:
     """The class is defined on demand, so that importing liger does not import transformers."""
     from transformers.trainer_pt_utils import LabelSmoother
 
     class FusedLabelSmoother(LabelSmoother):
         def __call__(
             self, model_output: Any, labels: Tensor, shift_labels: bool = False, **kwargs: Any
-        ) -> Any:
+        ) -> Tensor:
             logits = model_output["logits"] if isinstance(model_output, dict) else model_output[0]
             if not (
                 isinstance(logits, TensorLogits)
@@ -47,14 +47,14 @@ def _fused_smoother_class() -> Any:
                 return total / counted.sum()
             return total / (items.to(total.device) if isinstance(items, Tensor) else items)
 
-        def __reduce__(self) -> Any:
+        def __reduce__(self) -> tuple[object, ...]:
             """pickle cannot find a local class by its name."""
             return _new_fused_smoother, (), vars(self)
 
     return FusedLabelSmoother
 
 
-def _new_fused_smoother() -> Any:
+def _new_fused_smoother() -> object:
     return _fused_smoother_class()()
 
 

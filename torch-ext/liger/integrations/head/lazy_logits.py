@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor
@@ -33,7 +33,7 @@ def refuse_gradient_of_logits(name: str) -> None:
     raise RuntimeError(f"{name} would miss the loss's gradient, which passes no logits. {WORKAROUND}")
 
 
-def is_scale(value: Any) -> bool:
+def is_scale(value: object) -> bool:
     """Whether multiplying or dividing by `value` can become the fused head's `logit_scale`."""
     return isinstance(value, (int, float)) and value != 0
 
@@ -132,38 +132,38 @@ class LazyLogits:
             return self._followed_by("to", device) if moves else self._followed_by("float")
         return None
 
-    def to(self, *args: Any, **kwargs: Any) -> Any:
+    def to(self, *args: Any, **kwargs: Any) -> Tensor | LazyLogits:
         lazy = self.converted(*args, **kwargs) if self.tensor is None else None
         return self.materialize().to(*map(materialized, args), **kwargs) if lazy is None else lazy
 
-    def _scaled(self, name: str, other: Any) -> Any:
+    def _scaled(self, name: str, other: object) -> Tensor | LazyLogits:
         if is_scale(other) and self._can_record():
             return self._followed_by(name, other)
         return getattr(self.materialize(), name)(materialized(other))
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: object) -> Tensor | LazyLogits:
         return self._scaled("mul", other)
 
-    def __rmul__(self, other: Any) -> Any:
+    def __rmul__(self, other: object) -> Tensor | LazyLogits:
         return self._scaled("mul", other)
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: object) -> Tensor | LazyLogits:
         return self._scaled("div", other)
 
-    def _scaled_in_place(self, name: str, other: Any) -> LazyLogits:
+    def _scaled_in_place(self, name: str, other: object) -> LazyLogits:
         if is_scale(other) and self._can_record():
             self.ops = (*self.ops, LogitOp(name, (other,)))
         else:
             getattr(self.materialize(), f"{name}_")(materialized(other))
         return self
 
-    def __imul__(self, other: Any) -> LazyLogits:
+    def __imul__(self, other: object) -> LazyLogits:
         return self._scaled_in_place("mul", other)
 
-    def __itruediv__(self, other: Any) -> LazyLogits:
+    def __itruediv__(self, other: object) -> LazyLogits:
         return self._scaled_in_place("div", other)
 
-    def tanh(self) -> Any:
+    def tanh(self) -> Tensor | LazyLogits:
         return self._followed_by("tanh") if self._can_record() else self.materialize().tanh()
 
     def contiguous(self) -> LazyLogits:
@@ -195,7 +195,7 @@ class LazyLogits:
         """A read-only property, so that `logits.data = ...` raises instead of being lost."""
         return self.materialize().data
 
-    def size(self, dim: int | None = None) -> Any:
+    def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def __getattr__(self, name: str) -> Any:
@@ -212,11 +212,17 @@ class LazyLogits:
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.materialize(), memo)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[object, ...]:
         return self.materialize().__reduce_ex__(protocol)
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         if function is torch.tanh and len(args) == 1 and not kwargs:
             return args[0].tanh()
         args, kwargs = map_instances(LazyLogits, materialized, (args, kwargs or {}))

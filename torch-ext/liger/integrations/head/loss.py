@@ -62,7 +62,7 @@ def _stock_loss(model: nn.Module) -> Callable[..., Any]:
     )
 
 
-def _code_hash(function: Any) -> int | str:
+def _code_hash(function: Callable[..., Any]) -> int | str:
     """A hash of the code and defaults that the stock causal loss runs, or why `function` is not that loss."""
     chain = causal_loss_chain(function)
     return chain if isinstance(chain, str) else hash(tuple((f.__code__, repr(f.__defaults__)) for f in chain))
@@ -101,7 +101,9 @@ def swap(model: Any, state: ModelState) -> str | None:
     return None
 
 
-def _fused_loss(logits: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor | None:
+def _fused_loss(
+    logits: Tensor | LazyLogits, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Tensor | None:
     """The causal loss straight from the head's operands, or None if `logits` do not allow that."""
     form = form_for_loss(logits, -1) if isinstance(logits, TensorLogits) else None
     if form is not None and form.log_prob_factor in (None, 1):

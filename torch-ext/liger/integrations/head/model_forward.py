@@ -77,7 +77,9 @@ def _choose_pass(
     return run_stock()
 
 
-def _call_model(model: Any, trl_forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_model(
+    model: nn.Module, trl_forward: Callable[..., Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     """Find the labels and liger-kernel's loss options among a call's arguments, and run it."""
 
     def run_stock() -> Any:
@@ -105,7 +107,7 @@ def _make_forward(stock: Callable[..., Any], wraps_trl: bool) -> Callable[..., A
     """Our `forward`, with the signature of `stock`: the class's `forward`, or with `wraps_trl` TRL's."""
     trl_forward = stock if wraps_trl else None  # the class's is looked up in each call, to heed later patches
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = state_of(self)
         if state is None or not state.takes_loss_keywords:
             return _call_model(self, trl_forward, args, kwargs)

@@ -31,7 +31,7 @@ def _with_metrics(kind: type) -> type:
     return _classes_with_metrics[kind]
 
 
-def _unpickle_output(kind: type, values: dict[str, Any]) -> Any:
+def _unpickle_output(kind: type, values: dict[str, Any]) -> object:
     return _with_metrics(kind)(**values)
 
 
@@ -42,7 +42,7 @@ def prepare_output_classes(model: nn.Module) -> None:
             _with_metrics(kind)
 
 
-def _is_lazy(value: Any) -> bool:
+def _is_lazy(value: object) -> bool:
     return isinstance(value, (LazyLogits, TensorLogits))
 
 

@@ -15,11 +15,12 @@ import contextlib
 import copy
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from ...core import torch_private
 from ...core.autograd import first_derivative_only
@@ -120,7 +121,7 @@ class TensorLogits(Tensor):
             refuse_gradient_of_logits(name)
         self.shared.node.wants_gradient = True
 
-    def register_hook(self, hook: Any) -> Any:
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         # FSDP and DeepSpeed hook every output, the loss too, only to learn when backward starts.
         if self.requires_grad and not calling_module().startswith(("torch.distributed.", "deepspeed.")):
             self._request_gradient("register_hook")
@@ -135,7 +136,13 @@ class TensorLogits(Tensor):
 
     @classmethod
     @torch_private.never_compiled
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name in _METADATA_ONLY:
             with torch_private.without_torch_function():
@@ -163,7 +170,9 @@ class TensorLogits(Tensor):
 
     @classmethod
     @torch_private.never_compiled
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, function: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in function.tags and isinstance(args[0], cls):
             raise RuntimeError(
@@ -200,12 +209,12 @@ def _plain_view(logits: TensorLogits) -> Tensor:
         return logits[...]
 
 
-def _writes_to_other_tensor(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _writes_to_other_tensor(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     in_place = name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
     return kwargs.get("out") is not None or (in_place and not isinstance(args[0], TensorLogits))
 
 
-def _can_defer(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+def _can_defer(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     """Whether to defer this call of a function, which is right only while a loss may still come.
 
     Otherwise the caller is making a copy to keep, and that has to be computed before the weight changes.
@@ -229,7 +238,7 @@ def _can_defer(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     return all(call.tracker.awaits_loss and not (to_host and call.forward_ended) for call in calls)
 
 
-def _call_deferred(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _call_deferred(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `function` under autograd as usual, but with its ATen ops deferred."""
     if function.__name__.strip("_") in (
         "add",
@@ -246,7 +255,7 @@ def _copy_if_vector(x: Tensor) -> Tensor:
     return x.clone() if is_vector else x
 
 
-def _deferred_result(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _deferred_result(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The lazy result of an ATen op, or None if the op has to run now."""
     # A composite op reaches this point undecomposed only in inference mode.
     if (result := function.decompose(*args, **kwargs)) is not NotImplemented:
@@ -285,7 +294,7 @@ class _AttachToGraph(torch.autograd.Function):
         return TensorLogits(x)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> Any:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         gradient, needs = ctx.gradient, ctx.needs_input_grad[2:]
         if gradient is None:
             raise RuntimeError("Trying to backward through the head a second time: pass retain_graph=True.")

@@ -23,7 +23,7 @@ LOSS_NOT_CALLED = "TRL's trainers do not call the model's loss function"
 def has_trl_forward(model: nn.Module) -> bool:
     """Whether the model has the `forward` that TRL's trainers install, even under accelerate's wrappers."""
 
-    def is_from_trl(function: Any) -> bool:
+    def is_from_trl(function: object) -> bool:
         function = getattr(function, "__func__", function)
         return trl_private.is_fused_forward(function) or getattr(function, "wraps_trl", False)
 

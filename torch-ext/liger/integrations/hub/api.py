@@ -49,7 +49,7 @@ def kernelize(model: nn.Module, head: bool = False) -> nn.Module:
 
 
 @functools.cache
-def _liger_config_class() -> Any:
+def _liger_config_class() -> type:
     """The class is defined on demand, so that importing liger does not import transformers."""
     from transformers import KernelConfig
 
@@ -59,7 +59,7 @@ def _liger_config_class() -> Any:
         It is a string too, because a trainer writes its arguments as JSON.
         """
 
-        def __new__(cls, head: bool) -> Any:
+        def __new__(cls, head: bool) -> LigerKernelConfig:
             return str.__new__(cls, f"liger.kernel_config(head={head})")
 
         def __init__(self, head: bool) -> None:
@@ -82,7 +82,7 @@ def _liger_config_class() -> Any:
                     swaps.undo(module)
                     swaps.put_method(module, "forward", layer.forward)
 
-        def __reduce__(self) -> Any:
+        def __reduce__(self) -> tuple[object, ...]:
             """A trainer pickles its arguments, and pickle cannot find a local class by its name."""
             return kernel_config, (self.head,)
 

@@ -59,7 +59,7 @@ def _named_class(cls: type[nn.Module], name: str, layer: type[nn.Module]) -> typ
 
 
 @contextlib.contextmanager
-def temporarily_named(names: Mapping[nn.Module, str], chosen: Mapping[str, Any]) -> Iterator[None]:
+def temporarily_named(names: Mapping[nn.Module, str], chosen: Mapping[str, object]) -> Iterator[None]:
     """Inside, each of these modules has its layer name, and the signature of the layer chosen for it."""
     classes: dict[nn.Module, Any] = {module: type(module) for module in names}
     try:

@@ -149,7 +149,7 @@ def make_request(model: Any, head: bool, config: Any = None, inherits: bool = Fa
 
 
 @functools.cache
-def _mapped_config_class() -> Any:
+def _mapped_config_class() -> type:
     """The class is defined on demand, so that importing liger does not import transformers."""
     from transformers import KernelConfig
 
@@ -161,10 +161,10 @@ def _mapped_config_class() -> Any:
             super().__init__(mapping, before.use_local_kernel, before.inherit_mapping)
             self.request, self.before = request, before
 
-        def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        def __deepcopy__(self, memo: dict[int, Any]) -> MappedKernelConfig:
             return type(self)(copy.deepcopy(self.kernel_mapping, memo), copy.deepcopy(self.request, memo))
 
-        def __reduce__(self) -> Any:
+        def __reduce__(self) -> tuple[object, ...]:
             return copy.copy, (self.before,)
 
     return MappedKernelConfig

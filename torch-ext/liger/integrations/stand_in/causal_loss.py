@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib
 import inspect
+from collections.abc import Callable
 from typing import Any, Optional
 
+import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -20,7 +22,7 @@ Unpacked = tuple[Tensor, Optional[Tensor], Optional[Tensor], Optional[Tensor]]
 _OPTIONS = frozenset(inspect.signature(liger_fused_linear_cross_entropy).parameters)
 
 
-def fused_loss() -> Any:
+def fused_loss() -> Callable[..., Any]:
     """Whatever `liger_fused_linear_cross_entropy` is in the stand-in now. A framework may have patched it."""
     return importlib.import_module(f"{PACKAGE}.transformers.functional").liger_fused_linear_cross_entropy
 
@@ -35,7 +37,7 @@ def unpack_cross_entropy_result(result: Any) -> Unpacked:
 def fixed_fused_linear_cross_entropy(
     hidden_states: Tensor, lm_head_weight: Tensor, target: Tensor,
     num_items_in_batch: Tensor | int | None = None, ignore_index: int = -100,
-    final_logit_softcapping: float | None = None, accum_dtype: Any = None,
+    final_logit_softcapping: float | None = None, accum_dtype: torch.dtype | None = None,
     return_token_accuracy: bool = False, return_predicted_tokens: bool = False, **kwargs: Any,
 ) -> Tensor | CrossEntropyOutput:  # fmt: skip
     """The mean loss, or if `num_items_in_batch` is given the summed loss divided by it."""

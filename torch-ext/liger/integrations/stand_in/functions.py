@@ -146,7 +146,7 @@ def apply_tiled_mlp(
     mlp_module: torch.nn.Module,
     x: Tensor,
     num_shards: int | None = None,
-    compute_params: Any = None,
+    compute_params: list[torch.nn.Parameter] | None = None,
 ) -> Tensor:
     return tiled(fn, mlp_module, x, num_shards)
 
@@ -157,7 +157,9 @@ def moe(
     return functional.experts(x, top_k_index, top_k_weights, gate_up_proj, down_proj)
 
 
-def llama4_rope(q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: Any = None) -> tuple[Tensor, Tensor]:
+def llama4_rope(
+    q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: int | None = None
+) -> tuple[Tensor, Tensor]:
     return nn.liger_llama4_text_rotary_pos_emb(q, k, freqs_cis)
 
 

@@ -86,7 +86,8 @@ def grpo_loss(
     eps_high: float, inplace: bool, loss_type: str = "grpo", max_completion_length: int | None = None,
     reduce: bool = True, importance_sampling_level: str = "token", sapo_temperature_pos: float = 1.0,
     sapo_temperature_neg: float = 1.05, vllm_is_ratio: Tensor | None = None, delta: float | None = None,
-    use_bias_correction_kl: bool = False, num_items_in_batch: Tensor | int | None = None, phi_seq: Any = None,
+    use_bias_correction_kl: bool = False, num_items_in_batch: Tensor | int | None = None,
+    phi_seq: Tensor | None = None,
 ) -> tuple[Any, ...]:  # fmt: skip
     """`GrpoLossFunction.apply`: the loss, the KL and the clipping, for each token or reduced."""
     given = dict(locals())

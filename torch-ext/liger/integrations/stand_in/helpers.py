@@ -49,7 +49,7 @@ def compare_version(package: str, operator: Callable[[Any, Any], bool], target: 
 def ensure_contiguous(fn: Callable[..., Any]) -> Callable[..., Any]:
     """A decorator that makes each tensor argument contiguous."""
 
-    def contiguous_if_tensor(value: Any) -> Any:
+    def contiguous_if_tensor(value: object) -> object:
         return value.contiguous() if isinstance(value, Tensor) else value
 
     @functools.wraps(fn)

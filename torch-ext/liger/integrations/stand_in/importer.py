@@ -8,9 +8,9 @@ import inspect
 import itertools
 import sys
 import traceback
+from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
 from . import absent, table
 
@@ -20,7 +20,7 @@ def _path_in_table(module_name: str) -> str:
     return module_name.partition(".")[2]
 
 
-def _module_getattr(module: ModuleType, name: str) -> Any:
+def _module_getattr(module: ModuleType, name: str) -> object:
     """A stand-in module's `__getattr__`. It raises `AttributeError`, which `hasattr` and pickle expect."""
     full = f"{module.__name__}.{name}"
     if _path_in_table(full) in table.PATHS:
@@ -43,7 +43,9 @@ class _Importer:
     So `from module import missing_name` tries to import a submodule, and gets our message from `find_spec`.
     """
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
         if not name.startswith(f"{absent.PACKAGE}."):
             return None
         if _path_in_table(name) not in table.PATHS:

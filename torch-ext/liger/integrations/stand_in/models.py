@@ -30,7 +30,7 @@ FAMILIES = (
 ).split()
 
 #: The trainers on which `_apply_to_trainer` has called `apply`.
-_applied_by_stand_in: weakref.WeakSet[Any] = weakref.WeakSet()
+_applied_by_stand_in: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def _refuse_patched_loss(switches: dict[str, Any]) -> None:

@@ -12,7 +12,7 @@ from . import causal_loss, chunked_loss, functions, grpo, helpers, layers, model
 from .absent import PACKAGE
 
 
-def _names_from(home: Any, names: str) -> dict[str, Any]:
+def _names_from(home: object, names: str) -> dict[str, Any]:
     """The attributes of `home` that the space-separated `names` list."""
     return {name: getattr(home, name) for name in names.split()}
 
@@ -225,7 +225,7 @@ PATHS: dict[str, dict[str, Any]] = {
 }
 
 
-def made_on_demand(path: str, name: str) -> Any:
+def made_on_demand(path: str, name: str) -> object:
     """The value of a name that cannot be made without importing transformers or Triton; None for others."""
     if path in ("transformers", "transformers.monkey_patch") and name.startswith(entry_points.PREFIX):
         return models.function_named(name)

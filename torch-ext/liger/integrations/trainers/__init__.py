@@ -20,7 +20,7 @@ from . import callback, overrides
 _MODEL_ATTRIBUTES = ("model", "ref_model", "teacher_model", "teacher_models", "reward_funcs")
 
 
-def is_trainer(value: Any) -> bool:
+def is_trainer(value: object) -> bool:
     """Whether `value` is a transformers `Trainer`. This does not import transformers."""
     loaded = sys.modules.get("transformers.trainer")
     return loaded is not None and isinstance(value, loaded.Trainer)
@@ -52,7 +52,7 @@ def replace_trl_head(trainer: Any) -> str | None:
     return None
 
 
-def attach(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+def attach(trainer: Any, apply_to_new_model: Callable[[nn.Module], object]) -> None:
     """Add our callback and overrides to the trainer. Call it before its models are patched.
 
     `apply_to_new_model` gets each model that the trainer's `model_init` builds from now on.

@@ -14,7 +14,7 @@ from .summary import summary
 
 
 @functools.cache
-def callback_class() -> Any:
+def callback_class() -> type:
     """The class is defined on demand, so that importing liger does not import transformers."""
     from transformers import TrainerCallback
 
@@ -24,7 +24,7 @@ def callback_class() -> Any:
         def __init__(self, other_models: list[nn.Module]) -> None:
             self.other_models = other_models  # such as the reference model, which has CUDA graphs of its own
 
-        def __reduce__(self) -> Any:
+        def __reduce__(self) -> tuple[object, ...]:
             """pickle cannot find a local class by its name."""
             return new_callback, ([],), vars(self)
 

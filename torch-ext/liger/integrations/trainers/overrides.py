@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...core import accumulation
 from ...core.modules import is_defined_in
@@ -42,7 +42,7 @@ class _Backward:
     def __init__(self, accelerator: Any) -> None:
         self.accelerator = accelerator
 
-    def __call__(self, loss: Any, **options: Any) -> Any:
+    def __call__(self, loss: Tensor, **options: Any) -> Any:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         plain = self.accelerator.distributed_type == "NO" and not distributed and not options
         with accumulation.in_place() if plain else contextlib.nullcontext():
@@ -52,7 +52,7 @@ class _Backward:
 class _CallModelInit:
     """Replaces `Trainer.call_model_init`, with which `train` builds a new model, to patch that model too."""
 
-    def __init__(self, trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+    def __init__(self, trainer: Any, apply_to_new_model: Callable[[nn.Module], object]) -> None:
         self.trainer, self.apply_to_new_model = trainer, apply_to_new_model
 
     def __call__(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -61,7 +61,7 @@ class _CallModelInit:
         return model
 
 
-def install(trainer: Any, apply_to_new_model: Callable[[nn.Module], Any]) -> None:
+def install(trainer: Any, apply_to_new_model: Callable[[nn.Module], object]) -> None:
     """A `floating_point_ops` or a `backward` that the user has overridden stays as it is."""
     count = getattr(trainer.floating_point_ops, "__func__", None)
     if is_defined_in(count, "transformers.trainer", "floating_point_ops"):

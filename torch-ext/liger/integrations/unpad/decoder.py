@@ -139,7 +139,9 @@ def _kind_of_call(decoder: nn.Module, arguments: dict[str, Any], real: Tensor) -
     )
 
 
-def _new_batch(decoder: Any, state: DecoderState, arguments: dict[str, Any], real: Tensor | None) -> Batch:
+def _new_batch(
+    decoder: nn.Module, state: DecoderState, arguments: dict[str, Any], real: Tensor | None
+) -> Batch:
     """The `Batch` for this call: a normal one, a dry one after an obstacle, or a rehearsal."""
     returns_hidden_states = bool(
         arguments.get("output_hidden_states", getattr(decoder.config, "output_hidden_states", False))

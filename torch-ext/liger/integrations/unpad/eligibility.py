@@ -38,7 +38,7 @@ def _is_training_pass(decoder: nn.Module) -> bool:
     return decoder.training and torch.is_grad_enabled()
 
 
-def _would_fill_default_cache(decoder: Any, arguments: dict[str, Any]) -> bool:
+def _would_fill_default_cache(decoder: nn.Module, arguments: dict[str, Any]) -> bool:
     """Whether the stock decoder would fill a KV cache that only its config asks for, and not the caller."""
     if arguments.get("use_cache") is not None or not getattr(decoder.config, "use_cache", False):
         return False
@@ -64,7 +64,7 @@ def _why_default_cache_is_needed(
     return None
 
 
-def _real_tokens_by_loss(state: DecoderState, mask: Any, loss: LossReads) -> Tensor | str | None:
+def _real_tokens_by_loss(state: DecoderState, mask: object, loss: LossReads) -> Tensor | str | None:
     """As `real_tokens`, as far as the attention mask and the loss decide it."""
     if mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2):
         mask = loss.attention_mask

@@ -74,7 +74,9 @@ def _has_active_hooks(layer: nn.Module) -> bool:
     return has_hooks(layer) and not only_idle_output_hooks(layer)
 
 
-def _unpack_result(batch: Batch, layer: nn.Module, packed: PackedPlan, packing: Packing, result: Any) -> Any:
+def _unpack_result(
+    batch: Batch, layer: nn.Module, packed: PackedPlan, packing: Packing, result: Any
+) -> Tensor | tuple[Tensor | None, ...]:
     """Unpack the plan's result, and offer its packed form to the next layer."""
     items = (result,) if packed.results is None else result
     padded = [packing.unpack(item) if flag else item for item, flag in zip(items, packed.results or (True,))]

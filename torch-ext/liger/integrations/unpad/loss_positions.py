@@ -36,7 +36,7 @@ def _predicting_positions(targets: Tensor) -> Tensor:
     return F.pad(targets[..., 1:], (0, 1))
 
 
-def _labelled_positions(labels: Any, shift_labels: Any, ignore_index: int = -100) -> Tensor | str:
+def _labelled_positions(labels: object, shift_labels: object, ignore_index: int = -100) -> Tensor | str:
     if isinstance(shift_labels, Tensor):
         return shift_labels != ignore_index
     return _predicting_positions(labels != ignore_index) if isinstance(labels, Tensor) else NO_LABELS

@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Hashable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,7 +35,7 @@ class Rehearsal(Batch):
         self.kind_of_call = kind_of_call  # the decoder files the outcome under this
 
 
-def _structure_of(decoder: nn.Module) -> list[tuple[Any, ...]]:
+def _structure_of(decoder: nn.Module) -> list[tuple[object, ...]]:
     """What decides, besides hooks and guards, which children a plan calls and how they are probed."""
     return [
         (module, module.training, type(module).forward, instance_forward(module), is_compiled(module))

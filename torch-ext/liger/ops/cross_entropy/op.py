@@ -17,7 +17,7 @@ from .terms import CrossEntropyResult, CrossEntropySettings
 
 def _fake_forward(
     logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     collected = terms.collected_like(target, logits.dtype, s)
     return *collected, target.new_empty(target.shape), collected[0].new_empty((target.shape[0], 4))
 
@@ -58,7 +58,7 @@ class _CrossEntropyFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, logits: Tensor, target: Tensor, class_weight: Tensor | None, s: CrossEntropySettings
-    ) -> Any:
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         losses, z_losses, predicted, labels, coefs = _forward(logits, target, class_weight, s)
         ctx.save_for_backward(logits, labels, coefs, class_weight)
         ctx.settings = s
@@ -66,7 +66,7 @@ class _CrossEntropyFunction(torch.autograd.Function):
         return losses, z_losses, predicted
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor, *_: Any) -> Any:
+    def backward(ctx: Any, upstream: Tensor, *_: Tensor | None) -> tuple[Tensor, None, None, None]:
         first_derivative_only("cross_entropy")
         logits, labels, coefs, class_weight = ctx.saved_tensors
         return _backward(logits, labels, coefs, upstream, class_weight, ctx.settings), None, None, None

@@ -48,13 +48,13 @@ def _backward(student: Tensor, teacher: Tensor, labels: Tensor, summary: Tensor,
 
 class _CrossEntropyTVD(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Any:
+    def forward(ctx: Any, student: Tensor, teacher: Tensor, target: Tensor, ignore_index: int) -> Tensor:
         losses, summary, factors, labels = _forward(student, teacher, target, ignore_index)
         ctx.save_for_backward(student, teacher, labels, summary, factors)
         return losses
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
         first_derivative_only("cross_entropy_tvd")
         *tensors, factors = ctx.saved_tensors
         return _backward(*tensors, upstream * factors), None, None, None

@@ -27,13 +27,13 @@ def _backward(dy: Tensor, indices: Tensor, n_rows: int, padding_idx: int) -> Ten
 
 class _Embedding(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding_idx: int) -> Any:
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding_idx: int) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.n_rows, ctx.padding_idx = weight.shape[0], padding_idx
         return _forward(weight, indices)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
         first_derivative_only("embedding")
         return _backward(dy, *ctx.saved_tensors, ctx.n_rows, ctx.padding_idx), None, None
 

@@ -30,12 +30,12 @@ class _UpProjection(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, a: Tensor | None, b: Tensor | None, *routes: Tensor
-    ) -> Any:
+    ) -> Tensor:
         ctx.save_for_backward(x, weight, a, b, *routes)
         return passes.up(x, weight, a, b, Routes(*routes))
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[:4])
         dx, dweight, da, db = passes.up_backward(*tensors[:4], dy, Routes(*tensors[4:]), needs)
         return dx, dweight, _transposed(da), db, *[None] * (len(tensors) - 4)
@@ -45,13 +45,13 @@ class _DownProjection(torch.autograd.Function):
     """`tensors` are the first seven arguments of `passes.down`, and then the `Routes`."""
 
     @staticmethod
-    def forward(ctx: Any, gate: ExpertGate, dtype: torch.dtype, *tensors: Any) -> Any:
+    def forward(ctx: Any, gate: ExpertGate, dtype: torch.dtype, *tensors: Any) -> Tensor:
         ctx.save_for_backward(*tensors)
         ctx.gate = gate
         return passes.down(*tensors[:7], Routes(*tensors[7:]), gate, dtype)
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         first_derivative_only("experts")
         tensors, needs = ctx.saved_tensors, list(ctx.needs_input_grad[2:9])
         *gradients, da, db = passes.down_backward(*tensors[:7], dy, Routes(*tensors[7:]), ctx.gate, needs)

@@ -140,7 +140,7 @@ def _fake_up_backward(
     dy: Tensor,
     routes: Routes,
     needs: list[bool],
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     dweight = _empty_gradient(weight) if needs[1] else None
     return gradient_like(x, needs[0]), dweight, *_fake_adapter_gradients(a, b, needs[2:])
 
@@ -182,7 +182,7 @@ def down(
     return moe.combine(moe.project(active, weight, a, b), bias, weights, dtype)
 
 
-def _fake_down_backward(*arguments: Any) -> Any:
+def _fake_down_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     needs = arguments[-1]
     gradients = list(map(gradient_like, arguments[:5], needs))
     gradients[2] = _empty_gradient(arguments[2]) if needs[2] else None

@@ -51,7 +51,7 @@ def _new_norm_outputs(
     bias: Tensor | None,
     settings: NormSettings,
     stores_y: bool,
-) -> Any:
+) -> tuple[Tensor | None, Tensor | None, Tensor, Tensor]:
     y = dense_like(x, settings.dtype) if stores_y else None
     return y, norm.new_sum(x, residual), *_new_fp8(x, x.shape[-1], True)
 
@@ -116,7 +116,9 @@ def _glu_width(gate: Tensor, up: Tensor | None) -> int:
     return gate.shape[-1] // 2 if up is None else gate.shape[-1]
 
 
-def _new_glu_outputs(gate: Tensor, up: Tensor | None, activation: str, stores_y: bool) -> Any:
+def _new_glu_outputs(
+    gate: Tensor, up: Tensor | None, activation: str, stores_y: bool
+) -> tuple[Tensor | None, Tensor, Tensor]:
     width = _glu_width(gate, up)
     return gate.new_empty((*gate.shape[:-1], width)) if stores_y else None, *_new_fp8(gate, width, True)
 

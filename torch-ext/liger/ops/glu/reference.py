@@ -27,7 +27,7 @@ def activate_backward(dy: Tensor, x: Tensor, activation: str) -> Tensor:
     return torch.ops.aten.gelu_backward(dy, x, approximate=_APPROXIMATE[activation])
 
 
-def halves(gate: Any, up: Tensor | None) -> tuple[Any, ...]:
+def halves(gate: Tensor, up: Tensor | None) -> tuple[Any, ...]:
     """gate and up as two tensors: views of the two halves of `gate`, if `up` is None."""
     return gate.tensor_split(2, -1) if up is None else (gate, up)
 

@@ -100,7 +100,7 @@ def flat_operands(
     return LogitOperands(flatten_tokens(x), weight, bias, *low)
 
 
-def cast_to(x: Any, *parameters: Any) -> list[Any]:
+def cast_to(x: Tensor, *parameters: Tensor | None) -> list[Any]:
     """Casts a head's parameters to autocast's dtype, or else to that of `x`, as TRL does."""
     checks.floating("x", x)
     dtype = autocast_dtype(x) or x.dtype
@@ -148,7 +148,7 @@ def checked_skip_ignored(skip_ignored: bool | None) -> bool | None:
 def loss_plan(
     name: str,
     op: Callable[..., tuple[Any, ...]],
-    settings: tuple[Any, ...],
+    settings: tuple[object, ...],
     operands: Sequence[Tensor | None],
     reduction: str,
 ) -> LossPlan:

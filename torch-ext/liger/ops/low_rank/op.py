@@ -197,7 +197,7 @@ def input_terms(
     ]
 
 
-def _fake_input_gradient(first: Tensor, dys: list[Tensor], weights: list[Tensor], *_: Any) -> Tensor:
+def _fake_input_gradient(first: Tensor, dys: list[Tensor], weights: list[Tensor], *_: object) -> Tensor:
     return first.new_empty((first.shape[0], weights[0].shape[1]))
 
 

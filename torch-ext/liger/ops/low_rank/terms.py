@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -48,7 +46,7 @@ def plus_outputs(
     return outputs
 
 
-def _new_input_gradient(dx: Tensor, *_: Any) -> Tensor:
+def _new_input_gradient(dx: Tensor, *_: object) -> Tensor:
     return dense_like(dx)
 
 

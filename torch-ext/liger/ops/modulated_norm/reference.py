@@ -29,7 +29,7 @@ def _modulated_norm(
     else:
         affine = normed * gain
 
-    def gradients(dy: Tensor) -> Sequence[Any]:
+    def gradients(dy: Tensor) -> Sequence[Tensor | None]:
         g = dy * factor
         return norm_input_gradient(g * gain, normed, rstd, center=False), g * normed, None, dy * affine, dy
 

@@ -31,7 +31,7 @@ def _fake(
     low_x: Tensor | None,
     low_weight: Tensor | None,
     *rest: Any,
-) -> Any:
+) -> tuple[Tensor | None, ...]:
     target, _, _, needs, _, _, s = rest
     grads = chunks.gradients_like((x, weight, bias, low_x, low_weight), needs)
     return *terms.collected_like(target, x.dtype, s), *grads

@@ -47,7 +47,7 @@ class DistillationSettings(NamedTuple):
     skip_ignored: bool | None = None
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor | None, ...]:
     losses = (x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype)) for _ in range(3))
     return *losses, *chunks.gradients_like((x, weight, bias), rest[5])[:3]
 

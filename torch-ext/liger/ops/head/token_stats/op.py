@@ -61,7 +61,7 @@ class _TokenStatsFunction(torch.autograd.Function):
     """Its `tensors` are the five `LogitOperands`, the target, and the ids to score or None."""
 
     @staticmethod
-    def forward(ctx: Any, plan: _TokenStatsPlan, *tensors: Tensor | None) -> Any:
+    def forward(ctx: Any, plan: _TokenStatsPlan, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
         outputs = plan.forward(tensors)
         ctx.save_for_backward(
             *tensors, outputs.summary, outputs.dlogits, outputs.factors, outputs.dx, outputs.dlow_x
@@ -72,7 +72,7 @@ class _TokenStatsFunction(torch.autograd.Function):
         return tuple(outputs[:6])
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> Any:
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         first_derivative_only("log_probs_at" if ctx.plan.settings.only_ids else "token_stats")
         plan, (*tensors, summary, dlogits, factors, dx, dlow_x) = ctx.plan, ctx.saved_tensors
         target, score_ids = tensors[5:]

@@ -30,7 +30,7 @@ class TopKSettings(NamedTuple):
     skip_ignored: bool | None
 
 
-def _fake(x: Tensor, *rest: Any) -> Any:
+def _fake(x: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
     losses = x.new_empty(x.shape[0], dtype=wide_dtype(x.dtype))
     return losses, *chunks.gradients_like((x, *rest[:4]), rest[-4])
 
