@@ -24,6 +24,7 @@ from liger.core.replay import scratch
 from liger.ops.gemm.ragged_dispatch import ragged_backend
 from liger.ops.gemm.ragged_reference import Groups
 from support import bodies
+from support.layouts import lazily_negated
 from support.projections import Case, read
 
 pytestmark = pytest.mark.every_case
@@ -129,6 +130,16 @@ def test_views_follow_their_inputs_offset(triton_device, outcomes):
         results[4].zero_()
         assert results[3]._version == results[4]._version > 0  # autograd would notice that write
     assert outcomes == {"recorded": 1, "replayed": 2}
+
+
+def test_a_lazily_negated_tensor_has_a_recording_of_its_own(triton_device, outcomes):
+    def gated(_, tensors):
+        return [functional.swiglu(tensors[0][1:], tensors[0][:-1]), tensors[0][1:] + 1]
+
+    x = torch.randn(4, 16, device=triton_device)
+    for given in (lazily_negated(x), x) * 2:
+        check(gated, [given])
+    assert outcomes == {"recorded": 2, "replayed": 2}
 
 
 def many_ops(_, tensors):

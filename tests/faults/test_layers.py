@@ -76,14 +76,14 @@ def run(layer, x, cos, sin, dy, call=None):
     return {"y": y.detach(), "dx": dx, "dparameters": torch.cat([g.flatten() for g in rest])}
 
 
-def assert_right(stock, ours, given, replays=4):
+def assert_right(stock, ours, given):
     truth = run(copy.deepcopy(stock).double(), **{name: t.double() for name, t in given.items()})
     eager, before = run(stock, **given), bound.outcomes["replayed"]
     first, second = run(ours, **given), run(ours, **given)
     for name, result in first.items():
         assert_close(name, result, eager[name], truth[name], torch.finfo(result.dtype).eps)
     assert_identical(second, first)
-    assert bound.outcomes["replayed"] - before >= replays
+    assert bound.outcomes["replayed"] - before >= 4
     assert_planned(ours)
 
 
@@ -93,8 +93,7 @@ def test_tensor_forms(kind, form, device):
     stock, ours = layers(kind, device)
     given = inputs(stock)
     run(ours, **given)  # what is recorded for dense tensors must not serve the others
-    replays = 0 if form is layouts.lazily_negated else 4  # it shares the dense tensors' signature, and runs
-    assert_right(stock, ours, {name: form(t) for name, t in given.items()}, replays)
+    assert_right(stock, ours, {name: form(t) for name, t in given.items()})
 
 
 @every_kind

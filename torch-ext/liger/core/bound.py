@@ -138,7 +138,7 @@ def _guarded_metadata(tensors: Sequence[Tensor | None]) -> tuple[Hashable, ...]:
             if t is None
             else (
                 first_position.setdefault(id(t), position), type(t), t.shape, t.stride(), t.dtype,
-                t.get_device(), t.requires_grad, t.data_ptr() % 16,
+                t.get_device(), t.requires_grad, t.is_neg(), t.data_ptr() % 16,
             )
             for position, t in enumerate(tensors)
         ]
