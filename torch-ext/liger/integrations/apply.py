@@ -167,7 +167,7 @@ def _share_budget(model: nn.Module, activation_bytes: float | str) -> None:
     """Give one activation budget to the planned layers of the largest list, which is the decoder's."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     largest = max(lists, key=lambda items: sum(p.numel() for p in items.parameters()), default=())
-    layers = [m for m in largest if getattr(swaps.instance_forward(m), "swap", None) is planned_layer.forward]
+    layers = [m for m in largest if swaps.installed_swap(m) is planned_layer.forward]
     budget = Budget(None if isinstance(activation_bytes, str) else activation_bytes)  # the string is "auto"
     for position, layer in enumerate(layers):
         vars(layer)[SHARE] = BudgetShare(budget, len(layers) - position)

@@ -99,8 +99,9 @@ def report(model_or_trainer: Any) -> Report:
     for module, op, outcome in recorded:
         if (outcome.training, outcome.step) == last:
             ran.setdefault(module, {})[_SAME_SWAP.get(op, op)] = op, outcome.reason
+            by_path = dict(module.named_modules()) if outcome.parts else {}
             for part in outcome.parts:
-                child = dict(module.named_modules()).get(part.path, module)
+                child = by_path.get(part.path, module)
                 ran.setdefault(child, {})[_SAME_SWAP.get(part.op, part.op)] = part.op, part.reason
 
     idle = "it has not run yet" if last is None else "it was not called in the last step"

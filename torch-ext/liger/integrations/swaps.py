@@ -87,6 +87,11 @@ def swap_of(module: nn.Module) -> Callable[..., Any] | None:
     return getattr(forward, "swap", None)
 
 
+def installed_swap(module: nn.Module) -> Callable[..., Any] | None:
+    """The function of ours that is installed on the module. Unlike `swap_of`, also behind a wrapper."""
+    return getattr(instance_forward(module), "swap", None)
+
+
 def has_swap(module: nn.Module, name: str) -> bool:
     """Whether we have swapped the module's method `name`."""
     return name in getattr(module, _RECORD, ())

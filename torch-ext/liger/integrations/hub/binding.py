@@ -66,7 +66,7 @@ def _names_by_swap(model: nn.Module, chosen: ChosenLayers) -> dict[nn.Module, st
     """
     names = {}
     for module in model.modules():
-        if (function := getattr(swaps.instance_forward(module), "swap", None)) is not None:
+        if (function := swaps.installed_swap(module)) is not None:
             op = next(iter(vars(module).get(DECIDED, ())), None)
             if (own := layer_names.declared_name(module)) is not None and own in chosen:
                 names[module] = own

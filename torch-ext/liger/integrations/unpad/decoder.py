@@ -68,7 +68,7 @@ def _why_layers_cannot_pack(decoder: nn.Module, layers: list[nn.Module]) -> str 
         return "its forward hands no keywords to its layers"
     planned_forward = getattr(decoder, _LAYERS_FORWARD)
     for layer in layers:
-        if getattr(swaps.instance_forward(layer), "swap", None) is not planned_forward:
+        if swaps.installed_swap(layer) is not planned_forward:
             return f"its {type(layer).__name__} does not run by a plan"
         if is_compiled(layer):
             return "its layers are compiled"
