@@ -184,3 +184,30 @@ def test_a_bias_in_fp32_keeps_the_digits_that_bf16_lacks(name, device):
     assert found["dbias"].dtype == torch.float32
     for gradient in ("dx", "dweight", "dbias"):
         assert (found[gradient] - truth[gradient]).norm() < 0.03 * truth[gradient].norm(), gradient
+
+
+@pytest.mark.parametrize("op", ["softmax", "cross_entropy_tvd", "kl_head"])
+def test_one_logit_far_above_the_rest_in_bf16(op, device):
+    """Up to the rounding of the gradient, as in liger-kernel."""
+    noise, target = torch.randn(2, TOKENS, 64, device=device), torch.arange(TOKENS, device=device)
+    lead = torch.tensor([[8.0], [12.0], [20.0], [28.0]], device=device) * torch.eye(TOKENS, 64, device=device)
+    student, teacher = (noise[0] + lead).bfloat16(), (noise[1] + 1.1 * lead).double().softmax(-1).float()
+    upstream, eye = noise[1].bfloat16(), torch.eye(64, device=device, dtype=torch.bfloat16)
+    ours, formula = {
+        "softmax": (lambda z: functional.softmax(z) * upstream, lambda z: z.softmax(-1) * upstream),
+        "cross_entropy_tvd": (
+            lambda z: functional.cross_entropy_tvd(z, upstream, target)[0],
+            lambda z: torch.nn.functional.cross_entropy(z, target, reduction="none"),
+        ),
+        "kl_head": (
+            lambda z: given_probabilities(z, eye, teacher),
+            lambda z: given_probabilities_formula(z, eye.double(), teacher.double()),
+        ),
+    }[op]
+    z, wide = student.clone().requires_grad_(), student.double().requires_grad_()
+    found, expected = ours(z), formula(wide)
+    (found.sum() + expected.sum()).backward()
+    largest = wide.grad.abs().amax(-1, keepdim=True)
+    torch.testing.assert_close(z.grad / largest, wide.grad / largest, rtol=0, atol=0.02)
+    if op == "cross_entropy_tvd":
+        torch.testing.assert_close(found.double(), expected, rtol=1e-4, atol=0)

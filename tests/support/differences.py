@@ -41,11 +41,7 @@ ROWS = {
         Rule(r"test_geglu.py::test_correctness\[dtype1-", "assert False is True"),
         Rule(r"test_modulated_rms_norm.py::test_correctness\[.*-dtype1-", r"mismatched elements: \d\s"),
     ),
-    "a class whose probability rounds to 1": (
-        Rule(r"test_(softmax|fused_linear_kl_div).py::test_dominant_\w+\[dtype1-", "^AssertionError$"),
-    ),
     "a loss near 0": (
-        Rule(r"test_fused_ce_tvd.py::test_dominant_", r"Greatest absolute difference: [\d.]+e-0[78] "),
         Rule(r"test_fused_linear_kl_div.py::test_dominant_", r"Absolute difference: [\d.]+e-0[78] "),
     ),
     "the memory of a head": (Rule(r"test_peak_memory_does_not_scale", r"peak [1-5]\d\d\.\d MiB >="),),

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...core.kernels.elementary import exp
+from ...core.kernels.elementary import exp, log_ratio
 from ...core.kernels.launch import cdiv, launch, power_of_two, strided_rows, warps
 from ...core.kernels.tiles import row_and_columns, row_start
 from ..logits.kernel import block_columns, init_lanes, lanes_and_warps, reduce_lanes, update_lanes
@@ -72,30 +72,27 @@ def _losses(
 
     distances, signed_masses = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     other_masses, other_gaps = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
-    EXACT: tl.constexpr = student.dtype.element_ty == tl.float32
     blocks: tl.constexpr = (VOCABULARY + 8 * LANES - 1) // (8 * LANES)
     for block in range(blocks):
         cols = block_columns((blocks - 1 - block) * (8 * LANES), LANES, VOCABULARY)
         q, gap, sign = _probabilities(student, teacher, cols, normalisers, VOCABULARY, "evict_first")
         distances += tl.sum(tl.abs(gap), 1)
-        if EXACT:  # these sums leave out a dominant class
-            dominant = q > _dominance_threshold(normalisers[1])
-            q = tl.where(dominant, 0.0, q)
-            other_masses += tl.sum(q, 1)
-            other_gaps += tl.sum(tl.where(dominant, 0.0, gap), 1)
+        dominant = q > _dominance_threshold(normalisers[1])  # the other sums leave it out
+        q = tl.where(dominant, 0.0, q)
+        other_masses += tl.sum(q, 1)
+        other_gaps += tl.sum(tl.where(dominant, 0.0, gap), 1)
         signed_masses += tl.sum(sign * q, 1)
     picked = tl.load(student + tl.maximum(tl.load(labels + token), 0)).to(tl.float32)
-    tl.store(losses + token, s_max - picked + normalisers[1])
+    other_mass, has_dominant = tl.sum(other_masses), _dominance_threshold(normalisers[1]) < 1
+    # With a dominant class the log of the sum is -log(1 - other_mass), which keeps a loss below 1e-7.
+    log_sum = tl.where(has_dominant, log_ratio(other_mass, 2 - other_mass, normalisers[1]), normalisers[1])
+    tl.store(losses + token, s_max - picked + log_sum)
     tl.store(losses + tokens + token, 0.5 * tl.sum(distances))
     for i in tl.static_range(4):
         tl.store(summary + 7 * token + i, normalisers[i])
-    signed_mass, other_mass, centred = tl.sum(signed_masses), 0.0, 0.0
-    if EXACT:
-        other_mass, dominant_sign = tl.sum(other_masses), _sign(-tl.sum(other_gaps))
-        centred = dominant_sign * other_mass - signed_mass
-        signed_mass += tl.where(
-            _dominance_threshold(normalisers[1]) < 1, dominant_sign * (1 - other_mass), 0.0
-        )
+    signed_mass, dominant_sign = tl.sum(signed_masses), _sign(-tl.sum(other_gaps))
+    centred = dominant_sign * other_mass - signed_mass
+    signed_mass += tl.where(has_dominant, dominant_sign * (1 - other_mass), 0.0)
     tl.store(summary + 7 * token + 4, signed_mass)
     tl.store(summary + 7 * token + 5, other_mass)
     tl.store(summary + 7 * token + 6, centred)
@@ -125,19 +122,16 @@ def _student_gradient(
     )
     label = tl.load(labels + token).to(tl.int32)
     ce_weight, tvd_weight = tl.load(upstream + token), 0.5 * tl.load(upstream + tokens + token)
-    q_minus_one, centred = q - 1, sign - tl.load(summary + 4)
-    if out.dtype.element_ty == tl.float32:
-        dominant = q > _dominance_threshold(normalisers[1])
-        q_minus_one = tl.where(dominant, -tl.load(summary + 5), q_minus_one)
-        centred = tl.where(dominant, tl.load(summary + 6), centred)
+    dominant = q > _dominance_threshold(normalisers[1])
+    q_minus_one = tl.where(dominant, -tl.load(summary + 5), q - 1)
+    centred = tl.where(dominant, tl.load(summary + 6), sign - tl.load(summary + 4))
     dz = ce_weight * tl.where(cols == label, q_minus_one, q) + tvd_weight * q * centred
     tl.store(out + token * VOCABULARY + cols, tl.where(label < 0, 0.0, dz), cols < VOCABULARY)
 
 
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
-    # With more lanes fewer rows are in flight, so more of each stays in L2. fp32 gets half as many, because
-    # its extra sums would spill registers.
-    lanes, num_warps = lanes_and_warps(student.shape[-1], 4096 // student.itemsize)
+    # With more lanes fewer rows are in flight, so more of each stays in L2. More than these would spill.
+    lanes, num_warps = lanes_and_warps(student.shape[-1], 1024)
     launch(
         _losses, (len(labels),),
         strided_rows(student), strided_rows(teacher), labels, losses, summary, len(labels),

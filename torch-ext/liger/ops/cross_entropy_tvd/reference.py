@@ -9,7 +9,7 @@ The Triton forward saves a `summary` of seven numbers for each token:
     2, 3   the same for the teacher
     4      Σ σ q
     5, 6   1 - q and σ - Σ σ q for a dominant class. The direct formulas would cancel there, so both
-           come from sums over the other classes. Only fp32 logits use them.
+           come from sums over the other classes.
 """
 
 from __future__ import annotations
@@ -28,8 +28,11 @@ def _rows(logits: Tensor) -> Tensor:
 def forward(student: Tensor, teacher: Tensor, labels: Tensor, losses: Tensor, summary: Tensor) -> None:
     """Fills `losses`, (2, tokens). An ignored token has the label -1, and arbitrary outputs."""
     log_q, p = _rows(student).log_softmax(1), _rows(teacher).log_softmax(1).exp_()
-    losses[0] = -log_q.gather(1, labels.clamp(min=0)[:, None])[:, 0]
+    picked = labels.clamp(min=0)[:, None]
+    nll = -log_q.gather(1, picked)[:, 0]
     q = log_q.exp_()
+    # The other classes' mass keeps a loss below 1e-7, which `log_softmax` rounds to 0.
+    losses[0] = torch.where(nll < 0.25, -(-q.scatter(1, picked, 0).sum(1)).log1p(), nll)
     losses[1] = (q - p).abs().sum(1) / 2
     summary.zero_()  # unused: this backward recomputes the softmaxes
 

@@ -38,17 +38,14 @@ def _softmax_backward(
     ys: tl.tensor, dys: tl.tensor, parameters: tl.tensor, tile: Tile, reductions: Reductions,
     OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:  # fmt: skip
-    if tile.x.dtype.element_ty == tl.float32:
-        # For a probability near 1, dy - Σ y dy cancels. That entry uses dy (1 - y) - Σ y dy over the
-        # other entries, where 1 - y is taken as the sum of the other probabilities.
-        dominant = ys > 0.75
-        others = tl.where(dominant, 0.0, ys)
-        dot = row_sum(others * dys, reductions, LEVEL=0, SLOT=0)
-        rest = row_sum(others, reductions, LEVEL=0, SLOT=1)
-        dominant_term = row_sum((ys - others) * dys, reductions, LEVEL=0, SLOT=2)
-        centred = tl.where(dominant, dys * rest - dot, dys - (dot + dominant_term))
-    else:
-        centred = dys - row_sum(ys * dys, reductions, LEVEL=0, SLOT=0)
+    # For a probability near 1, dy - Σ y dy cancels. That entry uses dy (1 - y) - Σ y dy over the other
+    # entries, where 1 - y is taken as the sum of the other probabilities.
+    dominant = ys > 0.75
+    others = tl.where(dominant, 0.0, ys)
+    dot = row_sum(others * dys, reductions, LEVEL=0, SLOT=0)
+    rest = row_sum(others, reductions, LEVEL=0, SLOT=1)
+    dominant_term = row_sum((ys - others) * dys, reductions, LEVEL=0, SLOT=2)
+    centred = tl.where(dominant, dys * rest - dot, dys - (dot + dominant_term))
     return 0.0, ys * centred, (0.0, 0.0, 0.0, 0.0)
 
 

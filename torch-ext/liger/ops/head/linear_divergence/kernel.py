@@ -6,7 +6,6 @@ reference describes, at the price of more arithmetic but no more memory traffic.
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 
@@ -271,11 +270,10 @@ def distil(
     measure: DivergenceSpec,
     temperature: float,
     gradient: bool,
-    dtype: torch.dtype,
 ) -> None:
     s = student.logits
     t, teacher_stride = as_rows(teacher.logits)
-    exact = needs_exact(measure, dtype)
+    exact = needs_exact(measure, s.dtype)
     # Fewer warps leave each thread more registers.
     lanes, num_warps = lanes_and_warps(t.shape[1], 512 if exact else 1024)
     launch(

@@ -102,9 +102,7 @@ def _op(
                 buffers[1][: len(scratch)]
             )
         sides = SideLogits(logits, transform), SideLogits(teacher_logits, teacher_transform)
-        kernel.distil(
-            *sides, chunks.slice_tokens(tokens, rows), measure, s.temperature, any(needs), weight.dtype
-        )
+        kernel.distil(*sides, chunks.slice_tokens(tokens, rows), measure, s.temperature, any(needs))
         if separate_scratch and any(needs):
             scratch.copy_(logits)
 

@@ -99,12 +99,8 @@ def distil(
     measure: DivergenceSpec,
     temperature: float,
     gradient: bool,
-    dtype: torch.dtype,
 ) -> None:
-    """Fills `tokens.losses`. With `gradient`, it overwrites the student's logits with their gradient.
-
-    `dtype` is what that gradient will be rounded to, which tells the Triton kernel how precise it has to be.
-    """
+    """Fills `tokens.losses`. With `gradient`, it overwrites the student's logits with their gradient."""
     s, slope = transform_logits(*student)
     t = transform_logits(*teacher)[0].to(s.dtype)
     padded = s if s.shape == t.shape else F.pad(s, (0, t.shape[1] - s.shape[1]))
