@@ -184,3 +184,11 @@ def test_a_second_derivative_is_refused(op, device):
     leaves = leaves_of(inputs)
     with pytest.raises(RuntimeError, match=f"({op.wraps or op.function}|a fused layer or MLP) has no second"):
         torch.autograd.grad(tree_leaves(op.ours(**inputs))[0].sum(), leaves[0], create_graph=True)
+
+
+@every_op
+def test_batched_gradients_are_refused(op, device):
+    inputs = op.inputs(device)
+    leaves, y = leaves_of(inputs), tree_leaves(op.ours(**inputs))[0]
+    with pytest.raises(RuntimeError, match="has no batched backward: got is_grads_batched=True"):
+        torch.autograd.grad(y, leaves[0], y.new_ones(3, *y.shape), is_grads_batched=True)

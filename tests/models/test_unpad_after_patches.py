@@ -106,6 +106,19 @@ def test_a_patch_that_makes_the_padding_matter(child, patch, sharded, reference_
     assert check_step() is None
 
 
+def test_a_patch_during_a_call_on_sharded_ranks_is_an_error(reference_device, several_ranks):
+    stock, model = pair("llama")
+    stock.model.layers[1].mlp, model.model.layers[1].mlp = Mixer(), Mixer()
+    liger.apply(model, unpad=True)
+    layers, inputs, patches = model.model.layers, padded_batch("cpu"), iter([False, True, True])
+    layers[0].register_forward_hook(lambda *_: setattr(layers[1].mlp, "mixes", next(patches)))
+    step(model, inputs)
+    with pytest.raises(RuntimeError, match="a layer that changed during the call needs it: its mlp"):
+        step(model, inputs)
+    stock.model.layers[1].mlp.mixes = True
+    assert_same_step(step(model, inputs), step(stock, inputs))
+
+
 @pytest.mark.parametrize("prepare", [lambda model: model, with_lora], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_training_under_fsdp_rehearses_only_once(family, prepare, reference_device, several_ranks, mesh):

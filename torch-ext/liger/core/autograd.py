@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .activity import end_step
-from .torch_private import in_func_transform, is_make_fx_tracing
+from .torch_private import in_batched_backward, in_func_transform, is_make_fx_tracing
 
 #: The end of the error for `torch.func`, after the name of what was called.
 NO_FUNC_TRANSFORMS = (
@@ -72,10 +72,15 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def first_derivative_only(op: str) -> None:
-    """Call this first in every `backward`. It refuses `create_graph=True`, and ends the report's step.
+    """Call this first in every `backward`. It refuses the passes that no op has, and ends the report's step.
 
     `once_differentiable` would not do: it can drop a second derivative without an error.
     """
     end_step()
     if torch.is_grad_enabled():
         raise RuntimeError(f"{op} has no second derivative: got create_graph=True, expected False")
+    if not is_compiling() and in_batched_backward():
+        raise RuntimeError(
+            f"liger's {op} has no batched backward: got is_grads_batched=True or vectorize=True, "
+            "expected one gradient for each call"
+        )

@@ -13,6 +13,7 @@ from .autograd import (
     has_saved_tensors_hooks,
     in_autograd_function,
     in_backward,
+    in_batched_backward,
     in_forward_ad,
     in_func_transform,
     is_gradient_observed,

@@ -15,6 +15,13 @@ from torch.autograd import forward_ad
 #: Whether a `torch.func` transform is running. An alias, because every autograd function of ours calls it.
 in_func_transform = torch._C._are_functorch_transforms_active
 
+_LEGACY_VMAP = torch._C._dispatch_key_parse("VmapMode")
+
+
+def in_batched_backward() -> bool:
+    """Whether this backward pass has `is_grads_batched=True`. Its `vmap` is not that of `torch.func`."""
+    return torch._C._dispatch_tls_is_dispatch_key_included(_LEGACY_VMAP)
+
 
 def in_backward() -> bool:
     """Whether the autograd engine is running a backward pass. That includes a checkpoint's recomputation."""

@@ -8,7 +8,8 @@ find that out as they run, perhaps after earlier ones have dropped the padding. 
   pays nothing for this, so it is the default.
 - A rehearsal, where layers run collectives, as under FSDP. One rank's rerun would deadlock there, so the
   first padded call of each kind looks for obstacles without dropping anything. So does the first one
-  after a change to the decoder's modules, code or settings. See `rehearsal.py`.
+  after a change to the decoder's modules, code or settings. A change during a call is an error there.
+  See `rehearsal.py`.
 """
 
 from __future__ import annotations
@@ -202,6 +203,12 @@ def forward(decoder: nn.Module, *args: Any, **kwargs: Any) -> Any:
     rng_states = [generator.get_state() for generator in generators]
     output = _run_with_batch(decoder, layers, batch, args, kwargs)
     if batch.packed and batch.obstacle is not None:  # the rerun
+        if _ranks_run_in_step():
+            raise RuntimeError(
+                f"liger has dropped the padding, and a layer that changed during the call needs it: "
+                f"{batch.obstacle}. On sharded ranks the call cannot be repeated. "
+                "Change layers between calls, or pass unpad=False to liger.apply."
+            )
         del output
         for generator, rng_state in zip(generators, rng_states):
             generator.set_state(rng_state)
