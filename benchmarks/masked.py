@@ -20,7 +20,7 @@ from .measure import Later, elapsed, error, kernel_times, peak_bytes, require
 
 BATCH, MASKED = (32, 512), 0.15
 VOCABULARY = 250002
-CONTENDERS = ("eager", "torch.compile", "liger-kernel tuned", "ours")
+CONTENDERS = ("eager", "torch.compile", "liger-kernel tuned", "ours", "ours layer_norm=False")
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # takes the ids and the labels
 
@@ -50,8 +50,8 @@ def _loss_of(name: str, model: Any, liger: Any) -> Loss:
 
         constant = peer_chunk_constant(BATCH[0] * BATCH[1], model.config.hidden_size, VOCABULARY)
         return _with_head_loss(model, lambda w, x, y, bias: peer(x, w, y, bias, chunk_mem_const=constant))
-    if name == "ours":
-        liger.apply(model, any_loss=True)
+    if name.startswith("ours"):
+        liger.apply(model, any_loss=True, layer_norm=name == "ours")
     return lambda ids, labels: model(input_ids=ids, labels=labels).loss
 
 
@@ -102,5 +102,5 @@ def run(liger: Any, later: Later) -> dict[str, Any]:
     figures = {}
     for name in CONTENDERS:
         found = figures[name] = _measure(name, liger, (ids, labels), expected, later)
-        print(f"{name:20} {found['ms']:6.1f} ({found['peak_gib']:.2f})", flush=True)
+        print(f"{name:21} {found['ms']:6.1f} ({found['peak_gib']:.2f})", flush=True)
     return figures

@@ -155,7 +155,7 @@ def smaller_cases(liger: Any) -> list[Case]:
                 lambda x, w, b, groups=groups: F.group_norm(x, groups, w, b),
                 shape, shape[1:2], shape[1:2], num_channels=shape[1], num_groups=groups, eps=1e-5,
             )
-            for shape, groups in (((128, 1024, 512), 256), ((32, 512, 64, 64), 32))
+            for shape, groups in (((128, 1024, 512), 256), ((32, 512, 64, 64), 32), ((32, 512, 63, 63), 32))
         ),
         case("PolyNorm", "poly_norm", _poly_norm, rows, (3,), ()),
         case("DyT", "dyt", lambda x, alpha, w, b: w * torch.tanh(alpha * x) + b, rows, (1,), vector, vector),
