@@ -113,7 +113,9 @@ def test_any_width(op, width, device, request):
     if request.node.get_closest_marker("long") and device.type == "cpu" and "triton" in request.node.name:
         request.node.add_marker("no_launch")
         pytest.skip("thousands of GEMM steps take the interpreter minutes")
-    op.check(op.inputs(device, torch.float32 if width < 8 else torch.bfloat16, leading=(2,), width=width))
+    # A narrow row gets more tokens: over two numbers, the ratio of two rounding errors is chance.
+    dtype, tokens = (torch.float32, 32) if width < 8 else (torch.bfloat16, 2)
+    op.check(op.inputs(device, dtype, leading=(tokens,), width=width))
 
 
 @every_op
