@@ -29,6 +29,7 @@ def _contenders(case: Case, tiny: bool) -> dict[str, Any]:
 
 
 def _work(case: Case, tiny: bool, channel: Channel) -> None:
+    torch.manual_seed(0)
     ids = torch.randint(case.vocab_size, case.batch, device=device.name())
     for model in _contenders(case._replace(num_hidden_layers=2), tiny).values():  # a warm-up, to compile
         step_of(model, ids)
