@@ -15,9 +15,8 @@ from torch import Tensor
 
 from ...ops.fp8 import op as fp8
 from ...ops.fp8.reference import Fp8Matrix
-from ...ops.low_rank import op as low_rank
 from ...ops.low_rank import terms
-from ..projection import Group, phases, weight_positions
+from ..projection import Group, has_adapter, phases, weight_positions
 from ..projection.operands import (
     GroupMember,
     adapters_of,
@@ -129,16 +128,10 @@ def input_gradient(
     """Returns dx, and for `parameter_gradients` its `carried` and those forms of `dys` that it reads."""
     members, adapters = members_of(group, tensors), adapters_of(group, seed, salt)
     flags, dtype = members_of(group, needs), _result_dtype(group)
-    adapted = [member.adapter is not None for member in group.projections]
-    needs_ds = [is_adapted and (needs_dx or bool(f.a)) for is_adapted, f in zip(adapted, flags)]
-    products: list[Tensor] = []
-    db: list[Tensor] = []
-    if any(needs_ds) or any(f.b for f in flags):
-        (s,) = unpack_optional(extras, adapted)
-        s = [one if f.b else None for one, f in zip(s, flags)]
-        wide = [in_dtype(dy, dtype) for dy in dys.wide]
-        products, db = low_rank.contract(wide[0], wide, [m.b for m in members], s, needs_ds, adapters, True)
-    (ds,), dx = unpack_optional(products, needs_ds), None
+    (s,) = unpack_optional(extras, [member.adapter is not None for member in group.projections])
+    wide = (in_dtype(dy, dtype) for dy in dys.wide)  # lazy: they may be None if no adapter reads them
+    ds, carried = phases.adapter_gradients(members, flags, s, wide, adapters, needs_dx)
+    dx = None
     needs_dw = any(trained_weights(group, needs))
     dy_fp8 = fp8.cast(dys.wide[0], [*dys.wide[1:]]) if dys.fp8 is None and (needs_dx or needs_dw) else dys.fp8
     if needs_dx and dy_fp8 is not None:
@@ -147,11 +140,10 @@ def input_gradient(
         else:
             weights = copies.transposed
         dx = fp8.multiply(*dy_fp8, weights, None, dtype)
-        if products:
+        if has_adapter(group.projections):
             dx = terms.plus_input_gradient(dx, ds, [m.a for m in members], adapters)
-    carried_ds = [one for one, f in zip(ds, flags) if f.a and one is not None]
     for_biases = [dy if f.bias or f.adapter_bias else None for dy, f in zip(dys.wide, flags)]
-    return dx, [*carried_ds, *db], OutputGradients(for_biases, dy_fp8 if needs_dw else None)
+    return dx, carried, OutputGradients(for_biases, dy_fp8 if needs_dw else None)
 
 
 def parameter_gradients(

@@ -19,7 +19,7 @@ They write to no input other than `grad_buffers`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -113,8 +113,7 @@ class _Carried(NamedTuple):
     cast_dy: list[bool]  # dy in the GEMM's dtype, if dW is needed and dy came in another
 
 
-def _carried(group: Group, needs: Sequence[bool], dys: Sequence[Tensor]) -> _Carried:
-    flags = members_of(group, needs)
+def _carried(group: Group, flags: Sequence[GroupMember], dys: Sequence[Tensor]) -> _Carried:
     cast = [trains_weight(f) and dy.dtype != gemm_dtype(group, f.projection, dy) for f, dy in zip(flags, dys)]
     return _Carried([bool(f.a) for f in flags], [bool(f.b) for f in flags], cast)
 
@@ -122,6 +121,28 @@ def _carried(group: Group, needs: Sequence[bool], dys: Sequence[Tensor]) -> _Car
 def needs_input(group: Group, needs: Sequence[bool]) -> bool:
     """Whether `parameter_gradients` reads x, as it does for dW and for dA."""
     return any(trains_weight(flags) or bool(flags.a) for flags in members_of(group, needs))
+
+
+def adapter_gradients(
+    members: Sequence[GroupMember],
+    flags: Sequence[GroupMember],
+    s: Sequence[Tensor | None],
+    dys: Iterable[Tensor],
+    adapters: low_rank.Adapters,
+    needs_dx: bool,
+) -> tuple[list[Tensor | None], list[Tensor]]:
+    """Returns each member's dS or None, and the adapters' part of `carried`: dS where dA is needed, then dB.
+
+    `flags` are the members' `needs`. If neither dS nor dB is needed, `dys` is not read.
+    """
+    needs_ds = [f.projection.adapter is not None and (needs_dx or bool(f.a)) for f in flags]
+    if not any(needs_ds) and not any(f.b for f in flags):
+        return [None] * len(members), []
+    s, dys = [one if f.b else None for one, f in zip(s, flags)], list(dys)
+    # One pass over dy computes both dS and dB.
+    products, db = low_rank.contract(dys[0], dys, [m.b for m in members], s, needs_ds, adapters, True)
+    (ds,) = unpack_optional(products, needs_ds)
+    return ds, [*(one for one, f in zip(ds, flags) if f.a and one is not None), *db]
 
 
 def input_gradient(
@@ -139,26 +160,21 @@ def input_gradient(
     was_cast = [autocast_copies_weight(group, projection) for projection in group.projections]
     adapted = [projection.adapter is not None for projection in group.projections]
     casts, s = unpack_optional(extras, was_cast, adapted)
-    needs_da, needs_db, carries_dy = _carried(group, needs, dys)
-    needs_ds = [is_adapted and (needs_dx or needed) for is_adapted, needed in zip(adapted, needs_da)]
+    flags = members_of(group, needs)
+    carries_dy = _carried(group, flags, dys).cast_dy
     dtypes = [gemm_dtype(group, m.projection, dy) for m, dy in zip(members, dys)]
     # Without autocast, the adapter of a 4-bit weight gets dy as it came, not rounded to the compute dtype.
     dys = [
         dy if m.projection.quantization is not None and group.autocast is None else in_dtype(dy, dtype)
         for m, dy, dtype in zip(members, dys, dtypes)
     ]
-    products: list[Tensor] = []
-    db: list[Tensor] = []
-    if any(needs_ds) or any(needs_db):  # one pass over dy computes both dS and dB
-        s = [one if needed else None for one, needed in zip(s, needs_db)]
-        products, db = low_rank.contract(dys[0], dys, [m.b for m in members], s, needs_ds, adapters, True)
-    (ds,), dx = unpack_optional(products, needs_ds), None
+    ds, carried = adapter_gradients(members, flags, s, dys, adapters, needs_dx)
+    dx = None
     if needs_dx:
         weights = [weight_of(*arguments) for arguments in zip(members, casts, dtypes)]
         dys = [in_dtype(dy, dtype) for dy, dtype in zip(dys, dtypes)]
         dx = low_rank.input_gradient(dys[0], dys, weights, ds, [m.a for m in members], adapters)
-    carried_ds = [one for one, needed in zip(ds, needs_da) if needed and one is not None]
-    return dx, [*carried_ds, *db, *(dy for dy, carries in zip(dys, carries_dy) if carries)]
+    return dx, [*carried, *(dy for dy, carries in zip(dys, carries_dy) if carries)]
 
 
 def parameter_gradients(
@@ -178,8 +194,8 @@ def parameter_gradients(
     `grad_buffers` also has an entry for each of `tensors`. If a weight's is a tensor, its dW is added to that
     in place, and its returned gradient is None.
     """
-    members = members_of(group, tensors)
-    needs_da, needs_db, carries_dy = _carried(group, needs, dys)
+    members, member_flags = members_of(group, tensors), members_of(group, needs)
+    needs_da, needs_db, carries_dy = _carried(group, member_flags, dys)
     ds, db, cast_dys = unpack_optional(carried, needs_da, needs_db, carries_dy)
     if needs_input(group, needs):
         x = in_dtype(x, group.autocast)
@@ -190,7 +206,7 @@ def parameter_gradients(
     (da,) = unpack_optional(computed_da, needs_da)
     gradients: list[Tensor | None] = []
     buffers = members_of(group, grad_buffers or [None] * len(tensors))
-    for i, (member, flags) in enumerate(zip(members, members_of(group, needs))):
+    for i, (member, flags) in enumerate(zip(members, member_flags)):
         projection, cast = member.projection, cast_dys[i]
         dy = dys[i] if cast is None else cast
         needs_dw, buffer = trains_weight(flags), buffers[i].weight
